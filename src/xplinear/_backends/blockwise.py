@@ -1,0 +1,155 @@
+"""Attention and its gradients in blocks, with a running softmax, for NumPy-like libraries.
+
+Only one block of scores exists at a time, and blocks that causality hides are never computed.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from .. import _dtypes
+from .._calls import AttentionCall
+from .._typing import Array
+from .blocks import blocks
+from .softmax import split_shape, without_masked_junk
+
+if TYPE_CHECKING:
+    from .portable import Backend
+
+_Index = tuple[slice, ...]
+_ALL = slice(None)
+
+
+class Blockwise:
+    """One attention call. `side` is the length of a square block of scores."""
+
+    def __init__(self, backend: "Backend", call: AttentionCall, side: int, *operands: Array):
+        self.backend, self.call, self.side = backend, call, side
+        self.shape = split_shape(call, call.shape)
+        self.wide = _dtypes.accumulator(call.dtype)
+        self.operands = operands
+        self.Q, self.K, self.V, self.mask, self.bias = (self._aligned(a) for a in operands)
+
+    def attention(self) -> Array:
+        Y = self.backend.zeros(self.call.shape, self.call.dtype, self.call.device)
+        split = Y.reshape(self.shape)
+        for rows in self._query_blocks():
+            split[rows] = self._attend(rows, self._queries(rows))[0]
+        return Y
+
+    def gradients(self, dY: Array, wanted: list[bool]) -> tuple[Any, ...]:
+        backend = self.backend
+        operands = (*self.operands[:3], self.operands[4])
+        sums = [
+            backend.zeros(operand.shape, self.wide, self.call.device) if is_wanted else None
+            for operand, is_wanted in zip(operands, wanted, strict=True)
+        ]
+        dY, aligned = self._aligned(dY), [self._aligned(total) for total in sums]
+        for rows in self._query_blocks():
+            self._pull_back(rows, self._block(dY, rows), *aligned)
+        return tuple(
+            None if total is None else backend.astype(total, backend.dtype_name(operand))
+            for total, operand in zip(sums, operands, strict=True)
+        )
+
+    def _attend(self, rows: _Index, Q: Array) -> tuple[Array, Array, Array, Array]:
+        """A block of the result, its softmax's shift and total, and the last keys' weights."""
+        xp, zeros, device = self.backend.xp, self.backend.zeros, self.call.device
+        Y = zeros((*Q.shape[:-1], self.call.value_depth), self.wide, device)
+        total = shift = zeros((*Q.shape[:-1], 1), self.wide, device)
+        peak, weights = total - math.inf, None
+        for keys in self._key_blocks(rows):
+            weights = self._scores(rows, keys, Q)
+            previous, peak = peak, xp.maximum(peak, weights.max(axis=-1, keepdims=True))
+            shift = xp.where(peak == -math.inf, xp.zeros_like(peak), peak)
+            weights -= shift
+            xp.exp(weights, out=weights)
+            fade = xp.exp(previous - shift)
+            total = total * fade + weights.sum(axis=-1, keepdims=True)
+            Y *= fade
+            Y += self.backend.matmul(weights, self._block(self.V, (*rows[:-1], keys)))
+        total = xp.where(total == 0, xp.ones_like(total), total)  # nothing to attend
+        Y /= total
+        return Y, shift, total, weights
+
+    def _pull_back(self, rows: _Index, dY: Array, *sums: Array) -> None:
+        dQ, dK, dV, dbias = sums
+        xp, matmul, transposed = self.backend.xp, self.backend.matmul, self.backend.transposed
+        Q = self._queries(rows)
+        # The forward pass is repeated because its result belongs to the caller, who may change it.
+        Y, shift, total, P = self._attend(rows, Q)
+        expected = (dY * Y).sum(axis=-1, keepdims=True)
+        for step, keys in enumerate(reversed(self._key_blocks(rows))):
+            columns = (*rows[:-1], keys)
+            if step > 0:
+                P = self._scores(rows, keys, Q)
+                P -= shift
+                xp.exp(P, out=P)
+            P /= total
+            if dV is not None:
+                self._add(dV, columns, matmul(transposed(P), dY))
+            if dQ is None and dK is None and dbias is None:
+                continue
+            dS = matmul(dY, transposed(self._block(self.V, columns)))
+            dS -= expected
+            dS *= P
+            if dQ is not None:
+                K = without_masked_junk(xp, self._block(self.K, columns))
+                self._add(dQ, rows, matmul(dS, K) * self.call.scale)
+            if dK is not None:
+                self._add(dK, columns, matmul(transposed(dS), Q))
+            if dbias is not None:
+                self._add(dbias, (*rows, keys), dS)
+
+    def _scores(self, rows: _Index, keys: slice, Q: Array) -> Array:
+        backend, diagonal, queries = self.backend, self.call.diagonal, rows[-1]
+        scores = backend.matmul(Q, backend.transposed(self._block(self.K, (*rows[:-1], keys))))
+        if self.bias is not None:
+            scores += self._block(self.bias, (*rows, keys))
+        if self.mask is not None:
+            backend.xp.copyto(scores, -math.inf, where=~_part(self.mask, (*rows, keys)))
+        if diagonal is not None and keys.stop - 1 > queries.start + diagonal:
+            last_seen = backend.xp.arange(queries.start, queries.stop)[:, None] + diagonal
+            hidden = backend.xp.arange(keys.start, keys.stop) > last_seen
+            backend.xp.copyto(scores, -math.inf, where=hidden)
+        return scores
+
+    def _query_blocks(self) -> Iterator[_Index]:
+        call = self.call
+        # Short blocks of queries let causality hide more; heads fill the block instead.
+        queries = max(min(call.queries, self.side // (1 if call.diagonal is None else 2)), 1)
+        width = max(min(call.keys, self.side), call.depth, call.value_depth, 1)
+        heads = self.side**2 // (max(queries, call.depth, call.value_depth) * width)
+        for leading in blocks(self.shape[:-2], heads):
+            for rows in blocks((call.queries,), queries):
+                yield (*leading, *rows)
+
+    def _key_blocks(self, rows: _Index) -> list[slice]:
+        seen = self.call.keys
+        if self.call.diagonal is not None:
+            seen = max(min(seen, rows[-1].stop + self.call.diagonal), 0)
+        return [keys for (keys,) in blocks((seen,), self.side)]
+
+    def _queries(self, rows: _Index) -> Array:
+        """Scaled, and broadcast so that the scores have every leading axis."""
+        shape = (*(part.stop - part.start for part in rows), self.call.depth)
+        return self.backend.xp.broadcast_to(self._block(self.Q, rows) * self.call.scale, shape)
+
+    def _aligned(self, array: Array) -> Array:
+        """A view with the result's rank, in which grouped heads broadcast."""
+        if array is None:
+            return None
+        shape = split_shape(self.call, array.shape)
+        return array.reshape((1,) * (len(self.shape) - len(shape)) + shape)
+
+    def _block(self, array: Array, index: _Index) -> Array:
+        return self.backend.astype(_part(array, index), self.wide)
+
+    def _add(self, total: Array, index: _Index, term: Array) -> None:
+        part = _part(total, index)
+        part += term if term.shape == part.shape else self.backend.sum_to(term, part.shape)
+
+
+def _part(array: Array, index: _Index) -> Array:
+    """``array[index]``, leaving whole the axes that broadcast."""
+    return array[tuple(_ALL if n == 1 else s for n, s in zip(array.shape, index, strict=False))]

@@ -1,0 +1,92 @@
+"""`attention` through torch's `scaled_dot_product_attention`, under this package's rules."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+
+from .. import _dtypes
+from .._calls import AttentionCall
+from .._typing import Array, Shape
+from .softmax import causal_mask
+
+if TYPE_CHECKING:
+    from .portable import Backend
+
+
+def attention(backend: "Backend", call: AttentionCall, *operands: Array) -> Array:
+    Q, K, V, mask, bias = operands
+    # torch wants one dtype throughout, and a float32 bias must not be rounded to half.
+    uniform = all(a is None or backend.dtype_name(a) == call.dtype for a in (Q, K, V, bias))
+    work = call.dtype if uniform else _dtypes.accumulator(call.dtype)
+    Q, K, V = backend.astype(Q, work), backend.astype(K, work), backend.astype(V, work)
+    bias = None if bias is None else backend.astype(bias, work)
+    if call.keys == 0 or any(length == 0 for length in call.shape):
+        # Zeros, by a product so that autograd reaches the operands.
+        empty = Q.sum() * 0 + K.sum() * 0 + V.sum() * 0
+        return backend.astype(empty.nan_to_num().expand(call.shape).clone(), call.dtype)
+
+    if mask is not None:
+        K = _without_hidden_keys(call, K, mask)
+    causal = call.diagonal is not None and call.diagonal < call.keys - 1
+    scale = call.scale
+    if not scale > 0:  # the fused kernels scale their -inf too
+        Q, scale = Q * scale, 1.0
+    if causal and (call.diagonal != 0 or mask is not None or bias is not None):
+        mask = causal_mask(backend, call) if mask is None else mask & causal_mask(backend, call)
+        causal = False
+    allowed, blind = _combined(mask, bias)
+
+    shared = (*call.leading[:-1], call.leading[-1] // call.group) if call.leading else ()
+    Y = F.scaled_dot_product_attention(
+        _four_axes(Q, call.leading),
+        _four_axes(K, shared),
+        _four_axes(V, shared),
+        attn_mask=None if allowed is None else _mask_in_four_axes(allowed, call),
+        is_causal=causal,
+        scale=scale,
+        enable_gqa=call.group > 1,
+    ).reshape(call.shape)
+    if blind is not None:
+        Y = Y.masked_fill(blind, 0)
+    return backend.astype(Y, call.dtype) if Y.dtype == Q.dtype else Y  # else autocast chose
+
+
+def _combined(mask: Array, bias: Array) -> tuple[Array, Array]:
+    """torch's one `attn_mask`, and the rows with nothing to attend.
+
+    Some of torch's kernels give NaN for such a row, so it attends everything and is zeroed after.
+    """
+    if bias is None:
+        if mask is None:
+            return None, None
+        blind = ~mask.any(dim=-1, keepdim=True)
+        return mask | blind, blind
+    if mask is not None:
+        bias = torch.where(mask, bias, -math.inf)
+    blind = (bias == -math.inf).all(dim=-1, keepdim=True)
+    return bias.masked_fill(blind, 0), blind
+
+
+def _without_hidden_keys(call: AttentionCall, K: Array, mask: Array) -> Array:
+    """torch adds -inf to masked scores, which a NaN in padded keys would survive."""
+    seen = mask if mask.ndim == 1 else mask.any(dim=-2)
+    if call.group > 1 and seen.ndim > 1 and seen.shape[-2] != 1:
+        seen = seen.unflatten(-2, (-1, call.group)).any(dim=-2)
+    return torch.where(seen[..., None], K, 0)
+
+
+def _four_axes(array: Array, leading: Shape) -> Array:
+    """(batch, heads, length, depth), which the fused kernels need."""
+    matrix = array.shape[-2:]
+    if tuple(array.shape[:-2]) != leading:
+        array = array.expand(*leading, *matrix)
+    return array.flatten(0, -4) if array.ndim >= 4 else array[(None,) * (4 - array.ndim)]
+
+
+def _mask_in_four_axes(mask: Array, call: AttentionCall) -> Array:
+    mask = mask.expand(*mask.shape[:-1], call.keys)
+    if mask.ndim > 4:
+        return _four_axes(mask, (*call.leading[:-1], mask.shape[-3]))
+    return mask[(None,) * (4 - mask.ndim)]
