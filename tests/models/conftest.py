@@ -1,0 +1,37 @@
+"""The examples on real models. These tests download weights and need `transformers`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent.resolve()
+EXAMPLES = HERE.parents[1] / "examples"
+sys.path.append(str(EXAMPLES))
+
+
+def pytest_ignore_collect(config):
+    """Only `pytest tests/models` runs them, not the suite as a whole."""
+    named = (config.invocation_params.dir / argument.split("::")[0] for argument in config.args)
+    return not any(path.resolve().is_relative_to(HERE) for path in named) or None
+
+
+@pytest.fixture(scope="session", params=["numpy", "torch", "jax"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def run_example():
+    def run(name, *arguments):
+        command = [sys.executable, EXAMPLES / name, *map(str, arguments)]
+        environment = os.environ | {"PYTHONUTF8": "1"}
+        done = subprocess.run(
+            command, capture_output=True, encoding="utf-8", env=environment, check=False
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return run

@@ -1,0 +1,93 @@
+"""The code in README.md and docs/ runs, and their relative links lead somewhere.
+
+A page's python blocks run as one script on NumPy. Those after a line such as
+`<!-- backend: torch -->` make a script of their own, which runs on that backend.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from backends import BACKENDS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FENCE = re.compile(
+    r"(?:<!-- *backend: *(?P<backend>\S+) *-->\s*)?"
+    r"^ *```(?P<language>\w*)[^\n]*\n(?P<code>.*?)^ *```",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def scripts(page):
+    """Each backend's script, in which code keeps the line numbers that it has on the page."""
+    text, found = page.read_text(encoding="utf-8"), {}
+    for block in FENCE.finditer(text):
+        if block["language"] == "python":
+            backend = block["backend"] or "numpy"
+            script = found.get(backend, "")
+            gap = text.count("\n", 0, block.start("code")) - script.count("\n")
+            found[backend] = script + "\n" * gap + textwrap.dedent(block["code"])
+    return found
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """The fragments that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ +(.*?) *$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def pytest_generate_tests(metafunc):
+    if "page_with_code" in metafunc.fixturenames:
+        pages = [page for page in PAGES if metafunc.config.backend.name in scripts(page)]
+        # With no such page the test is left out, not reported as skipped.
+        if not pages:
+            metafunc.definition.add_marker(pytest.mark.only())
+        metafunc.parametrize("page_with_code", pages, ids=name)
+
+
+def test_code_runs(xp, page_with_code, tmp_path):
+    script = tmp_path / f"{page_with_code.stem}_page.py"
+    script.write_text(scripts(page_with_code)[xp.name], encoding="utf-8")
+    paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+    done = subprocess.run(
+        [sys.executable, "-W", "error", script],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": paths, "PYTHONUTF8": "1"},
+        capture_output=True,
+        encoding="utf-8",
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_every_block_has_a_backend_that_runs_it(page):
+    assert set(scripts(page)) <= set(BACKENDS)
+    for script in scripts(page).values():
+        compile(script, name(page), "exec")  # all that a GPU's block gets on a CPU
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_relative_links_lead_somewhere(page):
+    text = re.sub(r"`[^`\n]*`", "", prose(page))
+    for link in re.findall(r"\]\(([^)\s]+)", text):
+        parts = urlsplit(link)
+        if not parts.scheme:
+            target = page.parent / unquote(parts.path) if parts.path else page
+            assert target.exists(), link
+            if parts.fragment and target.suffix == ".md":
+                assert unquote(parts.fragment) in anchors(target), link
