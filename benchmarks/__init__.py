@@ -1,0 +1,1 @@
+"""Benchmarks of xplinear beside its peers. Run `python -m benchmarks --help`; needs Linux."""

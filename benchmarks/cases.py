@@ -1,0 +1,273 @@
+"""The problems that are timed: their operands, their size and their float64 answers."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
+import numpy as np
+from array_api_compat import array_namespace
+
+from . import formulas
+from .formulas import Array
+
+CHECKED_ROWS = 64
+# Large operands repeat this many random numbers. It is prime, so no two rows come out alike.
+_PERIOD = 1_000_003
+# On the norm of the error over the norm of the answer.
+TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2, "int8": 2e-2}
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def check(results: list[Array], answers: list[Array], precision: str) -> float:
+    """The largest relative error, which must be within the tolerance of `precision`."""
+    shapes, wanted = [Y.shape for Y in results], [Y.shape for Y in answers]
+    if shapes != wanted:
+        raise WrongResultError(f"the result has shapes {shapes}, not {wanted}")
+    pairs = zip(results, answers, strict=True)
+    error = float(np.max([np.linalg.norm(Y - Z) / np.linalg.norm(Z) for Y, Z in pairs]))
+    if not error <= TOLERANCES[precision]:
+        raise WrongResultError(
+            f"the result is off by {error:.1e}, and {precision} allows {TOLERANCES[precision]:.0e}"
+        )
+    return error
+
+
+def _random(seed: int, shape: tuple[int, ...], dtype: str, scale: float = 1) -> Array:
+    values = np.random.default_rng(seed).standard_normal(min(math.prod(shape), _PERIOD), "float32")
+    return np.resize((values * scale).astype(dtype), shape)
+
+
+def _spread(rows: int) -> slice:
+    """Rows from all over, the last among them. An odd step meets every position in a tile."""
+    step = rows // CHECKED_ROWS | 1
+    return slice((rows - 1) % step, None, step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case(ABC):
+    dtype: str = "float32"
+
+    @property
+    @abstractmethod
+    def label(self) -> str: ...
+
+    @property
+    def flops(self) -> int:
+        """0 where no rate is reported."""
+        return 0
+
+    @property
+    def nbytes(self) -> int:
+        """Of the operands and the result; 0 where no rate is reported."""
+        return 0
+
+    @abstractmethod
+    def operands(self) -> list[Array]:
+        """NumPy arrays, with the same values in every process."""
+
+    @abstractmethod
+    def answers(self) -> list[Array]:
+        """The checked part of each result, computed in float64."""
+
+    def checked_part(self, result: Array) -> Array:
+        return result
+
+    def _operands_in_float64(self) -> list[Array]:
+        return [operand.astype("float64") for operand in self.operands()]
+
+
+@dataclass(frozen=True)
+class Linear(Case):
+    leading: tuple[int, ...]
+    n: int
+    m: int
+    activation: str | None = None
+    bias: bool = True
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.leading)
+
+    @property
+    def label(self) -> str:
+        shape = f"{'x'.join(map(str, self.leading))}, {self.n} → {self.m}"
+        return " ".join(filter(None, [shape, self.dtype.replace("float32", ""), self.activation]))
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.rows * self.n * self.m
+
+    @property
+    def nbytes(self) -> int:
+        elements = self.rows * (self.n + self.m) + self.m * (self.n + 1)
+        return elements * np.dtype(self.dtype).itemsize
+
+    def taller(self, factor: int) -> Self:
+        return replace(self, leading=(factor * self.leading[0], *self.leading[1:]))
+
+    def operands(self) -> list[Array]:
+        return [
+            _random(0, (*self.leading, self.n), self.dtype),
+            _random(1, (self.m, self.n), self.dtype, self.n**-0.5),
+            _random(2, (self.m,), self.dtype, self.bias),
+        ]
+
+    def checked_part(self, result: Array) -> Array:
+        rows = array_namespace(result).reshape(result, (self.rows, result.shape[-1]))
+        return rows[_spread(self.rows), :]
+
+    def answers(self) -> list[Array]:
+        X, W, b = self.operands()
+        X = self.checked_part(X).astype("float64")
+        blocks = np.array_split(W, -(-W.size // _PERIOD))  # all of W in float64 can take gigabytes
+        Z = np.hstack([X @ block.astype("float64").T for block in blocks])
+        return [formulas.activate(np, Z + b.astype("float64"), self.activation)]
+
+
+@dataclass(frozen=True)
+class Attention(Case):
+    """The queries are the last positions, and each sees the keys up to its own."""
+
+    queries: int
+    keys: int
+    heads: int = 12
+    depth: int = 64
+
+    @property
+    def label(self) -> str:
+        return f"{self.heads} heads of {self.depth}, L = {self.queries}, S = {self.keys}"
+
+    @property
+    def flops(self) -> int:
+        visible = self.queries * self.keys - self.queries * (self.queries - 1) // 2
+        return 4 * self.heads * self.depth * visible
+
+    @property
+    def positions(self) -> Array:
+        return np.arange(self.keys - self.queries, self.keys)
+
+    def operands(self) -> list[Array]:
+        lengths = enumerate([self.queries, self.keys, self.keys])
+        return [_random(i, (1, self.heads, n, self.depth), self.dtype) for i, n in lengths]
+
+    def checked_part(self, result: Array) -> Array:
+        return result[..., _spread(self.queries), :]
+
+    def answers(self) -> list[Array]:
+        Q, K, V = self._operands_in_float64()
+        bias = formulas.causal_bias(self.positions[_spread(self.queries)], self.keys, "float64")
+        return [formulas.attention_weights(np, self.checked_part(Q), K, bias) @ V]
+
+
+@dataclass(frozen=True)
+class AttentionGradients(Attention):
+    """Y, dQ, dK and dV, checked at the last positions, which only the last queries can see."""
+
+    @property
+    def label(self) -> str:
+        return f"{super().label}, forward and backward"
+
+    def operands(self) -> list[Array]:
+        Q, K, V = super().operands()
+        return [Q, K, V, _random(3, Q.shape, self.dtype)]
+
+    def checked_part(self, result: Array) -> Array:
+        return result[..., -CHECKED_ROWS:, :]
+
+    def answers(self) -> list[Array]:
+        Q, K, V, dY = self._operands_in_float64()
+        Q, dY = self.checked_part(Q), self.checked_part(dY)
+        bias = formulas.causal_bias(self.positions[-CHECKED_ROWS:], self.keys, "float64")
+        P = formulas.attention_weights(np, Q, K, bias)
+        dP = dY @ V.mT
+        dS = P * (dP - np.sum(P * dP, axis=-1, keepdims=True)) / math.sqrt(self.depth)
+        return [P @ V, dS @ K, self.checked_part(dS.mT) @ Q, self.checked_part(P.mT) @ dY]
+
+
+@dataclass(frozen=True)
+class Einsum(Case):
+    spec: str
+    lengths: str  # as in "b=4 n=768 m=3072"
+
+    @property
+    def label(self) -> str:
+        return f"{self.spec} {self.lengths}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self._lengths.values())
+
+    @property
+    def broadcast_bias(self) -> tuple[int, ...]:
+        """The shape in which the bias is added to the result."""
+        _, w, y = self._terms
+        return tuple(self._lengths[index] if index in w else 1 for index in y)
+
+    def operands(self) -> list[Array]:
+        x, w, y = self._terms
+        terms = enumerate([x, w, [index for index in y if index in w]])
+        return [_random(i, tuple(map(self._lengths.__getitem__, t)), self.dtype) for i, t in terms]
+
+    def answers(self) -> list[Array]:
+        X, W, b = self._operands_in_float64()
+        return [np.einsum(self.spec, X, W, optimize=True) + b.reshape(self.broadcast_bias)]
+
+    @property
+    def _terms(self) -> list[str]:
+        return self.spec.replace("->", ",").split(",")
+
+    @property
+    def _lengths(self) -> dict[str, int]:
+        return {word[0]: int(word[2:]) for word in self.lengths.split()}
+
+
+@dataclass(frozen=True)
+class TrainingStep(Case):
+    batch: int
+    inputs: int
+    hidden: int
+    classes: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.inputs}-{self.hidden}-{self.classes}, batch {self.batch}"
+
+    def operands(self) -> list[Array]:
+        targets = np.eye(self.classes, dtype=self.dtype)[np.arange(self.batch) % self.classes]
+        X, *first = Linear((self.batch,), self.inputs, self.hidden, dtype=self.dtype).operands()
+        _, *second = Linear((1,), self.hidden, self.classes, dtype=self.dtype).operands()
+        return [X, targets, *first, *second]
+
+    def answers(self) -> list[Array]:
+        return formulas.training_step(*self._operands_in_float64())
+
+
+@dataclass(frozen=True)
+class Stream(Case):
+    """One pass that reads an array and writes its negative: as fast as memory allows."""
+
+    mebibytes: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.mebibytes} MiB read and written"
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.mebibytes << 20
+
+    def operands(self) -> list[Array]:
+        return [
+            _random(0, (self.mebibytes, (1 << 20) // np.dtype(self.dtype).itemsize), self.dtype)
+        ]
+
+    def checked_part(self, result: Array) -> Array:
+        return result[:, -CHECKED_ROWS:]
+
+    def answers(self) -> list[Array]:
+        return [-self.checked_part(*self.operands()).astype("float64")]

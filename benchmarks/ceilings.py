@@ -1,0 +1,91 @@
+"""The CPU's limits, as contenders: the time that a case would take at the FMA peak, or if it only
+had to read its bytes.
+
+Each thread is pinned to a CPU and keeps its own clock, and their rates are added, so neither
+starting threads nor waiting for the slowest counts against the limit.
+"""
+
+import ctypes
+import functools
+import itertools
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from . import machine
+from .cases import Case
+
+_STREAMS = (1, 2, 4, 8, 16)
+_PREFETCH_BYTES = (0, 1024, 4096)
+_TRIAL_SECONDS = 0.003
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    name: str
+    # From a case to a function that probes for so many seconds, and gives the case's least time.
+    prepare: Callable[[Case], Callable[[float], float]]
+
+
+@functools.cache
+def _probes() -> ctypes.CDLL:
+    source = Path(__file__).with_suffix(".c")
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "ceilings.so")
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+        subprocess.run(["cc", *flags, source, "-o", binary], check=True)
+        probes = ctypes.CDLL(binary)
+    probes.flops_a_second.argtypes = [ctypes.c_double]
+    probes.bytes_a_second.argtypes = [ctypes.c_double, ctypes.c_void_p, *[ctypes.c_size_t] * 3]
+    probes.flops_a_second.restype = probes.bytes_a_second.restype = ctypes.c_double
+    return probes
+
+
+def _total_rate(rate_of_thread: Callable[[int], float]) -> float:
+    together = threading.Barrier(machine.THREADS)
+
+    def pinned(thread: int) -> float:
+        os.sched_setaffinity(0, [machine.CPUS[thread]])
+        together.wait()
+        return rate_of_thread(thread)
+
+    with ThreadPoolExecutor(machine.THREADS) as pool:
+        return sum(pool.map(pinned, range(machine.THREADS)))
+
+
+def _multiply(case: Case) -> Callable[[float], float]:
+    probe = _probes().flops_a_second
+    return lambda seconds: case.flops / _total_rate(lambda _: probe(seconds))
+
+
+def _read(case: Case) -> Callable[[float], float]:
+    """As many bytes as the case has, so from the same level of cache, in the fastest pattern."""
+    probe, memory = _probes().bytes_a_second, np.ones(case.nbytes + _CACHE_LINE, np.uint8)
+    share = case.nbytes // machine.THREADS // _CACHE_LINE * _CACHE_LINE
+
+    def rate(pattern: tuple[int, int], seconds: float = _TRIAL_SECONDS) -> float:
+        start = memory.ctypes.data + -memory.ctypes.data % _CACHE_LINE
+        return _total_rate(lambda thread: probe(seconds, start + thread * share, share, *pattern))
+
+    patterns = list(itertools.product(_STREAMS, _PREFETCH_BYTES))
+
+    def least_seconds(seconds: float) -> float:
+        # Patterns are tried here, where the other processes are stopped; the slower half drops out.
+        if len(patterns) > 1:
+            patterns[:] = sorted(patterns, key=rate, reverse=True)[: len(patterns) // 2]
+        rate(patterns[0])  # fills the caches
+        return case.nbytes / rate(patterns[0], seconds)
+
+    return least_seconds
+
+
+FMA_PEAK = Ceiling("FMA peak", _multiply)
+READ_BANDWIDTH = Ceiling("read bandwidth", _read)

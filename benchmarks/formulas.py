@@ -1,0 +1,57 @@
+"""The formulas as a user would write them out. In float64 they are also the references."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+Array = Any
+
+GELU_SCALE = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+LEARNING_RATE = 1e-3
+
+
+def activate(xp: Any, Z: Array, activation: str | None) -> Array:
+    if activation is None:
+        return Z
+    if activation == "relu":
+        return xp.maximum(Z, 0)
+    if activation == "gelu_tanh":
+        return 0.5 * Z * (1 + xp.tanh(GELU_SCALE * (Z + GELU_CUBIC * Z * Z * Z)))
+    raise ValueError(f"The benchmarks have no formula for {activation!r}; add it to formulas.py.")
+
+
+def causal_bias(positions: Array, keys: int, dtype: str) -> Array:
+    """0 where a query at one of these positions may see a key, and -inf elsewhere."""
+    return np.where(np.arange(keys) <= positions[:, None], 0, -np.inf).astype(dtype)
+
+
+def softmax(xp: Any, scores: Array) -> Array:
+    weights = xp.exp(scores - xp.max(scores, axis=-1, keepdims=True))
+    return weights / xp.sum(weights, axis=-1, keepdims=True)
+
+
+def attention_weights(xp: Any, Q: Array, K: Array, bias: Array | None) -> Array:
+    scores = Q @ xp.matrix_transpose(K) / math.sqrt(Q.shape[-1])
+    return softmax(xp, scores if bias is None else scores + bias)
+
+
+def loss_gradient(logits: Array, targets: Array) -> Array:
+    """Of the mean cross-entropy, for targets that are probabilities."""
+    return (softmax(np, logits) - targets) / len(logits)
+
+
+def descend(parameters: list[Array], gradients: list[Array]) -> list[Array]:
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter -= LEARNING_RATE * gradient  # noqa: PLW2901 (in place)
+    return gradients
+
+
+def training_step(X: Array, targets: Array, *parameters: Array) -> list[Array]:
+    """Update a two-layer ReLU network in place, and return its gradients."""
+    W1, b1, W2, b2 = parameters
+    H = np.maximum(X @ W1.T + b1, 0)
+    dY = loss_gradient(H @ W2.T + b2, targets)
+    dZ = (dY @ W2) * (H > 0)
+    return descend(list(parameters), [dZ.T @ X, dZ.sum(axis=0), dY.T @ H, dY.sum(axis=0)])
