@@ -50,18 +50,17 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def pytest_generate_tests(metafunc):
-    if "page_with_code" in metafunc.fixturenames:
-        pages = [page for page in PAGES if metafunc.config.backend.name in scripts(page)]
-        # With no such page the test is left out, not reported as skipped.
-        if not pages:
-            metafunc.definition.add_marker(pytest.mark.only())
-        metafunc.parametrize("page_with_code", pages, ids=name)
-
-
-def test_code_runs(xp, page_with_code, tmp_path):
-    script = tmp_path / f"{page_with_code.stem}_page.py"
-    script.write_text(scripts(page_with_code)[xp.name], encoding="utf-8")
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=pytest.mark.only(*scripts(page)), id=name(page))
+        for page in PAGES
+        if scripts(page)
+    ],
+)
+def test_code_runs(xp, page, tmp_path):
+    script = tmp_path / f"{page.stem}_page.py"
+    script.write_text(scripts(page)[xp.name], encoding="utf-8")
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     done = subprocess.run(
         [sys.executable, "-W", "error", script],

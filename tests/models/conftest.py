@@ -7,15 +7,8 @@ from pathlib import Path
 
 import pytest
 
-HERE = Path(__file__).parent.resolve()
-EXAMPLES = HERE.parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 sys.path.append(str(EXAMPLES))
-
-
-def pytest_ignore_collect(config):
-    """Only `pytest tests/models` runs them, not the suite as a whole."""
-    named = (config.invocation_params.dir / argument.split("::")[0] for argument in config.args)
-    return not any(path.resolve().is_relative_to(HERE) for path in named) or None
 
 
 @pytest.fixture(scope="session", params=["numpy", "torch", "jax"])
