@@ -24,6 +24,7 @@ HOST_CONVERSIONS = {
     "cvt.rn.f16.f32": "bits = bits_as<unsigned short>(_Float16(x));",
 }
 GUARD = 64  # bytes on each side of an output, which must stay as they are
+FILLER = 0x3C  # a small number in every dtype, so that adding to it changes it
 
 
 @pytest.fixture(scope="module")
@@ -70,15 +71,15 @@ def output():
     memories = []
 
     def make(values):
-        memories.append(np.full(values.nbytes + 2 * GUARD, 0x5A, np.uint8))
+        memories.append(np.full(values.nbytes + 2 * GUARD, FILLER, np.uint8))
         array = memories[-1][GUARD:-GUARD].view(values.dtype).reshape(values.shape)
         array[...] = values
         return array
 
     yield make
     for memory in memories:
-        assert (memory[:GUARD] == 0x5A).all()
-        assert (memory[-GUARD:] == 0x5A).all()
+        assert (memory[:GUARD] == FILLER).all()
+        assert (memory[-GUARD:] == FILLER).all()
 
 
 def preactivations(dtype):
