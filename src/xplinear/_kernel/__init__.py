@@ -8,7 +8,7 @@ from .. import _dtypes
 from .._calls import AttentionCall, LinearCall
 from . import threads
 
-# These three mirror types.hpp.
+# These three mirror cpp/types.hpp.
 PANEL = 64
 TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 3, "int8": 4, "bool": 5}
 _ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")

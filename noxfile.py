@@ -1,0 +1,239 @@
+"""Checks and benchmarks. Plain `nox` runs those that every change must pass."""
+
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+
+TORCH = "torch==2.13.0"
+PYTEST = ["pytest", "hypothesis", "ml_dtypes", "scipy", "pandas"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+MESON = ["meson", "ninja"]
+
+
+def _cuda_major() -> int | None:
+    """The CUDA version of this machine's driver, or None without a GPU."""
+    if shutil.which("nvidia-smi") is None:
+        return None
+    report = subprocess.run(["nvidia-smi"], capture_output=True, text=True, check=False).stdout
+    found = re.search(r"CUDA (?:UMD )?Version: (\d+)", report)
+    return int(found[1]) if found else None
+
+
+CUDA = _cuda_major()
+CPU_BACKENDS = {
+    "numpy": [],
+    "torch": [TORCH],
+    "jax": ["jax"],
+    "dask": [*EXTRAS["dask"], "tqdm", "zarr"],
+    "strict": ["array-api-strict", "sparse"],
+}
+GPU_BACKENDS = {"torch-cuda": [TORCH], "cupy": [f"cupy-cuda{CUDA}x[ctk]"]}
+BACKENDS = CPU_BACKENDS | GPU_BACKENDS
+every_backend = nox.parametrize("backend", list(BACKENDS), ids=list(BACKENDS))
+
+nox.options.default_venv_backend = "virtualenv"
+nox.options.sessions = [
+    "lint",
+    "typecheck",
+    *(f"tests({backend})" for backend in (BACKENDS if CUDA else CPU_BACKENDS)),
+    *(["cuda_compile"] if sys.platform == "linux" else []),
+    *([] if CUDA else ["gpu_tests_left_out"]),
+]
+
+_built_wheels: list[Path] = []
+
+
+def _install(session: nox.Session, *requirements: str | Path) -> None:
+    # Most modules of the large libraries are never imported, so they are not compiled.
+    session.install("--no-compile", *map(str, requirements))
+
+
+def _install_xplinear(session: nox.Session, *requirements: str) -> None:
+    """Install a wheel of the checkout. It is built once a run, with warnings as errors."""
+    if not _built_wheels:
+        folder = _empty(session.cache_dir / "wheel")
+        options = ["--no-deps", "-Csetup-args=-Dwerror=true", f"--wheel-dir={folder}"]
+        session.run("python", "-m", "pip", "wheel", *options, ".", silent=True)
+        _built_wheels.extend(folder.glob("*.whl"))
+    _install(session, "--force-reinstall", "--no-deps", _built_wheels[0])
+    _install(session, *PROJECT["dependencies"], *requirements)
+
+
+def _empty(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder.resolve()
+
+
+def _kernels(session: nox.Session) -> list[str]:
+    """The kernels that this CPU has, best first."""
+    program = "from xplinear._kernel import native; print(*native.instruction_sets())"
+    return str(session.run("python", "-c", program, silent=True, log=False)).split()
+
+
+def _require_device(session: nox.Session, backend: str) -> None:
+    if backend in GPU_BACKENDS and not CUDA:
+        session.error(f"{backend} needs an NVIDIA GPU, and nvidia-smi finds none.")
+
+
+def _run_native_test(session: nox.Session, name: str, cases: int, *options: str) -> None:
+    """Build and run the kernel's own test program."""
+    folder = str(_empty(Path(session.create_tmp()) / name))
+    standalone = ["-Dpython_package=false", "-Dkernel=enabled", "-Dwerror=true"]
+    session.run("meson", "setup", folder, *standalone, *options, silent=True)
+    session.run("meson", "test", "-C", folder, "--verbose", f"--test-args={cases}")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all Python, and clang-format on all C and C++."""
+    _install(session, "ruff==0.17.8", "clang-format==23.1.5")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    folders = ("src", "tests", "benchmarks")
+    sources = [
+        str(path)
+        for folder in folders
+        for path in Path(folder).rglob("*")
+        if path.suffix in (".c", ".cpp", ".hpp", ".cu")
+    ]
+    session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
+
+
+@nox.session
+def typecheck(session: nox.Session) -> None:
+    """mypy, strict, on the source."""
+    _install(session, "mypy==2.5.0", *PROJECT["dependencies"])
+    session.run("mypy", "src")
+
+
+@nox.session
+@every_backend
+def tests(session: nox.Session, backend: str) -> None:
+    """The test suite on one backend. NumPy's runs once with each kernel, and once with none."""
+    _require_device(session, backend)
+    _install_xplinear(session, *PYTEST, *BACKENDS[backend])
+    command = ["pytest", "-q", f"--backend={backend}", *session.posargs]
+    session.run(*command)
+    if backend == "numpy":
+        for kernel in [*_kernels(session)[1:], "off"]:
+            session.log(f"XPLINEAR_KERNEL={kernel}")
+            session.run(*command, "-m", "not large", env={"XPLINEAR_KERNEL": kernel})
+
+
+@nox.session(python=False)
+def gpu_tests_left_out(session: nox.Session) -> None:
+    """Says that plain nox ran no test on a GPU."""
+    session.skip("no NVIDIA GPU was found, so tests(torch-cuda) and tests(cupy) were left out")
+
+
+@nox.session
+def cuda_compile(session: nox.Session) -> None:
+    """Compile every CUDA source with NVRTC, and test plans on real CuPy arrays. Needs no GPU."""
+    cuda = ["cupy-cuda13x>=14", "cuda-toolkit[nvrtc,cudart]==13.0.*"]
+    _install_xplinear(session, "pytest", "hypothesis", "ml_dtypes", *cuda)
+    session.run("pytest", "-q", "tests/cuda_compile", *session.posargs)
+
+
+@nox.session
+@every_backend
+def bench(session: nox.Session, backend: str) -> None:
+    """The benchmarks on one backend, beside its peers. Results go to results/."""
+    _require_device(session, backend)
+    peers = {"numpy": [TORCH, "jax", "onnx", "onnxruntime"], "cupy": [TORCH]}.get(backend, [])
+    tools = ["matplotlib", "ml_dtypes", "tabulate", "tqdm"]
+    _install_xplinear(session, *BACKENDS[backend], *peers, *tools)
+    session.run("python", "-m", "benchmarks", f"--backend={backend}", *session.posargs)
+
+
+@nox.session
+def models(session: nox.Session) -> None:
+    """The examples against transformers, on models from Hugging Face."""
+    _install_xplinear(session, *PYTEST, *EXTRAS["examples"], TORCH, "jax", "transformers")
+    session.run("pytest", "-q", "tests/models", *session.posargs)
+
+
+@nox.session
+def sanitize(session: nox.Session) -> None:
+    """The kernel under AddressSanitizer and UBSan, and its pool under ThreadSanitizer (GCC)."""
+    _install(session, *MESON, *PYTEST)
+    session.env["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
+    session.env["TSAN_OPTIONS"] = "halt_on_error=1"
+    _run_native_test(session, "thread", 400, "-Db_sanitize=thread", "-Doptimization=1")
+    checked = ["-Db_sanitize=address,undefined", "-Doptimization=1"]
+    _run_native_test(session, "address", 2000, *checked)
+
+    _install(session, *(f"-Csetup-args={option}" for option in checked), ".")
+    runtimes = [
+        str(session.run("c++", f"-print-file-name={name}", external=True, silent=True)).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    # Python itself leaks by design.
+    session.env |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    selection = ["tests/kernel", "-m", "not large and not measures_memory"]
+    for kernel in _kernels(session):
+        session.run("pytest", "-q", *selection, env={"XPLINEAR_KERNEL": kernel})
+
+
+@nox.session
+def neon(session: nox.Session) -> None:
+    """The NEON kernel's test program, under qemu-user where this machine is not Arm."""
+    _install(session, *MESON)
+    if platform.machine() in ("aarch64", "arm64"):
+        _run_native_test(session, "neon", 2000)
+        return
+    if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
+        session.error(
+            "Install a cross compiler and qemu: apt install g++-aarch64-linux-gnu qemu-user"
+        )
+    _run_native_test(session, "neon", 1000, "--cross-file=tests/kernel/aarch64.ini")
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Build the sdist of the last commit, and use wheels of it with and without a compiler."""
+    _install(session, "build", "mypy==2.5.0", TORCH, "jax")
+    folder = _empty(Path(session.create_tmp()) / "dist")
+    session.run("python", "-m", "build", f"--outdir={folder}", silent=True)
+    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*-cp311-abi3-*.whl")
+    no_compiler = {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
+    with session.chdir(folder):
+        for source, variables, wanted in (
+            (wheel, {}, "threads"),
+            (sdist, no_compiler, "not built"),
+        ):
+            session.run("python", "-m", "pip", "uninstall", "--yes", "xplinear", silent=True)
+            session.install("--no-cache-dir", str(source), env=variables)
+            report = str(session.run("python", "-m", "xplinear", silent=True))
+            print(report)
+            if wanted not in report:
+                session.error(f"python -m xplinear should have said {wanted!r} of the kernel.")
+            session.run("python", str(ROOT / "examples/quickstart.py"))
+        session.run("mypy", "--strict", "--config-file=", str(ROOT / "tests/typing/usage.py"))
+
+
+@nox.session(python=PYTHONS[0])
+def lowest(session: nox.Session) -> None:
+    """The NumPy, torch and Dask tests with the lowest declared version of each dependency."""
+    declared = [*PROJECT["dependencies"], *EXTRAS["torch"], *EXTRAS["dask"]]
+    lowest_versions = [requirement.replace(">=", "==") for requirement in declared]
+    _install_xplinear(session, *PYTEST, *lowest_versions, "tqdm", "zarr")
+    for backend in ("numpy", "torch", "dask"):
+        session.run("pytest", "-q", f"--backend={backend}", "-m", "not large", *session.posargs)
+
+
+@nox.session(python=PYTHONS)
+def pythons(session: nox.Session) -> None:
+    """The NumPy tests on each Python that this machine has, all from one stable-ABI wheel."""
+    _install_xplinear(session, *PYTEST)
+    session.run("pytest", "-q", "-m", "not large", *session.posargs)

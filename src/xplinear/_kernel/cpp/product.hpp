@@ -1,0 +1,221 @@
+// The loop nest of activation(x wᵀ + b).
+#pragma once
+
+#include "blocking.hpp"
+#include "epilogue.hpp"
+
+namespace xplinear {
+namespace {
+
+template <class T>
+class ProductPlan {
+ public:
+  ScratchLayout scratch;
+  Index tasks;
+
+  ProductPlan(const Product& product, const Blocking& blocking) : p_(product), block_(blocking) {
+    row_blocks_ = ceil_div(p_.rows, block_.rows);
+    column_blocks_ = ceil_div(p_.m, block_.columns);
+    tasks = p_.batches * row_blocks_ * column_blocks_;
+
+    const Index panels = ceil_div(block_.columns, kPanel), strip = smaller(kStrip, block_.rows);
+    keeps_sums_ = p_.n > block_.depth;
+    sums_ = scratch.reserve<T>((keeps_sums_ ? block_.rows : strip) * panels * kPanel);
+    bias_is_one_row_ = !p_.b.data || (p_.b.rows.count == 1 && p_.b.rows.stride[0] == 0);
+    bias_ = scratch.reserve<T>((bias_is_one_row_ ? 1 : strip) * panels * kPanel);
+    const Index staged_panels = block_.path == Path::staged ? panels : block_.path == Path::in_place;
+    weights_ = scratch.reserve<T>(staged_panels * block_.depth * kPanel);
+
+    stages_whole_rows_ = block_.rows * p_.n * Index{sizeof(T)} <= kMostStagedBytes;
+    x_stride_ = padded_stride<T>(stages_whole_rows_ ? p_.n : block_.depth);
+    stages_x_ = !reads_x_in_place();
+    x_ = scratch.reserve<T>(!stages_x_ ? 0 : (stages_whole_rows_ ? block_.rows : strip) * x_stride_);
+  }
+
+  void perform(Index task, Worker& worker) const {
+    const Index row_block = task / column_blocks_, batch = row_block / row_blocks_;
+    const Index row = row_block % row_blocks_ * block_.rows;
+    const Index column = task % column_blocks_ * block_.columns;
+    const Region y{batch, row, smaller(block_.rows, p_.rows - row), column,
+                   smaller(block_.columns, p_.m - column)};
+    if (stages_x_ && stages_whole_rows_ && worker.staged != row_block) {
+      gather(p_.x, {batch, row, y.rows, 0, p_.n}, x_.in(worker), x_stride_);
+      worker.staged = row_block;
+    }
+    if (bias_is_one_row_) gather(p_.b, {batch, 0, 1, column, y.columns}, bias_.in(worker), 0);
+
+    Index k = 0;
+    do {
+      const Index depth = smaller(block_.depth, p_.n - k);
+      if (block_.path == Path::staged) stage_weights(y, k, depth, weights_.in(worker));
+      for (Index done = 0, rows; done < y.rows; done += rows) {
+        rows = next_height(y.rows - done, kStrip);
+        Tile<T> tile{};
+        tile.depth = depth;
+        tile.fresh = k == 0;
+        locate_x(tile, {batch, row + done, rows, k, depth}, done, worker);
+        if (block_.path == Path::dot)
+          dot_strip(tile, y, done, rows, k, worker);
+        else
+          panel_strip(tile, y, done, rows, k, worker);
+      }
+      k += depth;
+    } while (k < p_.n && !is_cancelled(worker));
+  }
+
+ private:
+  // Staged rows of X serve all of a thread's tasks in their block if they fit an L2 cache.
+  static constexpr Index kMostStagedBytes = 1 << 20;
+
+  bool reads_x_in_place() const {
+    const Operand& x = p_.x;
+    if (x.rows.count > 1 || x.step != sizeof(T) || !matrix_of(x, 0).template holds<T>())
+      return false;
+    for (int axis = 0; axis < x.batch.count; ++axis)
+      if (x.batch.stride[axis] % Index{sizeof(T)}) return false;
+    // Dot tiles load X in vectors many times over, which repays aligning it.
+    return !(block_.path == Path::dot && stages_whole_rows_ && p_.m >= KNOB(ALIGN, 64));
+  }
+
+  void locate_x(Tile<T>& tile, const Region& x, Index row_in_block, Worker& worker) const {
+    tile.x_step = 1;
+    if (!stages_x_) {
+      const Block rows = matrix_of(p_.x, x.batch).from(x.row, x.column);
+      tile.x = reinterpret_cast<const T*>(rows.data);
+      tile.x_stride = rows.row_stride / Index{sizeof(T)};
+      return;
+    }
+    tile.x = x_.in(worker) + (stages_whole_rows_ ? row_in_block * x_stride_ + x.column : 0);
+    tile.x_stride = x_stride_;
+    if (!stages_whole_rows_) gather(p_.x, x, x_.in(worker), x_stride_);
+  }
+
+  // The (depth, outputs) weights from input k and output `column` on, where they lie.
+  Block weights_at(Index batch, Index k, Index column) const {
+    if (!p_.packed) return matrix_of(p_.w, batch).transposed().from(k, column);
+    const Index size = size_of(p_.w.type), width = smaller(kPanel, p_.m - column);
+    return {p_.w.data + (column * p_.n + k * width) * size, p_.w.type, width * size, size};
+  }
+
+  const float* scales_at(Index k, Index column) const {
+    return p_.scales + column * ceil_div(p_.n, kGroup) + k / kGroup * smaller(kPanel, p_.m - column);
+  }
+
+  void stage_weights(const Region& y, Index k, Index depth, T* panel) const {
+    for (Index done = 0; done < y.columns; done += kPanel, panel += block_.depth * kPanel) {
+      const Index width = smaller(kPanel, y.columns - done), stride = round_up(width, kLanes<T>);
+      gather(weights_at(y.batch, k, y.column + done), depth, width, panel, stride);
+      if (!p_.scales) continue;
+      // In float, as the tiles do it, whatever T is.
+      const float* scales = scales_at(k, y.column + done);
+      for (Index i = 0; i < depth; ++i)
+        for (Index c = 0; c < stride; c += kLanes<T>)
+          scale_vector(panel + i * stride + c, scales + i / kGroup * width + c);
+    }
+  }
+
+  static void scale_vector(T* weights, const float* scales) {
+    if constexpr (sizeof(T) == 4)
+      write(weights, load<T>(weights) * load<T>(scales));
+    else
+      for (int i = 0; i < kLanes<T>; ++i) weights[i] = static_cast<float>(weights[i]) * scales[i];
+  }
+
+  void dot_strip(Tile<T>& tile, const Region& y, Index done, Index rows, Index k,
+                 Worker& worker) const {
+    const Block w = matrix_of(p_.w, y.batch).from(y.column, k);
+    tile.w = w.data, tile.w_stride = w.row_stride, tile.w_type = w.type;
+    tile.sums_stride = round_up(block_.columns, kLanes<T>);
+    tile.sums = sums_.in(worker) + (keeps_sums_ ? done * tile.sums_stride : 0);
+    tile.ahead = {address_of(w.data), 0, 1};
+    if (w.row_stride == p_.n * w.column_stride && !keeps_sums_ && y.column + y.columns < p_.m && p_.rows >= KNOB(DOTPF, 1))
+      tile.ahead = share(address_of(w.data) + y.columns * w.row_stride, y.columns * w.row_stride, y,
+                         done, rows, dot_steps<T>(rows, y.columns, tile.depth));
+    sweep_dot(tile, rows, y.columns);
+    if (k + tile.depth == p_.n)
+      finish_strip(tile, {y.batch, y.row + done, rows, y.column, y.columns}, 0, worker);
+  }
+
+  void panel_strip(Tile<T>& tile, const Region& y, Index done, Index rows, Index k,
+                   Worker& worker) const {
+    for (Index left = 0; left < y.columns; left += kPanel) {
+      const Region part{y.batch, y.row + done, rows, y.column + left,
+                        smaller(kPanel, y.columns - left)};
+      const Index stride = round_up(part.columns, kLanes<T>);
+      Block w = weights_at(y.batch, k, part.column);
+      tile.ahead = panel_lookahead(w, y, part, k, tile.depth);
+      // A vector load past the end of W's last row might leave its memory.
+      const bool ragged = block_.path == Path::in_place && stride != part.columns;
+      if (block_.path == Path::staged || ragged) {
+        T* panel = weights_.in(worker) + (ragged ? 0 : left * block_.depth);
+        if (ragged) gather(w, tile.depth, part.columns, panel, stride);
+        w = {reinterpret_cast<char*>(panel), kTypeOf<T>, stride * Index{sizeof(T)}, sizeof(T)};
+      } else if (p_.scales) {
+        tile.scales = scales_at(k, part.column), tile.scales_stride = part.columns;
+      }
+      tile.w = w.data, tile.w_stride = w.row_stride, tile.w_type = w.type;
+      tile.sums = sums_.in(worker) + (keeps_sums_ ? left * block_.rows + done * stride : 0);
+      tile.sums_stride = stride;
+      sweep_panel(tile, rows, part.columns);
+      if (k + tile.depth == p_.n) finish_strip(tile, part, left, worker);
+    }
+  }
+
+  // While a panel is multiplied, fetch the weights that will take its place in the next block.
+  Lookahead panel_lookahead(const Block& w, const Region& y, const Region& part, Index k,
+                            Index depth) const {
+    const Index size = size_of(w.type), bytes = depth * kPanel * size;
+    if (block_.path == Path::in_place)
+      return {address_of(w.data) + KNOB(IPA, 512), w.row_stride, kPanel * size / 64};
+    const Index steps = panel_steps<T>(part.rows, part.columns, depth);
+    const Index done = part.row - y.row;
+    if (p_.packed && p_.rows >= KNOB(PANPF, 1)) {
+      const Index next = k + depth < p_.n ? bytes : (y.columns * p_.n - k * kPanel) * size;
+      if (p_.rows <= KNOB(NEARR, 6)) return spread(address_of(w.data) + KNOB(NEAR, 4096), bytes, steps);
+      return share(address_of(w.data) + next, bytes, y, done, part.rows, steps);
+    }
+    // Rows of W that adjoin: the next block's are one run, of which each depth takes its part.
+    if (!p_.packed && w.row_stride == size && w.column_stride == p_.n * size && KNOB(STPF, 1)) {
+      const Index next = y.columns * w.column_stride + k * (kPanel - 1) * size;
+      return share(address_of(w.data) + next, bytes, y, done, part.rows, steps);
+    }
+    return {address_of(w.data), 0, 1};
+  }
+
+  // A strip's share of fetching `bytes` during all the rows of a block.
+  static Lookahead share(std::uintptr_t address, Index bytes, const Region& y, Index done,
+                         Index rows, Index steps) {
+    if (rows == y.rows) return spread(address, bytes, steps);
+    const Index each = bytes / y.rows;
+    return spread(address + done * each, rows * each, steps);
+  }
+
+  static std::uintptr_t address_of(const char* data) {
+    return reinterpret_cast<std::uintptr_t>(data);
+  }
+
+  void finish_strip(const Tile<T>& tile, const Region& y, Index left, Worker& worker) const {
+    Rows<T> bias{bias_.in(worker) + left, 0};
+    if (!bias_is_one_row_) {
+      bias = {bias_.in(worker), round_up(y.columns, kLanes<T>)};
+      gather(p_.b, y, bias_.in(worker), bias.stride);
+    }
+    finish<T>({tile.sums, tile.sums_stride}, bias, p_.activation, p_.y, p_.rows, p_.m, y);
+  }
+
+  const Product& p_;
+  const Blocking block_;
+  Index row_blocks_, column_blocks_, x_stride_;
+  bool keeps_sums_;  // from one depth to the next, for all rows of a block
+  bool bias_is_one_row_, stages_x_, stages_whole_rows_;
+  Buffer<T> sums_, bias_, weights_, x_;
+};
+
+template <class T>
+Status multiply(const Product& product, const Control& control) {
+  const Blocking blocking = choose_blocking<T>(product, control);
+  return launch(ProductPlan<T>(product, blocking), blocking.work, control);
+}
+
+}  // namespace
+}  // namespace xplinear

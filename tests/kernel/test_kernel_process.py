@@ -1,0 +1,220 @@
+"""The kernel as a citizen of its process: threads, forks, signals, memory and settings."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from xplinear import _kernel, linear
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+PRELUDE = """
+import os, signal, sys, threading, time
+import numpy as np
+from xplinear import Linear, _kernel, attention, linear
+X = np.random.default_rng(0).standard_normal((300, 300), np.float32)
+# Broadcast operands take no memory, and a product of these would take hours.
+ENDLESS = np.broadcast_to(np.float32(1), (2000, 1 << 32))
+def status(field):
+    return int(next(line for line in open("/proc/self/status") if field in line).split()[1])
+"""
+
+
+def run(program, **variables):
+    environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
+    return subprocess.run(
+        [sys.executable, "-c", PRELUDE + textwrap.dedent(program)],
+        env=environment | variables,
+        capture_output=True,
+        text=True,
+        timeout=120,  # against a hang, not a measure of speed
+        check=False,
+    )
+
+
+def output(program, **variables):
+    result = run(program, **({"XPLINEAR_NUM_THREADS": "3"} | variables))
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_many_python_threads_get_their_own_results():
+    rng = np.random.default_rng(0)
+    W = rng.standard_normal((400, 300), np.float32)
+    batches = [rng.standard_normal((rows, 300), np.float32) for rows in range(1, 81)]
+    wanted = [linear(X, W).tobytes() for X in batches]
+    with threadpool_limits(3), ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda X: linear(X, W).tobytes(), batches * 5)) == wanted * 5
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "linear(ENDLESS, ENDLESS)",
+        "linear(ENDLESS[:1], ENDLESS[:64])",
+        "attention(X[:, :64], ENDLESS[:64].T, ENDLESS[:64].T)",
+    ],
+)
+def test_ctrl_c_stops_a_call_that_released_the_gil(call):
+    # The timer's thread can send the signal only if the call has let go of the GIL.
+    program = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        wanted = linear(X, X)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            {call}
+        except KeyboardInterrupt:
+            print(np.array_equal(linear(X, X), wanted))
+    """
+    assert output(program) == "True"
+
+
+def test_a_signal_handler_may_call_the_kernel():
+    program = """
+        ones = ENDLESS[:100, :1 << 20]
+        seen, wanted = [], linear(X, X)
+        signal.signal(signal.SIGALRM, lambda *_: seen.append(np.array_equal(linear(X, X), wanted)))
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        Y = linear(ones, ones)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(set(seen), set(Y.ravel().tolist()))
+    """
+    assert output(program) == "{True} {1048576.0}"
+
+
+@linux_only
+def test_a_child_forked_during_a_call_has_its_own_pool():
+    program = """
+        wanted = linear(X, X)
+        threading.Thread(target=linear, args=(ENDLESS, ENDLESS), daemon=True).start()
+        time.sleep(0.1)
+        if os.fork() == 0:
+            print(np.array_equal(linear(X, X), wanted), status("Threads"), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert output(program) == "True 3"
+
+
+def test_calls_at_interpreter_exit():
+    program = """
+        import atexit
+        wanted = linear(X, X)
+        def forever():
+            while True:
+                linear(X, X)
+        for _ in range(3):
+            threading.Thread(target=forever, daemon=True).start()
+        atexit.register(lambda: print(np.array_equal(linear(X, X), wanted)))
+    """
+    assert output(program) == "True"
+
+
+@linux_only
+def test_idle_workers_sleep():
+    program = """
+        before = set(os.listdir("/proc/self/task"))
+        linear(X, X)
+        workers = set(os.listdir("/proc/self/task")) - before
+        def states():
+            return [open(f"/proc/self/task/{w}/stat").read().rpartition(")")[2][1] for w in workers]
+        while states() != ["S", "S"]:
+            time.sleep(0.01)
+        print(len(workers))
+    """
+    assert output(program) == "2"
+
+
+@linux_only
+@pytest.mark.measures_memory
+def test_a_failed_allocation_is_a_memory_error():
+    program = """
+        import resource
+        wide = np.ones((1000, 3000), np.float16)
+        Y = np.empty((1000, 1000), np.float16)
+        spec = _kernel.spec("float16", "float16", None, "float16", None)
+        resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") << 10, -1))
+        hoard = []
+        try:
+            while True:
+                hoard.append(bytearray(1 << 17))
+        except MemoryError:
+            pass
+        try:
+            _kernel.native.multiply(spec, wide, wide, None, Y)
+        except MemoryError as error:
+            resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+            print("kernel" in str(error), float(linear(wide, wide)[-1, -1]))
+    """
+    assert output(program) == "True 3000.0"
+
+
+@linux_only
+@pytest.mark.measures_memory
+def test_a_call_needs_little_beyond_its_result():
+    program = """
+        W = np.ones((4096, 4096), np.float16)
+        strided = np.ones((64, 64, 4096), np.float32).transpose(1, 0, 2)
+        layers = [Linear(W).freeze(storage) for storage in ("bfloat16", "int8")]
+        open("/proc/self/clear_refs", "w").write("5")  # forget the peak so far
+        before = status("VmRSS")
+        linear(strided, W[:16]), linear(W[:200], W), linear(W[:200], W, layout="in_out")
+        [layer(W[:rows]) for layer in layers for rows in (1, 200)]
+        print(status("VmHWM") - before)
+    """
+    assert int(output(program, XPLINEAR_NUM_THREADS="1")) < 16 << 10
+
+
+@pytest.mark.parametrize(
+    ("variables", "threads"),
+    [
+        ({"XPLINEAR_NUM_THREADS": "5", "OMP_NUM_THREADS": "1"}, 5),
+        ({"XPLINEAR_NUM_THREADS": "", "OMP_NUM_THREADS": "3,1"}, 3),
+        ({"XPLINEAR_NUM_THREADS": ""}, _kernel.threads.usable_cpus()),
+    ],
+)
+def test_threads_follow_the_environment(variables, threads):
+    assert output("print(_kernel.native.get_threads())", **variables) == str(threads)
+
+
+@linux_only
+def test_limits_decide_how_many_workers_start():
+    program = """
+        import threadpoolctl
+        before = status("Threads")
+        with threadpoolctl.threadpool_limits(1):
+            linear(X, X)
+        with _kernel.threads.at_most(1):
+            linear(X, X)
+        limited = status("Threads") - before
+        linear(X, X)
+        print(limited, status("Threads") - before)
+    """
+    assert output(program) == "0 2"
+
+
+def test_threadpoolctl_sees_the_kernel():
+    with threadpool_limits(5):
+        (ours,) = [pool for pool in threadpool_info() if pool["internal_api"] == "xplinear"]
+    assert ours["num_threads"] == 5
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "mend"),
+    [
+        ("XPLINEAR_KERNEL", "sse", "off, avx2, avx512, neon"),
+        ("XPLINEAR_KERNEL", "avx2" if _kernel.ISA == "neon" else "neon", "this CPU lacks"),
+        ("XPLINEAR_NUM_THREADS", "0", "whole number"),
+    ],
+)
+def test_a_bad_setting_is_named(variable, value, mend):
+    result = run("", **{variable: value})
+    assert result.returncode != 0
+    assert variable in result.stderr.splitlines()[-1]
+    assert mend in result.stderr.splitlines()[-1]
