@@ -5,7 +5,6 @@ is 1 if a contender fails or gives a wrong result. A missed target is only repor
 """
 
 import argparse
-import json
 import sys
 from collections.abc import Iterator
 from fnmatch import fnmatch
@@ -13,13 +12,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from . import catalog
+from . import catalog, catalog_gpu
 from .cases import Case, Linear
 from .comparison import Comparison
-from .libraries import BACKENDS
+from .libraries import BACKENDS, GPU_BACKENDS
 from .measure import QUICK, Effort, Heat, measure
 from .report import present
-from .summary import summarize
+from .summary import save, summarize
 
 _MOST_QUICK_FLOPS = 2e10
 
@@ -47,6 +46,8 @@ def _parser() -> argparse.ArgumentParser:
 def _chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[Comparison]:
     shapes = {"given": options.shape} if options.shape else catalog.SHAPES
     offered = catalog.comparisons(options.backend, shapes)
+    if options.backend in GPU_BACKENDS:
+        offered += catalog_gpu.comparisons(options.backend)
     names = [comparison.name for comparison in offered]
     for pattern in options.only:
         if not any(fnmatch(name, pattern) for name in names):
@@ -86,7 +87,7 @@ def main() -> int:
     measured = measure(comparisons, QUICK if options.quick else Effort(), _progress)
     run = summarize(options.backend, comparisons, measured)
     path = options.out / f"{options.backend}.json"
-    path.write_text(json.dumps(run, indent=1, ensure_ascii=False), encoding="utf-8")
+    save(run, path)
     present(run, path.with_suffix(""))
     return 1 if measured.failures else 0
 

@@ -248,14 +248,14 @@ class TrainingStep(Case):
 
 
 @dataclass(frozen=True)
-class Stream(Case):
-    """One pass that reads an array and writes its negative: as fast as memory allows."""
+class Copy(Case):
+    """Runs as fast as memory allows. Its bytes count twice: read, and written."""
 
     mebibytes: int
 
     @property
     def label(self) -> str:
-        return f"{self.mebibytes} MiB read and written"
+        return f"{self.mebibytes} MiB"
 
     @property
     def nbytes(self) -> int:
@@ -270,4 +270,4 @@ class Stream(Case):
         return result[:, -CHECKED_ROWS:]
 
     def answers(self) -> list[Array]:
-        return [-self.checked_part(*self.operands()).astype("float64")]
+        return [self.checked_part(*self.operands()).astype("float64")]

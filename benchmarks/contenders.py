@@ -77,8 +77,15 @@ def bare_product(case: Linear, library: Library, X: Array, W: Array, b: Array) -
     return lambda: product(X, W.T)
 
 
-def negate(case: Case, library: Library, X: Array) -> Call:
-    return lambda: -X
+def copy(case: Case, library: Library, X: Array) -> Call:
+    Y = library.xp.empty_like(X)
+    copy_to = library.xp.Tensor.copy_ if library.xp.__name__ == "torch" else library.xp.copyto
+
+    def call() -> Array:
+        copy_to(Y, X)
+        return Y
+
+    return call
 
 
 def careful_gelu_tanh(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:

@@ -54,13 +54,15 @@ def measure(
             entrants = heats.setdefault((case, comparison.method), {})
             entrants |= dict.fromkeys([comparison.subject, *comparison.peers])
     race = _Race(effort, time.monotonic() + seconds)
-    with (
-        contextlib.closing(race),
-        contextlib.suppress(TimeoutError),
-        threadpoolctl.threadpool_limits(1),  # this process's BLAS must leave no thread spinning
-    ):
-        for heat in progress(list(heats)):
-            race.run(heat, list(heats[heat]))
+    # This process is never stopped, so its BLAS must leave no thread spinning.
+    with contextlib.closing(race), threadpoolctl.threadpool_limits(1):
+        for index, heat in enumerate(progress(list(heats))):
+            try:
+                race.run(heat, list(heats[heat]))
+            except TimeoutError:
+                unfinished = f"{len(heats) - index} of {len(heats)} cases"
+                race.measurements.failures.append(f"the time ran out with {unfinished} left")
+                break
     return race.measurements
 
 

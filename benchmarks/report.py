@@ -14,7 +14,7 @@ from .summary import Record
 _COLUMNS = ["µs", "peer µs", "extra µs", "GFLOP/s", "GB/s"]
 _LIMIT_COLUMNS = {"FMA peak": ["peer GFLOP/s"], "read bandwidth": ["peer GB/s"]}
 _GPU_COLUMNS = ["µs", "peer µs", "extra µs", "host µs", "peer host µs", "TFLOP/s", "GB/s"]
-_GPU_COLUMNS += ["% of the product's rate", "% of bandwidth"]
+_GPU_COLUMNS += ["% of peak", "% of bandwidth"]
 
 
 def present(run: Record, stem: Path) -> None:
@@ -29,6 +29,9 @@ def present(run: Record, stem: Path) -> None:
 def _sections(run: Record) -> list[str]:
     facts = "; ".join(f"{k}: {v}" for k, v in (run["hardware"] | run["software"]).items())
     sections = [f"# {run['backend']}: `{run['command']}`, {run['date']}", facts]
+    if run["ceilings"]:
+        rates = (f"{_number(rate)} {unit}" for unit, rate in run["ceilings"].items())
+        sections += [f"Ceilings: {', '.join(rates)}"]
     for comparison in run["comparisons"]:
         beside = f" beside {comparison['peer']}" if comparison["peer"] else ""
         sections += [f"## {comparison['name']}: {comparison['subject']}{beside}"]
@@ -38,7 +41,7 @@ def _sections(run: Record) -> list[str]:
 
 
 def _cases(run: Record, comparison: Record) -> str:
-    on_gpu = run["backend"] in GPU_BACKENDS or "ceilings" in run
+    on_gpu = run["backend"] in GPU_BACKENDS or run["ceilings"]
     columns = _GPU_COLUMNS if on_gpu else _COLUMNS + _LIMIT_COLUMNS.get(comparison["peer"], [])
     rows = []
     for group in comparison["groups"]:

@@ -1,14 +1,16 @@
 """From readings to the record that is saved as JSON: ratios, their spread, and targets."""
 
 import datetime
+import json
 import shlex
 import statistics
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import machine
+from . import contenders, machine
 from .cases import Case
 from .comparison import Comparison, Target
 from .measure import Measurements
@@ -18,15 +20,48 @@ Record = dict[str, Any]
 
 
 def summarize(backend: str, comparisons: list[Comparison], measured: Measurements) -> Record:
+    ceilings = _ceilings(measured)
+    records = [_comparison(comparison, measured) for comparison in comparisons]
+    if ceilings:
+        groups = (group for record in records for group in record["groups"])
+        for row in (row for group in groups for row in group["cases"]):
+            row.update(_shares(row, ceilings))
     return {
         "backend": backend,
         "command": shlex.join(["python", *sys.orig_argv[1:]]),
         "date": datetime.date.today().isoformat(),
         "hardware": machine.hardware(),
         "software": dict(sorted(measured.software.items())),
-        "comparisons": [_comparison(comparison, measured) for comparison in comparisons],
+        "ceilings": ceilings,
+        "comparisons": records,
         "failures": measured.failures,
     }
+
+
+def save(record: Record, path: Path) -> None:
+    path.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _ceilings(measured: Measurements) -> dict[str, float]:
+    """A GPU's limits: the rates of its bare product, by dtype, and of a copy."""
+    ceilings = {}
+    for ((case, _), entrant), readings in measured.rounds.items():
+        if entrant.prepare is contenders.bare_product:
+            ceilings[f"{case.dtype} TFLOP/s"] = (
+                case.flops / min(_column(readings, "seconds")) / 1e12
+            )
+        elif entrant.prepare is contenders.copy:
+            ceilings["GB/s"] = case.nbytes / min(_column(readings, "seconds")) / 1e9
+    return ceilings
+
+
+def _shares(row: Record, ceilings: dict[str, float]) -> Record:
+    shares = {"TFLOP/s": row["GFLOP/s"] / 1e3}
+    if peak := ceilings.get(f"{row['dtype']} TFLOP/s"):
+        shares["% of peak"] = 100 * shares["TFLOP/s"] / peak
+    if bandwidth := ceilings.get("GB/s"):
+        shares["% of bandwidth"] = 100 * row["GB/s"] / bandwidth
+    return shares
 
 
 def _comparison(comparison: Comparison, measured: Measurements) -> Record:
