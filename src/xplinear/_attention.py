@@ -71,6 +71,30 @@ def attention(
     return backend.attention(call, *arrays)
 
 
+@overload
+def attention_vjp(
+    Q: ArrayT,
+    K: Any,
+    V: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> tuple[ArrayT, Pullback]: ...
+@overload
+def attention_vjp(
+    Q: Any,
+    K: Any,
+    V: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> tuple[Any, Pullback]: ...
 def attention_vjp(
     Q: Any,
     K: Any,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _dtypes, _shapes
+from . import _array_likes, _dtypes, _shapes
 from ._backends import Backend
 from ._calls import AttentionCall
 from ._operands import gather, result_dtype
@@ -24,6 +24,9 @@ def plan_attention(
         raise TypeError(f"attention needs real Q, K and V, but together they are {dtype}.")
     q, k, v = backend.shape(Q), backend.shape(K), backend.shape(V)
     _check_matrices(q, k, v)
+    if Q is not named["Q"] and K is not named["K"]:
+        labels = (_array_likes.feature_labels(named[argument], -1) for argument in "QK")
+        _array_likes.check_labels(*labels)
     if not isinstance(grouped, (bool, np.bool_)):
         raise ValueError(f"grouped is {grouped!r}. Valid values: False, True.")
     leading, group = _leading_axes(q, k, v, bool(grouped))
@@ -170,6 +173,8 @@ def _diagonal(causal: Any, queries: int, keys: int) -> int | None:
 def _scale(scale: Any, depth: int) -> float:
     if scale is None:
         return 1 / math.sqrt(depth) if depth else 1.0
+    if isinstance(scale, (np.ndarray, np.generic)) and scale.ndim == 0:
+        scale = scale.item()
     if not isinstance(scale, (float, int, numbers.Real)):
         raise TypeError(
             f"scale is a {type(scale).__name__}, but must be a real number. Pass float(scale), or "

@@ -61,7 +61,7 @@ def einlinear_vjp(
     Y = lowering.y.undo(backend, product)
 
     def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
-        dY = checked_cotangent(backend, dY, Y, lowering.y.source)
+        dY = checked_cotangent(backend, dY, Y, lowering.shape)
         gradients = pull(lowering.y.apply(backend, dY), wrt=wrt)
         return tuple(
             gradient if gradient is None or step is None else step.undo(backend, gradient)

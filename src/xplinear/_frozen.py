@@ -124,7 +124,7 @@ class FrozenLinear:
             values=values,
             scales=scales,
             storage=self._storage,
-            dtype=self._weights.backend.dtype_name(self._like),
+            like=self._like,  # not a name: unpickling a bfloat16 array imports ml_dtypes
             bias=self._bias,
             activation=self._activation,
             labels=self._labels,
@@ -132,12 +132,12 @@ class FrozenLinear:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _stored.check_format(state)
-        backend, device, (values,) = gather({"W": state["values"]})
+        backend, _, (_, values) = gather({"like": state["like"], "W": state["values"]})
         members = {
             "_activation": state["activation"],
             "_bias": state["bias"],
             "_labels": state["labels"],
-            "_like": backend.zeros((1, 1), state["dtype"], device),
+            "_like": state["like"],
             "_plans": {},
             "_shape": backend.shape(values),
             "_storage": state["storage"],
@@ -155,7 +155,7 @@ def freeze(
         raise ValueError(
             f'storage is {storage!r}. Valid values: None, "float16", "bfloat16", "int8".'
         )
-    backend, _, (W, b) = gather({"W": W, "b": b})
+    backend, device, (W, b) = gather({"W": W, "b": b})
     dtype = backend.dtype_name(W)
     if storage is not None and dtype not in _dtypes.REALS:
         raise TypeError(
@@ -169,7 +169,7 @@ def freeze(
             values=values,
             scales=scales,
             storage=storage,
-            dtype=dtype,
+            like=backend.zeros((1, 1), dtype, device),
             bias=None if b is None else backend.copy(b),
             activation=activation,
             labels=labels,

@@ -1,6 +1,5 @@
 """`linear_vjp`: for ``Z = X Wᵀ + b``, ``dX = dZ W``, ``dW = dZᵀ X`` and ``db = Σ dZ``."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, overload
 
@@ -85,10 +84,12 @@ def _input_gradient(backend: Backend, call: LinearCall, dZ: Array, W: Array) -> 
 def _weight_gradient(backend: Backend, call: LinearCall, dZ: Array, X: Array) -> Array:
     if call.batch_ndim:
         return backend.astype(backend.matmul(backend.transposed(dZ), X), call.w_dtype)
-    rows = math.prod(call.x_shape[:-1])
+    rows = call.rows
     dZ, X = backend.reshape(dZ, (rows, call.m)), backend.reshape(X, (rows, call.n))
     left, right = (dZ, X) if call.layout == "out_in" else (X, dZ)
-    dW = linear(backend.transposed(left), right, layout="in_out")
+    left = backend.transposed(left)
+    # `linear` refuses to sum over an unknown length, which only a lazy array has.
+    dW = backend.matmul(left, right) if rows is None else linear(left, right, layout="in_out")
     return backend.astype(backend.reshape(dW, call.w_shape), call.w_dtype)
 
 

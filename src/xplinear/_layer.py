@@ -26,6 +26,18 @@ class Linear:
     """
 
     __module__ = "xplinear"  # pickles name the public path
+    # With slots, `vars(layer)` is just what a user or a subclass added, and pickles keep that.
+    __slots__ = (
+        "_W",
+        "__dict__",
+        "__weakref__",
+        "_activation",
+        "_b",
+        "_backend",
+        "_features",
+        "_labels",
+        "_layout",
+    )
 
     def __init__(
         self,
@@ -39,6 +51,7 @@ class Linear:
         _shapes.check_layout(layout)
         self._activation = activation
         self._hold(W, b, layout)
+        self._labels = weight_labels(W, layout)
 
     @classmethod
     def init(
@@ -83,6 +96,11 @@ class Linear:
         layout: Layout = "out_in",
     ) -> Self:
         """The layer over ``tensors[prefix + "weight"]`` and, if there, ``prefix + "bias"``."""
+        if not hasattr(tensors, "keys"):
+            raise TypeError(
+                f"tensors is a {type(tensors).__name__}, but must map names to arrays. Pass a "
+                "module's state_dict(), or what safetensors' load_file returns."
+            )
         key = prefix + "weight"
         if key not in tensors:
             keys = [str(name) for name in tensors]
@@ -100,6 +118,10 @@ class Linear:
             _array_likes.check_labels(_array_likes.feature_labels(X, -1), self._labels)
         return linear(X, self._W, self._b, activation=self._activation, layout=self._layout)
 
+    @overload
+    def vjp(self, X: ArrayT) -> tuple[ArrayT, Pullback]: ...
+    @overload
+    def vjp(self, X: Any) -> tuple[Any, Pullback]: ...
     def vjp(self, X: Any) -> tuple[Any, Pullback]:
         """`linear_vjp` with the layer's arguments; dW and db are shaped like weight and bias."""
         _array_likes.check_labels(_array_likes.feature_labels(X, -1), self._labels)
@@ -121,20 +143,19 @@ class Linear:
 
     @weight.setter
     def weight(self, value: Any) -> None:
-        backend, _, (array,) = gather({"weight": value})
+        if self._is_held(value, self.weight):
+            return
+        # Lists take the layer's library, device and dtype; an array brings its own.
+        beside = {"W": self._W} if backend_of(value) is None else {}
+        backend, _, (*_, array) = gather({**beside, "weight": value})
         wanted = (self.out_features, self.in_features)
         if backend.shape(array) != wanted:
             raise ValueError(
                 f"weight must keep the shape {wanted}, (out_features, in_features), but the new "
                 f"one has shape {backend.shape(array)}."
             )
-        # `layer.weight -= g` assigns back what it read, and the layer keeps the user's array.
-        if value is not self._W or self._layout == "in_out":
-            if self._layout == "in_out" and backend.is_same_view(array, self.weight):
-                return
-            labels = self._labels
-            self._hold(value, self._b, "out_in")
-            self._labels = self._labels or labels
+        self._hold(_kept(backend, value, array), self._b, "out_in")
+        self._labels = weight_labels(value, "out_in") or self._labels
 
     @property
     def bias(self) -> Any:
@@ -143,18 +164,8 @@ class Linear:
 
     @bias.setter
     def bias(self, value: Any) -> None:
-        if self._b is not None and (
-            value is self._b
-            or (
-                self._b.ndim == 2
-                and backend_of(value) is self._backend
-                and self._backend.is_same_view(value, self.bias)
-            )
-        ):
-            return
-        labels = self._labels
-        self._hold(self._W, value, self._layout)
-        self._labels = labels
+        if not self._is_held(value, self.bias):
+            self._hold(self._W, value, self._layout)
 
     @property
     def in_features(self) -> int:
@@ -198,6 +209,7 @@ class Linear:
             activation=self._activation,
             layout=self._layout,
             labels=self._labels,
+            attributes=vars(self),
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -205,6 +217,13 @@ class Linear:
         self._activation = state["activation"]
         self._hold(state["W"], state["b"], state["layout"])
         self._labels = state["labels"]
+        vars(self).update(state["attributes"])
+
+    def _is_held(self, value: Any, seen: Array) -> bool:
+        """Whether `value` is what a property returned, as ``layer.weight -= g`` assigns it back."""
+        if value is seen or seen is None:
+            return value is seen
+        return backend_of(value) is self._backend and self._backend.is_same_view(value, seen)
 
     def _hold(self, W: Any, b: Any, layout: Layout) -> None:
         """Check the arrays, and only then keep them."""
@@ -219,11 +238,17 @@ class Linear:
             _check_bias(() if is_python_number(bias) else backend.shape(bias), shape, layout)
         self._backend: Backend = backend
         self._features = _shapes.features(shape, layout)
-        self._labels = weight_labels(W, layout)
         self._layout = layout
-        # A library's own array is kept as it came, even where a call must convert it.
-        self._W = weight if backend_of(W) is None else W
-        self._b = bias if backend_of(b) is None else b
+        self._W, self._b = _kept(backend, W, weight), _kept(backend, b, bias)
+
+
+def _kept(backend: Backend, given: Any, converted: Array) -> Array:
+    """A library's own array as it came, even where a call must convert it; else its conversion."""
+    if given is None or backend_of(given) is not None:
+        return given
+    # pandas lends read-only memory, on which ``layer.weight -= g`` would fail.
+    read_only = isinstance(converted, np.ndarray) and not converted.flags.writeable
+    return backend.copy(converted) if read_only else converted
 
 
 def _check_bias(b: Shape, w: Shape, layout: str) -> None:

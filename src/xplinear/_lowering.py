@@ -1,5 +1,6 @@
 """Lower an `einlinear` call to one `linear` or one batched product."""
 
+import math
 from typing import Any, NamedTuple
 
 from . import _array_likes, _shapes, _spec
@@ -10,18 +11,22 @@ from ._typing import Array, Shape
 
 
 class Rearrangement(NamedTuple):
-    """Reorder an array's axes, then merge them. Either step is usually free."""
+    """Reorder an array's axes, then merge them. Either step is usually free, and often absent."""
 
-    source: Shape
-    order: tuple[int, ...]
+    order: tuple[int, ...] | None
+    inverse: tuple[int, ...] | None
+    split: Shape | None  # the shape between the steps; None where nothing is merged
     target: Shape
 
     def apply(self, backend: Backend, array: Array) -> Array:
-        return backend.reshape(backend.permute(array, self.order), self.target)
+        if self.order is not None:
+            array = backend.permute(array, self.order)
+        return array if self.split is None else backend.reshape(array, self.target)
 
     def undo(self, backend: Backend, array: Array) -> Array:
-        split = backend.reshape(array, tuple(self.source[axis] for axis in self.order))
-        return backend.permute(split, tuple(self.order.index(a) for a in range(len(self.order))))
+        if self.split is not None:
+            array = backend.reshape(array, self.split)
+        return array if self.inverse is None else backend.permute(array, self.inverse)
 
 
 class Lowering(NamedTuple):
@@ -32,6 +37,7 @@ class Lowering(NamedTuple):
     w: Rearrangement
     b: Rearrangement | None  # None where b is absent or a scalar
     y: Rearrangement
+    shape: Shape  # the result's
     summed_axes: list[tuple[int, int]]  # the axis in X and in W of each summed index
 
     def check_labels(self, X: Any, W: Any) -> None:
@@ -49,84 +55,112 @@ class Lowering(NamedTuple):
         return self.y.undo(self.plan.backend, self.plan.route.run(*self.operands(X, W, b)))
 
 
+class _Roles(NamedTuple):
+    """The indices by the part that they play in ``(batch, rows, summed) (batch, columns, summed)``.
+
+    Merged groups keep W's order, so that the weights are viewed and not copied.
+    """
+
+    batch: list[str]
+    rows: list[str]
+    columns: list[str]
+    summed: list[str]
+    lengths: dict[str, Any]
+
+
 def lower(spec: str, operands: Operands, activation: str | None) -> Lowering:
     backend, _, (X, W, b) = operands
     x_shape, w_shape = backend.shape(X), backend.shape(W)
-    x, w, output = _spec.parse(spec, x_shape, w_shape)
+    x, w, output = indices = _spec.parse(spec, x_shape, w_shape)
+    batch, rows, columns, summed, lengths = _roles(spec, indices, x_shape, w_shape)
+    stacks = [[label] for label in batch]
+    # `linear` takes any leading axes as they are; a batched product takes one axis of rows.
+    leading = [*stacks, rows] if batch else [[label] for label in rows]
+    merged = [label for group in (*leading, summed) if len(group) > 1 for label in group]
+    if any(lengths[label] is None for label in merged):
+        raise ValueError(_shapes.unknown_length("X", x_shape))
+
+    # Where W must be copied after all, keeping its last axis last copies whole runs.
+    layout = "in_out" if not batch and w and w[-1] in columns else "out_in"
+    matrix = [summed, columns] if layout == "in_out" else [columns, summed]
+    x_step = _rearrangement(x, [*leading, summed], lengths)
+    w_step = _rearrangement(w, [*stacks, *matrix], lengths)
+    y_step = _rearrangement(output, [*leading, columns], lengths)
+
+    b_shape = None if b is None or is_python_number(b) else backend.shape(b)
+    b_step, bias = None, "none" if b_shape is None else "scalar"
+    if b_shape is not None and b_shape not in ((), (1,)):
+        b_labels = [label for label in output if label in w]
+        _check_bias(spec, b_shape, b_labels, tuple(w_shape[w.index(label)] for label in b_labels))
+        b_step = _rearrangement(b_labels, [*stacks, [], columns] if batch else [columns], lengths)
+        bias, b_shape = "residual" if batch else "vector", b_step.target
+
+    shapes = (x_step.target, w_step.target, b_shape)
+    call = assemble(operands, shapes, y_step.target, bias, activation, layout)
+    plan = Plan(backend, call, backend.route(call))
+    shape = tuple(lengths[label] for label in output)
+    summed_axes = [(x.index(label), w.index(label)) for label in summed]
+    return Lowering(plan, x_step, w_step, b_step, y_step, shape, summed_axes)
+
+
+def _roles(spec: str, indices: _spec.Indices, x_shape: Shape, w_shape: Shape) -> _Roles:
     if any(length is None for length in w_shape):
         raise ValueError(_shapes.unknown_length("W", w_shape))
-    x_lengths, w_lengths = dict(zip(x, x_shape, strict=True)), dict(zip(w, w_shape, strict=True))
-
-    # An output axis of length 1 in one operand broadcasts: it belongs to the other one alone.
-    x_ones, w_ones = [], []
+    x, w, output = indices
+    in_x, in_w = dict(zip(x, x_shape, strict=True)), dict(zip(w, w_shape, strict=True))
     for label in w:
-        if label not in x or x_lengths[label] == w_lengths[label]:
+        if label not in x or in_x[label] == in_w[label]:
             continue
-        if x_lengths[label] is None:
+        # An output axis of length 1 in one operand broadcasts: it belongs to the other one alone.
+        if label in output and in_w[label] == 1:
+            del in_w[label]
+        elif in_x[label] is None:
             raise ValueError(_shapes.unknown_length("X", x_shape))
-        if label in output and w_lengths[label] == 1:
-            w_ones.append(label)
-        elif label in output and x_lengths[label] == 1:
-            x_ones.append(label)
+        elif label in output and in_x[label] == 1:
+            del in_x[label]
         else:
             index = f"Index '{label}'" if label.isalpha() else "An axis under '...'"
             _spec.refuse(
                 spec,
                 spec.index(label if label.isalpha() else "."),
-                f"{index} has length {x_lengths[label]} in X, of shape {x_shape}, but "
-                f"{w_lengths[label]} in W, of shape {w_shape}. They must be equal.",
+                f"{index} has length {in_x[label]} in X, of shape {x_shape}, but "
+                f"{in_w[label]} in W, of shape {w_shape}. They must be equal.",
             )
-    in_x = [label for label in x if label not in x_ones]
-    in_w = [label for label in w if label not in w_ones]
-    # Merged groups keep W's order, so that the weights are viewed and not copied.
-    summed = [label for label in in_w if label not in output]
-    columns = [label for label in in_w if label not in in_x]
-    batch = [label for label in output if label in in_x and label in in_w]
-    rows = [label for label in output if label not in in_w]
-    lengths = {label: (w_lengths if label in in_w else x_lengths)[label] for label in x + w}
+    return _Roles(
+        batch=[label for label in output if label in in_x and label in in_w],
+        rows=[label for label in output if label not in in_w],
+        columns=[label for label in in_w if label not in in_x],
+        summed=[label for label in in_w if label not in output],
+        lengths={**in_x, **in_w},
+    )
 
-    def merged(labels: list[str]) -> Any:
-        if len(labels) == 1:
-            return lengths[labels[0]]
-        product = 1
-        for label in labels:
-            if lengths[label] is None:
-                raise ValueError(_shapes.unknown_length("X", x_shape))
-            product *= lengths[label]
-        return product
 
-    def rearrangement(
-        labels: list[str], shape: Shape, order: list[str], to: Shape
-    ) -> Rearrangement:
-        return Rearrangement(shape, tuple(labels.index(label) for label in order), to)
+def _rearrangement(
+    labels: list[str], groups: list[list[str]], lengths: dict[str, Any]
+) -> Rearrangement:
+    """From one axis for each label to one for each group. A label in no group has length 1."""
+    grouped = [label for group in groups for label in group]
+    dropped = [label for label in labels if label not in grouped]
+    ordered = dropped + grouped
+    # Decided on labels, not on lengths: comparing a symbolic length would constrain it.
+    moves = ordered != labels
+    merges = bool(dropped) or any(len(group) != 1 for group in groups)
+    return Rearrangement(
+        order=tuple(labels.index(label) for label in ordered) if moves else None,
+        inverse=tuple(ordered.index(label) for label in labels) if moves else None,
+        split=tuple([1] * len(dropped) + [lengths[label] for label in grouped]) if merges else None,
+        target=tuple(_merged([lengths[label] for label in group]) for group in groups),
+    )
 
-    batch_shape = tuple(lengths[label] for label in batch)
-    leading = (*batch_shape, merged(rows)) if batch else tuple(lengths[label] for label in rows)
-    n, m = merged(summed), merged(columns)
-    x_step = rearrangement(x, x_shape, x_ones + batch + rows + summed, (*leading, n))
-    w_step = rearrangement(w, w_shape, w_ones + batch + columns + summed, (*batch_shape, m, n))
-    y_shape = tuple(lengths[label] for label in output)
-    y_step = rearrangement(output, y_shape, batch + rows + columns, (*leading, m))
 
-    b_step, bias = None, "none"
-    b_shape = None if b is None or is_python_number(b) else backend.shape(b)
-    if b_shape is not None:
-        b_labels = [label for label in output if label in w]
-        wanted = tuple(w_lengths[label] for label in b_labels)
-        if b_shape in ((), (1,)):
-            bias = "scalar"
-        elif b_shape == wanted:
-            bias, b_shape = ("residual", (*batch_shape, 1, m)) if batch else ("vector", (m,))
-            b_step = rearrangement(b_labels, wanted, w_ones + batch + columns, b_shape)
-        else:
-            names = ", ".join(label if label.isalpha() else "..." for label in b_labels)
-            raise ValueError(
-                f'b has shape {b_shape}, but for "{spec}" it must be a scalar or have shape '
-                f"{wanted}: the output indices that W has, in the output's order ({names})."
-            )
+def _merged(lengths: list[Any]) -> Any:
+    return lengths[0] if len(lengths) == 1 else math.prod(lengths)
 
-    shapes = (x_step.target, w_step.target, b_shape)
-    call = assemble(operands, shapes, y_step.target, bias, activation, "out_in")
-    summed_axes = [(x.index(label), w.index(label)) for label in summed]
-    plan = Plan(backend, call, backend.route(call))
-    return Lowering(plan, x_step, w_step, b_step, y_step, summed_axes)
+
+def _check_bias(spec: str, shape: Shape, labels: list[str], wanted: Shape) -> None:
+    if shape != wanted:
+        names = ", ".join(label if label.isalpha() else "..." for label in labels)
+        raise ValueError(
+            f'b has shape {shape}, but for "{spec}" it must be a scalar or have shape {wanted}: '
+            f"the output indices that W has, in the output's order ({names})."
+        )

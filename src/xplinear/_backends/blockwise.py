@@ -78,6 +78,7 @@ class Blockwise:
         Q = self._queries(rows)
         # The forward pass is repeated because its result belongs to the caller, who may change it.
         Y, shift, total, P = self._attend(rows, Q)
+        finite_Q = without_masked_junk(xp, Q)
         expected = (dY * Y).sum(axis=-1, keepdims=True)
         for step, keys in enumerate(reversed(self._key_blocks(rows))):
             columns = (*rows[:-1], keys)
@@ -97,7 +98,7 @@ class Blockwise:
                 K = without_masked_junk(xp, self._block(self.K, columns))
                 self._add(dQ, rows, matmul(dS, K) * self.call.scale)
             if dK is not None:
-                self._add(dK, columns, matmul(transposed(dS), Q))
+                self._add(dK, columns, matmul(transposed(dS), finite_Q))
             if dbias is not None:
                 self._add(dbias, (*rows, keys), dS)
 

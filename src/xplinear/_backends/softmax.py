@@ -35,7 +35,7 @@ def gradients(backend: "Backend", call: AttentionCall, *arguments: Any) -> tuple
         if wanted[0]:
             sums[0] = (dS @ without_masked_junk(xp, K)) * call.scale
         if wanted[1]:
-            sums[1] = (transposed(dS) @ Q) * call.scale
+            sums[1] = (transposed(dS) @ without_masked_junk(xp, Q)) * call.scale
 
     def fitted(total: Array, split: Array, operand: Array) -> Array:
         dtype = backend.dtype_name(operand)
@@ -48,9 +48,9 @@ def gradients(backend: "Backend", call: AttentionCall, *arguments: Any) -> tuple
     return tuple(fitted(*part) if is_wanted else None for is_wanted, *part in parts)
 
 
-def without_masked_junk(xp: Any, K: Array) -> Array:
-    """A masked key may be NaN or infinite, and its zero gradient times that must stay zero."""
-    return xp.where(xp.isfinite(K), K, xp.zeros_like(K))
+def without_masked_junk(xp: Any, array: Array) -> Array:
+    """A masked key or query may be NaN, and its zero gradient times that must stay zero."""
+    return xp.where(xp.isfinite(array), array, xp.zeros_like(array))
 
 
 def split_shape(call: AttentionCall, shape: Shape) -> Shape:
@@ -89,11 +89,17 @@ def _probabilities(
     backend: "Backend", call: AttentionCall, Q: Array, K: Array, mask: Array, bias: Array
 ) -> Array:
     xp = backend.xp
+    may_hide_keys = mask is not None
+    if call.diagonal is not None and call.diagonal < call.keys - 1:
+        mask = causal_mask(backend, call) if mask is None else mask & causal_mask(backend, call)
+        may_hide_keys = may_hide_keys or call.queries + call.diagonal < call.keys
+    if may_hide_keys:
+        # Autograd multiplies a hidden key by its zero gradient, which a NaN would survive.
+        seen = mask if mask.ndim == 1 else xp.any(mask, axis=-2)
+        K = xp.where(seen[..., None], K, xp.zeros_like(K))
     scores = (Q * call.scale) @ backend.transposed(K)
     if bias is not None:
         scores = scores + bias
-    if call.diagonal is not None:
-        mask = causal_mask(backend, call) if mask is None else mask & causal_mask(backend, call)
     if mask is not None:
         scores = xp.where(mask, scores, xp.full_like(scores, -math.inf))
     # A row with nothing to attend has a peak of -inf and a total of 0.

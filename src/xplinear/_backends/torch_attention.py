@@ -23,19 +23,21 @@ def attention(backend: "Backend", call: AttentionCall, *operands: Array) -> Arra
     Q, K, V = backend.astype(Q, work), backend.astype(K, work), backend.astype(V, work)
     bias = None if bias is None else backend.astype(bias, work)
     if call.keys == 0 or any(length == 0 for length in call.shape):
-        # Zeros, by a product so that autograd reaches the operands.
-        empty = Q.sum() * 0 + K.sum() * 0 + V.sum() * 0
-        return backend.astype(empty.nan_to_num().expand(call.shape).clone(), call.dtype)
+        # Zeros, as sums of nothing so that autograd reaches the operands.
+        zero: Array = sum(a[..., :0].sum() for a in (Q, K, V, bias) if a is not None)
+        return backend.astype(zero.expand(call.shape).clone(), call.dtype)
 
-    if mask is not None:
-        K = _without_hidden_keys(call, K, mask)
-    causal = call.diagonal is not None and call.diagonal < call.keys - 1
     scale = call.scale
-    if not scale > 0:  # the fused kernels scale their -inf too
-        Q, scale = Q * scale, 1.0
+    if scale <= 0:  # the fused kernels scale their -inf too
+        Q, scale = (-Q, -scale) if scale else (Q * 0, 1.0)
+    causal = call.diagonal is not None and call.diagonal < call.keys - 1
     if causal and (call.diagonal != 0 or mask is not None or bias is not None):
         mask = causal_mask(backend, call) if mask is None else mask & causal_mask(backend, call)
         causal = False
+    if causal:  # no query sees the later keys, which may be an unfilled cache
+        K, V = K[..., : call.queries, :], V[..., : call.queries, :]
+    elif mask is not None:
+        K = _without_hidden_keys(call, K, mask)
     allowed, blind = _combined(mask, bias)
 
     shared = (*call.leading[:-1], call.leading[-1] // call.group) if call.leading else ()

@@ -85,13 +85,24 @@ def round_to_half(backend: "Backend", W: Array, storage: str) -> Array:
 def _quantize(backend: "Backend", W: Array) -> Compressed:
     xp = backend.xp
     groups = _grouped(backend, W)
-    scales = xp.max(xp.abs(groups), axis=-1) / 127
+    peak = xp.sum if 0 in backend.shape(groups) else xp.max  # Dask's max fails on an empty array
+    scales = _shortened(peak(xp.abs(groups), axis=-1) / 127)
     if not bool(xp.all(xp.isfinite(groups)) & xp.all(xp.isfinite(scales * 127))):
         _refuse("int8", "NaN, infinite values, or values that overflow float32")
     divisors = xp.where(scales == 0, xp.ones_like(scales), scales)
     levels = xp.clip(xp.round(groups / divisors[:, :, None]), -127.0, 127.0)
     values = _ungrouped(backend, backend.astype(levels, "int8"), W.shape[1])
     return Compressed(values, scales, "int8")
+
+
+def _shortened(scales: Array) -> Array:
+    """Rounded to 17 bits (Veltkamp's split), so that a scale times a level is exact in float32.
+
+    The weights are then the same numbers whichever precision a route multiplies them out in.
+    """
+    half = scales / 2  # the product below must not overflow
+    spread = half * (2**7 + 1)
+    return (spread - (spread - half)) * 2
 
 
 def _grouped(backend: "Backend", matrix: Array) -> Array:
