@@ -1,0 +1,79 @@
+"""The names and signatures that users depend on."""
+
+import inspect
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import xplinear
+
+LINEAR = "(X, W, b=None, *, activation=None, layout='out_in')"
+EINLINEAR = "(spec, X, W, b=None, *, activation=None)"
+ATTENTION = "(Q, K, V, *, mask=None, bias=None, causal=False, scale=None, grouped=False)"
+FUNCTIONS = {
+    "linear": LINEAR,
+    "linear_vjp": LINEAR,
+    "explain": LINEAR,
+    "einlinear": EINLINEAR,
+    "einlinear_vjp": EINLINEAR,
+    "attention": ATTENTION,
+    "attention_vjp": ATTENTION,
+}
+LAYER = xplinear.Linear([[1.0]])
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_the_package_exports_only_these_names():
+    assert public(xplinear) == set(xplinear.__all__) == {*FUNCTIONS, "Linear", "FrozenLinear"}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(name):
+    assert signature(getattr(xplinear, name)) == FUNCTIONS[name]
+
+
+def test_linear_layers():
+    assert signature(xplinear.Linear) == "(W, b=None, *, activation=None, layout='out_in')"
+    methods = {
+        "init": "(in_features, out_features, *, bias=True, activation=None, like=None, rng=None)",
+        "from_state_dict": "(tensors, prefix='', *, activation=None, layout='out_in')",
+        "state_dict": "(prefix='', *, layout='out_in')",
+        "freeze": "(storage=None)",
+        "vjp": "(X)",
+    }
+    assert {name: signature(getattr(LAYER, name)) for name in methods} == methods
+    assert signature(LAYER) == "(X)"
+    properties = {"weight", "bias", "in_features", "out_features", "activation"}
+    assert public(LAYER) == {*methods, *properties}
+
+
+def test_frozen_layers():
+    frozen = LAYER.freeze()
+    assert (signature(frozen), signature(frozen.thaw)) == ("(X)", "()")
+    properties = {"in_features", "out_features", "activation", "storage", "nbytes"}
+    assert public(frozen) == {"thaw", *properties}
+
+
+def test_pullbacks():
+    one = [[1.0]]
+    for _, pullback in (
+        LAYER.vjp(one),
+        xplinear.linear_vjp(one, one),
+        xplinear.einlinear_vjp("bn,mn->bm", one, one),
+        xplinear.attention_vjp(one, one, one),
+    ):
+        assert signature(pullback) == "(dY, *, wrt=None)"
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
+    assert xplinear.__version__ == project["project"]["version"]
