@@ -77,8 +77,9 @@ def fused(X: Array, W: Array, b: Array, activation: str) -> Array:
 CONTENDERS: dict[str, Callable[..., Array]] = {"dask": plain, "xplinear": fused}
 
 
-def load_block(tile: Array, shape: tuple[int, ...]) -> Array:
-    return np.tile(tile, (math.prod(shape) // len(tile), 1)).reshape(*shape, -1)
+def load_block(tile: Array, block_info: Any = None) -> Array:
+    shape, columns = block_info[None]["chunk-shape"], block_info[None]["array-location"][-1]
+    return np.tile(tile[:, slice(*columns)], (math.prod(shape[:-1]) // len(tile), 1)).reshape(shape)
 
 
 def peak_of_block(block: Array) -> Array:
@@ -99,19 +100,12 @@ class Problem:
 
     def result(self, contender: str) -> Array:
         case = self.case
-        tile = da.from_array(self.tile, chunks=(-1, case.n // case.feature_blocks))
-        inner = [f"axis{axis}" for axis in range(1, len(case.block))]
-        axes = dict(zip(inner, case.block[1:], strict=True))
-        # The tile's one block of rows is broadcast to all those of `rows`.
-        rows = da.empty(case.blocks, chunks=1)
-        X = da.blockwise(
-            lambda _, tile: load_block(tile, case.block),
-            ("rows", *inner, "n"),
-            *(rows, ("rows",), tile, ("rows", "n")),
-            new_axes=axes,
-            adjust_chunks={"rows": case.block[0]},
-            align_arrays=False,
-            dtype=np.float32,
+        rows, *inner = case.block
+        features = (case.n // case.feature_blocks,) * case.feature_blocks
+        X = da.map_blocks(
+            load_block,
+            dask.delayed(self.tile),
+            chunks=((rows,) * case.blocks, *((length,) for length in inner), features),
             meta=self.tile[:0, :0],
         )
         W = self.W

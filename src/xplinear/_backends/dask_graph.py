@@ -3,14 +3,17 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
+from dask.utils import parse_bytes
 
 from .._typing import Array
 from . import dask_tasks
@@ -50,6 +53,9 @@ class Grid:
             (1,) if length == 1 != sum(self.chunks[label]) else self.chunks[label]
             for label, length in zip(labels, array.shape, strict=True)
         )
+        is_shared = 1 < math.prod(map(len, chunks)) < self.cells
+        if is_shared and isinstance(array, np.ndarray) and array.nbytes <= _chunk_size():
+            return Operand(_sliced_in_tasks(array, chunks), labels)
         return Operand(rechunked(array, chunks), labels)
 
     def map(
@@ -213,6 +219,22 @@ def _array(
 ) -> Array:
     graph = HighLevelGraph.from_collections(name, tasks, dependencies=inputs)
     return da.Array(graph, name, tuple(chunks), meta=meta)
+
+
+def _chunk_size() -> int:
+    return int(parse_bytes(dask.config.get("array.chunk-size")))
+
+
+def _sliced_in_tasks(array: Array, chunks: Sequence[Chunks]) -> Array:
+    """Like `snapshot`, but under one key, from which each task takes a view of its block.
+
+    A scheduler runs a task where its inputs are. With W's blocks on different workers, so would
+    the terms of every sum be, and the faster worker's terms would pile up.
+    """
+    whole = array.copy(order="C")
+    name = f"operand-{tokenize(whole, chunks, 'sliced')}"
+    graph = da.core.graph_from_arraylike(whole, chunks, whole.shape, name, operator.getitem)
+    return da.Array(graph, name, tuple(chunks), meta=da.utils.meta_from_array(whole))
 
 
 def _argument(operand: Operand, cell: Mapping[str, int]) -> Any:
