@@ -76,12 +76,13 @@ def _cupy(backend: str, cases: list[Linear], torch_linear: Contender) -> list[Co
 def _torch(backend: str, cases: list[Linear], torch_linear: Contender) -> list[Comparison]:
     ours = linear_on(backend)
     compiled = Contender("torch.compile", ways.compiled_torch_linear, backend)
+    fusable = [case for case in cases if case.activation == "gelu_tanh"][:_COMPILED_SHAPES]
+    cases = sorted(cases, key=fusable.__contains__)  # a slow compiler then costs no other case
     groups: dict[str, Sequence[Case]] = {
         "no activation": [case for case in cases if case.activation is None],
         "activation": [case for case in cases if case.activation is not None],
     }
     targets = [Target("most extra µs", 3), Target("geometric mean", 1.1, group="activation")]
-    fusable = [case for case in cases if case.activation == "gelu_tanh"][:_COMPILED_SHAPES]
     return [
         Comparison("gpu-torch", ours, [torch_linear], groups, targets),
         Comparison("gpu-compile", ours, [compiled], {"all": fusable}),

@@ -42,7 +42,7 @@ def _probes() -> ctypes.CDLL:
         binary = Path(folder, "ceilings.so")
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
         subprocess.run(["cc", *flags, source, "-o", binary], check=True)
-        probes = ctypes.CDLL(binary)
+        probes = ctypes.CDLL(str(binary))
     probes.flops_a_second.argtypes = [ctypes.c_double]
     probes.bytes_a_second.argtypes = [ctypes.c_double, ctypes.c_void_p, *[ctypes.c_size_t] * 3]
     probes.flops_a_second.restype = probes.bytes_a_second.restype = ctypes.c_double

@@ -91,7 +91,7 @@ def copy(case: Case, library: Library, X: Array) -> Call:
 def careful_gelu_tanh(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:
     """One flat product, no power, and one temporary."""
     rows, shape = X.reshape(-1, case.n), (*case.leading, case.m)
-    first, third = np.float32([formulas.GELU_SCALE, formulas.GELU_SCALE * formulas.GELU_CUBIC])
+    first, third = map(np.float32, [formulas.GELU_SCALE, formulas.GELU_SCALE * formulas.GELU_CUBIC])
 
     def call() -> Array:
         Z = rows @ W.T

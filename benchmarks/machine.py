@@ -13,14 +13,30 @@ THREAD_SETTINGS = {
     f"{pool}_NUM_THREADS": str(THREADS) for pool in ("OMP", "OPENBLAS", "MKL", "XPLINEAR")
 }
 
-_LIBRARIES = ("xplinear", "numpy", "torch", "jax", "dask", "cupy", "array_api_strict")
-_LIBRARIES += ("array_api_compat", "ml_dtypes", "onnxruntime", "triton")
+_LIBRARIES = ["xplinear", "numpy", "torch", "jax", "dask", "cupy", "array_api_strict"]
+_LIBRARIES += ["array_api_compat", "ml_dtypes", "onnxruntime", "triton"]
 
 
 def proc_field(path: str, name: str) -> str:
     """A value from one of Linux's `name: value` files; empty if it has none."""
     lines = (line.partition(":") for line in Path(path).read_text().splitlines())
     return next((value.strip() for key, _, value in lines if key.strip() == name), "")
+
+
+def busy_seconds() -> float:
+    """The CPU time that all programs have had on this process's CPUs."""
+    names = {f"cpu{cpu}" for cpu in CPUS}
+    lines = map(str.split, Path("/proc/stat").read_text().splitlines())
+    return _in_seconds([ticks for name, *row in lines if name in names for ticks in row[:3]])
+
+
+def cpu_seconds(pid: int) -> float:
+    after_the_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return _in_seconds(after_the_name[11:13])  # user and system time
+
+
+def _in_seconds(ticks: list[str]) -> float:
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 def hardware() -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import threadpoolctl
 
+from . import machine
 from .cases import Case, WrongResultError, check
 from .ceilings import Ceiling
 from .comparison import Comparison
@@ -37,6 +38,7 @@ QUICK = Effort(0.01, 0.06, 3)
 class Measurements:
     rounds: dict[tuple[Heat, Entrant], list[Reading]] = field(default_factory=dict)
     errors: dict[tuple[Heat, Entrant], float] = field(default_factory=dict)  # against float64
+    other_load: dict[Heat, float] = field(default_factory=dict)  # other programs' share of the CPUs
     software: dict[str, str] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
@@ -76,7 +78,12 @@ class _Race:
     def run(self, heat: Heat, entrants: list[Entrant]) -> None:
         _answers.cache_clear()
         if heat[1] == "time":
-            self._alternate(heat, self._prepare(heat, entrants))
+            entrants = self._prepare(heat, entrants)
+            start, taken = time.monotonic(), self._seconds_of_other_programs()
+            self._alternate(heat, entrants)
+            taken = max(self._seconds_of_other_programs() - taken, 0)
+            available = machine.THREADS * (time.monotonic() - start)
+            self.measurements.other_load[heat] = taken / available
         else:
             for entrant in entrants:
                 self._read_once(heat, entrant)
@@ -89,6 +96,7 @@ class _Race:
         """The entrants whose result is right."""
         for entrant in entrants:
             self._worker(entrant).ask("prepare", entrant, heat[0])
+        _answers(heat[0])  # while they work
         for entrant in entrants:
             with self._recording_failure(heat, entrant):
                 self._check(heat, entrant, self._workers[entrant].answer())
@@ -124,6 +132,10 @@ class _Race:
         if entrant not in self._described:
             self._described.add(entrant)
             self.measurements.software |= self._workers[entrant].ask("facts").answer()
+
+    def _seconds_of_other_programs(self) -> float:
+        ours = time.process_time() + sum(map(Worker.cpu_seconds, self._workers.values()))
+        return machine.busy_seconds() - ours
 
     def _worker(self, entrant: Entrant) -> Worker:
         if entrant not in self._workers:

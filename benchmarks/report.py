@@ -37,6 +37,10 @@ def _sections(run: Record) -> list[str]:
         sections += [f"## {comparison['name']}: {comparison['subject']}{beside}"]
         sections += [_cases(run, comparison)]
     sections += ["## Targets", _targets(run)]
+    if any(group["disturbed"] for each in run["comparisons"] for group in each["groups"]):
+        sections += [
+            "(*) Other programs used the CPUs meanwhile. Run these again on an idle machine."
+        ]
     return sections + [f"FAILED: {failure}" for failure in run["failures"]]
 
 
@@ -48,6 +52,8 @@ def _cases(run: Record, comparison: Record) -> str:
         for case in group["cases"]:
             row = {"group": group["name"], "case": case["case"]}
             row[comparison["unit"]] = _number(case["median"])
+            if case["case"] in group["disturbed"]:
+                row["case"] += " (*)"
             if case["rounds"] > 1:
                 row["quartiles"] = " to ".join(map(_number, case["quartiles"]))
             rows.append(row | {name: _number(case[name]) for name in columns if case.get(name)})
@@ -73,6 +79,7 @@ def _targets(run: Record) -> str:
                 measured = target["measured"]
                 figure = "" if measured is None else f"{_number(measured)} {unit}"
                 row = start | {"statistic": target["statistic"], "measured": figure}
+                row["measured"] += " (*)" if group["disturbed"] else ""
                 rows.append(row | {name: target.get(name) for name in ("target", "verdict")})
     return _table(rows)
 

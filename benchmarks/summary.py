@@ -18,6 +18,9 @@ from .trial import Reading
 
 Record = dict[str, Any]
 
+# A pool of spinning threads collapses when it loses a CPU, which would flatter xplinear.
+_MOST_OTHER_LOAD = 0.15
+
 
 def summarize(backend: str, comparisons: list[Comparison], measured: Measurements) -> Record:
     ceilings = _ceilings(measured)
@@ -93,10 +96,12 @@ def _case(comparison: Comparison, case: Case, measured: Measurements) -> Record 
     seconds, work = _column(ours, "seconds"), comparison.subject.variant(case)
     row |= {
         "dtype": case.dtype,
+        "other load": measured.other_load[heat],
         "µs": 1e6 * np.median(seconds),
         "host µs": 1e6 * np.median(_column(ours, "host_seconds")),
         "GFLOP/s": work.flops / np.median(seconds) / 1e9,
-        "GB/s": work.nbytes / np.median(seconds) / 1e9,
+        # The case does not know the size of compressed weights.
+        "GB/s": 0 if comparison.subject.storage else work.nbytes / np.median(seconds) / 1e9,
     }
     if not theirs:
         return row | _spread(work.nbytes / seconds / 1e9)
@@ -143,7 +148,13 @@ def _group(rows: list[Record], targets: list[Target], missing: list[str], unit: 
         }
         for target in targets
     ]
-    return {"figures": figures, "targets": verdicts, "cases": rows, "not measured": missing}
+    return {
+        "figures": figures,
+        "targets": verdicts,
+        "cases": rows,
+        "not measured": missing,
+        "disturbed": [row["case"] for row in rows if row.get("other load", 0) > _MOST_OTHER_LOAD],
+    }
 
 
 def _is_floor(target: Target) -> bool:

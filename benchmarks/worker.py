@@ -63,6 +63,9 @@ class Worker:
             raise WorkerError(failure)
         return value
 
+    def cpu_seconds(self) -> float:
+        return machine.cpu_seconds(self._process.pid)
+
     def close(self) -> None:
         os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

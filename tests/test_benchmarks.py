@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import catalog, catalog_gpu, contenders
+from benchmarks import catalog, catalog_gpu, contenders, libraries
 from benchmarks.cases import AttentionGradients, Linear, WrongResultError, check
 from benchmarks.comparison import Comparison, Target, speed
 from benchmarks.contenders import Contender
@@ -18,13 +18,14 @@ OURS, THEIRS = catalog.linear_on("numpy"), catalog.own_spelling("numpy")
 SMALL, LARGE = Linear((3,), 5, 7), Linear((10, 100), 5, 7)
 
 
-def summary_of(comparison, microseconds):
+def summary_of(comparison, microseconds, other_load=0.0):
     """The first group's record, given each (case, contender)'s time in each round."""
     measured = Measurements()
     for (case, contender), times in microseconds.items():
         key = (case, "time"), contender
         measured.rounds[key] = [{"seconds": t / 1e6, "host_seconds": t / 1e6} for t in times]
         measured.errors[key] = 0.0
+        measured.other_load[key[0]] = other_load
     return summarize("numpy", [comparison], measured)["comparisons"][0]["groups"][0]
 
 
@@ -67,6 +68,13 @@ def test_a_tiny_call_is_forgiven_a_few_microseconds(ours, theirs, verdict):
     assert verdicts(summary_of(comparison, times)) == [verdict]
 
 
+@pytest.mark.parametrize(("other_load", "disturbed"), [(0.02, []), (0.5, [SMALL.label])])
+def test_a_case_timed_on_a_busy_machine_is_marked(other_load, disturbed):
+    comparison = Comparison("c", OURS, [THEIRS], {"all": [SMALL]})
+    group = summary_of(comparison, {(SMALL, OURS): [1], (SMALL, THEIRS): [9]}, other_load)
+    assert group["disturbed"] == disturbed
+
+
 def test_no_target_is_met_with_a_case_missing():
     comparison = Comparison("c", OURS, [THEIRS], {"all": [SMALL, LARGE]}, speed(1, 1))
     group = summary_of(comparison, {(SMALL, OURS): [1], (SMALL, THEIRS): [9], (LARGE, OURS): [1]})
@@ -93,6 +101,20 @@ def test_the_last_positions_are_enough_to_check_attention_gradients():
     case = AttentionGradients(100, 100, heads=2, depth=8)
     results = Trial(Contender("vjp", contenders.attention_gradients), case).result()
     assert check(results, case.answers(), "float32") < 1e-5
+
+
+def test_calls_rotate_over_operands_that_exceed_the_cache(monkeypatch):
+    library = libraries.Library(np, np.copy, rotated_bytes=10_000, most_calls=100)
+    monkeypatch.setattr(libraries, "load", lambda backend: library)
+    seen = {}
+
+    def prepare(case, library, *operands):
+        return lambda: seen.update({id(operand): operand.nbytes for operand in operands})
+
+    trial = Trial(Contender("spy", prepare), SMALL)
+    for _ in range(100):
+        trial.time(1e-9)
+    assert sum(seen.values()) > library.rotated_bytes
 
 
 def test_a_wrong_contender_is_reported_and_not_timed():
