@@ -40,7 +40,7 @@ double flops_a_second(double seconds) {
 }
 
 // Reads `memory` in whole passes, as `streams` parts side by side, prefetching `ahead` bytes.
-static inline double read_passes(double seconds, const char *memory, size_t size, size_t streams,
+static inline double read_passes(double seconds, const char* memory, size_t size, size_t streams,
                                  size_t ahead) {
   // An odd number of lines keeps the streams out of each other's cache sets.
   const size_t part = ((size / streams / LINE - 1) | 1) * LINE;
@@ -50,9 +50,9 @@ static inline double read_passes(double seconds, const char *memory, size_t size
     for (size_t offset = 0; offset < part; offset += LINE) {
       Bits lines = {0};
       for (size_t stream = 0; stream < streams; stream++) {
-        const char *line = memory + stream * part + offset;
+        const char* line = memory + stream * part + offset;
         if (ahead) __builtin_prefetch(line + ahead);
-        for (int i = 0; i < LINE / BYTES; i++) lines |= ((const Bits *)line)[i];
+        for (int i = 0; i < LINE / BYTES; i++) lines |= ((const Bits*)line)[i];
       }
       seen |= lines;
     }
@@ -63,7 +63,7 @@ static inline double read_passes(double seconds, const char *memory, size_t size
   return bytes / elapsed;
 }
 
-double bytes_a_second(double seconds, const char *memory, size_t size, size_t streams,
+double bytes_a_second(double seconds, const char* memory, size_t size, size_t streams,
                       size_t ahead) {
   // A constant lets the compiler drop the inner loop, which one stream would feel.
   return streams == 1 ? read_passes(seconds, memory, size, 1, ahead)
