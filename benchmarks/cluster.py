@@ -61,6 +61,7 @@ CASES = (
     Case((256, 16), 384, 1536, "gelu_tanh", 12),
     Case((8192,), 768, 768, "relu", 12),
     Case((8192,), 2048, 128, "relu", 12, feature_blocks=4),
+    Case((8192,), 256, 1024, "relu", 8, feature_blocks=4),
     Case((4096,), 512, 4096, "gelu_tanh", 4, output_blocks=4),
 )
 

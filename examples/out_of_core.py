@@ -83,9 +83,8 @@ def main() -> None:
         parent = None if arguments.output is None else arguments.output.resolve().parent
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
         client = connect(stack, arguments.scheduler, arguments.memory)
-        workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        memory = sum(worker["memory_limit"] for worker in workers)
-        print(f"Workers: {len(workers)}, with {format_bytes(memory)} in all")
+        limits = client.run(lambda dask_worker: dask_worker.memory_manager.memory_limit or 0)
+        print(f"Workers: {len(limits)}, with {format_bytes(sum(limits.values()))} in all")
 
         if arguments.input is None:
             X = write("Writing X", random_matrix(arguments.size), folder / "X.zarr")

@@ -75,6 +75,12 @@ def test_every_bias_is_added_once(xp, b_shape, b_chunks, features):
     assert Y.chunks == (*lazy_X.chunks[:2], (4, 2))
 
 
+def test_a_residual_that_broadcasts_along_an_axis_that_map_blocks_made(xp):
+    X, W, b = random((4, 3, 6)), random((5, 6)), random((4, 5))
+    residual = cut(b, (2, -1)).map_blocks(lambda block: block[:, None], new_axis=1)
+    assert_linear(xp, linear(cut(X, (2, 1, -1)), W, residual), X, W, b[:, None])
+
+
 def test_a_dask_bias_alone_makes_the_result_lazy_and_is_checked_every_time(xp):
     X, W, residual = random((6, 4)), random((5, 4)), random((6, 5))
     Y = linear(X, W, cut(residual, (2, -1)))

@@ -75,9 +75,9 @@ class Grid:
         arguments: list[Any] = []
         for value, labels in operands:
             if isinstance(value, da.Array):
-                is_shared = value.npartitions < self.cells
                 index = tuple(label if label in self.axes else self.axes[-1] for label in labels)
-                arguments += [_computed_once(value) if is_shared else value, index]
+                is_apart = self._must_not_fuse(value, labels)
+                arguments += [_computed_once(value) if is_apart else value, index]
             else:
                 arguments += [value, None]
         return da.blockwise(
@@ -128,6 +128,23 @@ class Grid:
                 tasks[(name, *index)] = (task, terms, _argument(extra, cell))
         inputs = [array for array in (cells, extra.value) if isinstance(array, da.Array)]
         return _array(name, tasks, chunks, meta, inputs)
+
+    def _must_not_fuse(self, array: Array, labels: Sequence[str]) -> bool:
+        """Dask repeats blockwise steps inside every task that reads their result.
+
+        For a large W that is wanted: reading a block again bounds the memory. For a single block,
+        or for another product, it is waste.
+        """
+        if array.npartitions == self.cells:
+            return False
+        layers = _fusible_layers(array)
+        broadcasts = array.numblocks != tuple(len(self.chunks[label]) for label in labels)
+        return any(
+            array.npartitions == 1
+            or name.startswith(_PREFIX)
+            or (broadcasts and layer.new_axes)  # Dask would drop all but the axis's first block
+            for name, layer in layers.items()
+        )
 
 
 def result_meta(operands: Mapping[str, Any], ndim: int, dtype: str) -> Array:
@@ -245,21 +262,20 @@ def _argument(operand: Operand, cell: Mapping[str, int]) -> Any:
     return (array.name, *(0 if count == 1 else cell[label] for label, count in axes))
 
 
-def _computed_once(array: Array) -> Array:
-    """`array`, kept out of the tasks that share its blocks where repeating it would be waste.
-
-    Dask repeats blockwise steps inside every task that reads their result. For a large W that is
-    wanted: reading a block again bounds the memory. For a single block, or a product, it is not.
-    """
+def _fusible_layers(array: Array) -> dict[str, Any]:
+    """The blockwise layers that lead to `array` with no other kind between."""
     graph = array.__dask_graph__()
-    fused: set[str] = set()
+    found: dict[str, Any] = {}
     pending = list(array.__dask_layers__())
     while pending:
-        layer = pending.pop()
-        if layer not in fused and isinstance(graph.layers[layer], Blockwise):
-            fused.add(layer)
-            pending += graph.dependencies[layer]
-    if not any(array.npartitions == 1 or layer.startswith(_PREFIX) for layer in fused):
-        return array
-    meta = example_block(array)
-    return from_blocks(f"shared-{tokenize(array)}", block_keys(array), array.chunks, meta, [array])
+        name = pending.pop()
+        if name not in found and isinstance(graph.layers[name], Blockwise):
+            found[name] = graph.layers[name]
+            pending += graph.dependencies[name]
+    return found
+
+
+def _computed_once(array: Array) -> Array:
+    """`array` behind a layer of aliases, across which Dask fuses nothing that is shared."""
+    name, meta = f"shared-{tokenize(array)}", example_block(array)
+    return from_blocks(name, block_keys(array), array.chunks, meta, [array])
