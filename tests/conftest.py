@@ -50,9 +50,10 @@ def pytest_ignore_collect(collection_path, config):
     """A folder named `for_torch` or `for_cupy` holds tests that import that library."""
     if collection_path.is_dir() and collection_path.name.startswith("for_"):
         return collection_path.name != f"for_{config.backend.library}" or None
-    # pytest does not ask about the paths on its command line, nor about their parents.
     if collection_path.parent == Path(__file__).parent and collection_path.name in _ON_REQUEST:
-        return True
+        named = (config.invocation_params.dir / arg.partition("::")[0] for arg in config.args)
+        if not any(path.resolve().is_relative_to(collection_path.resolve()) for path in named):
+            return True
     if config.getoption("--minimal") and any(map(collection_path.match, _NOT_MINIMAL)):
         return True
     return None

@@ -77,10 +77,13 @@ def error_bound(X, W, b=None, *, dtype, activation=None, layout="out_in", own=No
         own = np.asarray(X).astype(work) @ (weights.T if layout == "out_in" else weights)
     own_error = _norm(widen(own) - linear(X, W, layout=layout))
     size = _norm(Z)
-    if Z.size < _FEWEST_FOR_A_NORM or rounding(dtype) == rounding("float64"):
-        # The reference errs as a float64 result does, so both are held to the terms' sizes.
+    is_double = rounding(dtype) == rounding("float64")
+    if Z.size < _FEWEST_FOR_A_NORM or is_double:
         terms = [None if operand is None else np.abs(widen(operand)) for operand in (X, W, b)]
         size = _norm(linear(*terms, layout=layout))
+    if is_double:
+        # A float64 reference cannot measure a float64 product's error, so take a plain sum's.
+        own_error = rounding(dtype) * size * math.sqrt(np.shape(X)[-1]) / 8
     bound = 4 * max(own_error, rounding(dtype) * size)
     if activation is None:
         return bound
@@ -106,7 +109,7 @@ def assert_close(xp, result, expected, dtype, *, bound=None, roundings=4):
     if bound is None:
         bound = roundings * rounding(dtype) * _norm(expected)
     error = np.linalg.norm(found[finite] - expected[finite])
-    assert error <= bound, f"error norm {error:.3g} is over {bound:.3g}:\n{found}\n{expected}"
+    assert error <= bound, f"the error norm, {error:.3g}, is over {bound:.3g}"
     return values
 
 

@@ -8,12 +8,17 @@ import numpy as np
 from ._typing import Array
 
 
-def to_numpy(argument: str, value: object) -> Array:
+def to_numpy(argument: str, value: Any) -> Array:
     if _is_pandas(value):
         return _from_pandas(argument, value)
     wanted = "an array, or nested lists of numbers"
     if value is None:
         raise TypeError(f"{argument} is None, but must be {wanted}.")
+    if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
+        raise TypeError(
+            f"{argument} is a lazy {type(value).__name__}, and converting it would compute it. "
+            f"Pass its Dask array ({argument}.to_dask_array() or {argument}.data), or compute it."
+        )
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -38,20 +43,28 @@ def first_leaf(value: object) -> object:
 
 
 def feature_labels(value: Any, axis: int) -> list[Any] | None:
-    """The names along `axis` of a pandas object; None where it has only positions."""
+    """The labels along `axis` of a pandas object; None for anything else."""
     if not _is_pandas(value) or not hasattr(value, "axes"):
         return None
-    labels = list(value.axes[axis])
-    return None if labels == list(range(len(labels))) else labels
+    # NaN is not equal to itself, and pandas.NA cannot be compared.
+    is_missing = sys.modules["pandas"].isna
+    return [None if is_missing(label) is True else label for label in value.axes[axis].tolist()]
 
 
-def check_labels(x_labels: list[Any] | None, w_labels: list[Any] | None) -> None:
+def check_labels(
+    x_labels: list[Any] | None, w_labels: list[Any] | None, names: tuple[str, str] = ("X", "W")
+) -> None:
     if x_labels is None or w_labels is None or x_labels == w_labels:
         return
     reordered = set(x_labels) == set(w_labels)
+    # The default 0, 1, 2, ... are only positions, unless the other side has them in another order.
+    if not reordered and any(labels == list(range(len(labels))) for labels in (x_labels, w_labels)):
+        return
+    x, w = names
     raise ValueError(
-        f"The feature labels differ: X has {_abridged(x_labels)} and W has {_abridged(w_labels)}. "
-        + ("Put X's columns in W's order" if reordered else "Select the same features in both")
+        f"The feature labels differ: {x} has {_abridged(x_labels)} and {w} has "
+        f"{_abridged(w_labels)}. "
+        + (f"Put {x}'s columns in {w}'s order" if reordered else "Select the same features in both")
         + ", or call .to_numpy() on one of them to match by position."
     )
 
@@ -84,6 +97,12 @@ def _from_pandas(argument: str, table: Any) -> Array:
     if dtype == np.float16 and len(dtypes) > 1:
         dtype = np.dtype(np.float32)  # float16 would turn large integers into infinities
     nullable = any(not isinstance(dtype, np.dtype) for _, dtype in columns)
-    if nullable and np.asarray(table.isna()).any():
+    if nullable and _has_missing(table):
         return table.to_numpy(dtype=dtype if floating else np.float64, na_value=np.nan)
     return table.to_numpy(dtype=dtype)
+
+
+def _has_missing(table: Any) -> bool:
+    # Column by column: pandas warns when it joins sparse columns with different fill values.
+    columns = (column for _, column in table.items()) if table.ndim == 2 else [table]
+    return any(column.isna().any() for column in columns)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from . import _dtypes
 from ._typing import Array, Shape
 
 
@@ -37,6 +38,13 @@ class LinearCall(NamedTuple):
                 return None
             count *= length
         return count
+
+    @property
+    def number_type(self) -> type:
+        """What a Python number b is added as: libraries refuse a bool, or an int beyond theirs."""
+        if self.dtype in _dtypes.INTEGERS:
+            return int
+        return complex if self.dtype in _dtypes.COMPLEXES else float
 
     @property
     def batch_ndim(self) -> int:

@@ -39,6 +39,7 @@ def explain(
     (backend, call, route), operands = plan_linear(X, W, b, activation, layout)
     route, dtype = backend.resolve(call, route, *operands)
     flops = None if call.rows is None else 2 * call.rows * call.n * call.m
+    flops = flops if isinstance(flops, int) else None  # a ragged or symbolic length
     work = "unknown" if flops is None else f"{flops:,}"
     lines = [
         *_formulas(call),

@@ -108,7 +108,7 @@ def _convert_array_likes(
     named: dict[str, Any], values: dict[str, Any], backend: Backend, device: Any
 ) -> None:
     """Add to `values` each operand that is not a library's array yet."""
-    lists: dict[str, Array] = {}
+    lists: dict[str, tuple[Any, str]] = {}
     for argument, value in named.items():
         if argument in values:
             continue
@@ -119,14 +119,20 @@ def _convert_array_likes(
                 f"{argument} is a list of {owner.library} arrays. Join them into one array with "
                 "that library's stack."
             )
-        host = _array_likes.to_numpy(argument, value)
-        host = NUMPY.adopt(argument, host if owner is None else np.asarray(host))
+        is_list = is_python_number(leaf) and not isinstance(leaf, np.generic)
+        traced_dtype = backend.traced_list_dtype(value) if is_list else None
+        if traced_dtype is not None:
+            lists[argument] = value, traced_dtype
+            continue
+        if owner is NUMPY:
+            NUMPY.adopt(argument, leaf)  # joining masked rows would drop their masks
+        host = NUMPY.adopt(argument, _array_likes.to_numpy(argument, value))
         dtype = NUMPY.dtype_name(host)
         _dtypes.check_supported(argument, dtype)
-        if is_python_number(leaf) and not isinstance(leaf, np.generic):
-            lists[argument] = host
+        if is_list:
+            lists[argument] = host, dtype
         else:
-            values[argument] = backend.from_numpy(host, backend.offered(dtype, device), device)
+            values[argument] = _send(host, dtype, backend, device)
 
     # Lists of Python numbers take the width of the floating arrays beside them.
     strong = [
@@ -134,11 +140,18 @@ def _convert_array_likes(
         for argument, value in values.items()
         if argument not in ("mask", "bias") and value is not None and not is_python_number(value)
     ]
-    for argument, host in lists.items():
-        dtype = NUMPY.dtype_name(host)
-        kind = _dtypes.dtype_kind(dtype)
+    for argument, (host, found) in lists.items():
+        dtype, kind = found, _dtypes.dtype_kind(found)
         if kind != "integer":
             dtype = _dtypes.promote(strong, [kind], backend.default_dtypes(device))
             if argument == "bias" and kind == "real":
                 dtype = "float64" if dtype == "float64" else "float32"  # as the scores are
-        values[argument] = backend.from_numpy(host, backend.offered(dtype, device), device)
+        values[argument] = _send(host, dtype, backend, device)
+
+
+def _send(host: Array, dtype: str, backend: Backend, device: Any) -> Array:
+    offered = backend.offered(dtype, device)
+    if dtype == "int64" and offered != dtype and not np.array_equal(host.astype(offered), host):
+        # Timestamps and identifiers would wrap around on a device with 32-bit integers.
+        offered = backend.default_dtypes(device)[1]
+    return backend.from_numpy(host, offered, device)

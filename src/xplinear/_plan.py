@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, get_args
 
 from . import _array_likes, _dtypes, _shapes
-from ._backends import Backend, signature
+from ._backends import Backend, backend_of, signature
 from ._calls import LinearCall, Route
 from ._operands import Operands, gather, is_python_number, result_dtype
 from ._typing import Activation, Array, Shape
@@ -30,7 +30,10 @@ def plan_linear(X: Any, W: Any, b: Any, activation: Any, layout: Any) -> tuple[P
     check_activation(activation)
     _shapes.check_layout(layout)
     key = signature(X, W, b)
-    plan = None if key is None else PLANS.get((key, activation, layout))
+    try:
+        plan = None if key is None else PLANS.get((key, activation, layout))
+    except TypeError:  # symbolic lengths have no hash
+        key = plan = None
     if plan is not None:
         return plan, [X, W, b]
 
@@ -107,6 +110,9 @@ def is_reusable(operands: Operands, given: list[Array]) -> bool:
     if any(used is not passed for used, passed in zip(operands.arrays, given, strict=True)):
         return False
     backend = operands.backend
+    # A signature describes one library's arrays: of a Dask b beside NumPy it holds only the type.
+    if any(backend_of(operand) not in (None, backend) for operand in given):
+        return False
     # With two integer operands the dtype may be a default, which the user can change.
     return backend.may_cache() and (
         backend.has_fixed_defaults

@@ -129,6 +129,9 @@ def _mends(x: Shape, w: Shape, b: Shape | None, layout: str, *, product_fits: bo
     # The paper's b is a column, and a call that has X and W wrong may well have that wrong too.
     row = b[:1] if b is not None and len(b) == 2 and b[1] == 1 else b
     mends = _mends_that_fit(x, w, row, layout, keep_order=not (product_fits and row != b))
+    if mends and b is not None and row != b and b[0] != 1:
+        is_named = product_fits and len(w) == 2 and b[0] == features(w, layout)[1]
+        mends += [] if is_named else [f"Then also: {column_bias(b)}"]
     if not mends and not product_fits:
         mends = _mends_that_fit(x, w, None, layout, keep_order=True)
         if not mends and x and 0 < len(w) < 3 and None not in (x[-1], *w):
@@ -152,6 +155,11 @@ def _mends_that_fit(
         mends.append(f'If W is stored as {stored}, pass layout="{other}".')
     if keep_order and len(x) == 2 and fits(x[::-1], w, layout):
         mends.append("If X holds its samples in columns: samples go in rows, so pass X.T.")
+    if keep_order and not mends and len(x) == len(w) == 2 and fits(x[::-1], w, other):
+        mends.append(
+            "If X holds its samples in columns and W is stored the other way round: samples go "
+            f'in rows, so pass X.T, with layout="{other}".'
+        )
     if not fits(x, w, layout):
         if fits(w, x, layout):
             mends.append("If the order is the paper's W x + b: X comes first, linear(X, W, b).")

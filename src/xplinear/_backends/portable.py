@@ -4,6 +4,7 @@ A tuned backend subclasses `Backend`, trusts the call that it is given, and over
 does faster or what its library spells differently.
 """
 
+import contextlib
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -98,6 +99,17 @@ class Backend:
 
     # Making and rearranging arrays
 
+    def on_device(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        """The context in which calls on `xp` compute on `device`."""
+        return contextlib.nullcontext()
+
+    def traced_list_dtype(self, numbers: Any) -> str | None:
+        """While a compiler that cannot follow NumPy traces the call: the dtype of nested lists.
+
+        `from_numpy` then gets the lists themselves.
+        """
+        return None
+
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         return self.xp.asarray(array, dtype=self.dtype(dtype), device=device)
 
@@ -143,7 +155,7 @@ class Backend:
     def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
         """A new array in float32 or wider, also where there are no `axes`."""
         wide = self.astype(array, _dtypes.accumulator(self.dtype_name(array)))
-        return self.xp.sum(wide, axis=axes) if axes else self.copy(wide)
+        return self.xp.sum(wide, axis=axes) if axes else wide * 1  # `copy` would detach
 
     # The linear map
 
@@ -159,7 +171,7 @@ class Backend:
                 if call.b_shape is not None:
                     b = self.reshape(self.astype(b, wide), call.flat_bias_shape)
                 if b is not None:
-                    Z = Z + (int(b) if isinstance(b, bool) else b)
+                    Z = Z + (call.number_type(b) if call.bias == "number" else b)
             return self.activated(Z, call.activation, call.dtype)
 
         return Route("portable", "the array API standard serves this library", run)

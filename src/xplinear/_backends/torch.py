@@ -86,11 +86,17 @@ class TorchBackend(Backend):
             isinstance(array, torch.Tensor)
             and array._base is not None
             and array._base is view._base
-            and (array.shape, array.stride(), array.storage_offset())
-            == (view.shape, view.stride(), view.storage_offset())
+            and _view_of_base(array) == _view_of_base(view)
         )
 
+    def traced_list_dtype(self, numbers: Any) -> str | None:
+        return self.dtype_name(torch.tensor(numbers)) if torch.compiler.is_compiling() else None
+
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
+        if not isinstance(array, np.ndarray):
+            return torch.tensor(array, dtype=self.dtype(dtype), device=device)
+        if not torch.compiler.is_compiling() and array.dtype.kind == "V":
+            array = array.astype(np.float32)  # torch does not know ml_dtypes' bfloat16
         # The copy is writable and has positive strides, as torch needs.
         host = torch.from_numpy(np.array(array, order="C"))
         return host.to(device=device, dtype=self.dtype(dtype))
@@ -188,11 +194,16 @@ class TorchBackend(Backend):
                 Y = F.linear(X, W.t() if transposes else W, b if fused else None)
             if b is not None and not fused:
                 # The cast keeps the dtype that autocast gave the product.
-                Y = Y + (b if call.b_shape is None else b.to(Y.dtype))
+                Y = Y + (call.number_type(b) if call.b_shape is None else b.to(Y.dtype))
             Y = self.activated(Y, call.activation, call.dtype)
             return Y if uniform or Y.dtype != work else self.astype(Y, call.dtype)
 
         return Route(name, reason, run)
+
+
+def _view_of_base(view: Array) -> tuple[Any, ...]:
+    geometry = view.shape, view.stride(), view.storage_offset()
+    return *geometry, view.dtype, view.is_conj(), view.is_neg()
 
 
 def _nested_shape(array: Array) -> Shape:

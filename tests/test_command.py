@@ -1,0 +1,79 @@
+"""`python -m xplinear`, and what importing the package does."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import xplinear
+from xplinear import __main__ as command
+from xplinear import _kernel
+
+
+def python(*arguments, **variables):
+    environment = {**os.environ, **variables}
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False
+    )
+
+
+def run(monkeypatch, capsys, backends):
+    """The exit status and lines of the command, limited to `backends`."""
+    monkeypatch.setattr(sys, "argv", ["xplinear"])
+    monkeypatch.setattr(command, "_BACKENDS", backends)
+    return command.main(), capsys.readouterr().out.splitlines()
+
+
+def test_the_self_check_passes(xp, monkeypatch, capsys):
+    status, (version, kernel, backend) = run(
+        monkeypatch, capsys, {xp.name: command._BACKENDS[xp.name]}
+    )
+    assert status == 0
+    assert version == f"xplinear {xplinear.__version__}"
+    assert kernel.startswith(
+        f"kernel: {_kernel.ISA}, threads: " if _kernel.ISA else "kernel: absent"
+    )
+    assert backend.startswith(f"{xp.name}: {sys.modules[xp.library].__version__}, self-check ok")
+
+
+def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
+    monkeypatch.setattr(command, "linear", lambda *operands, activation: xplinear.linear(*operands))
+    numpy = command._BACKENDS["numpy"]
+    status, lines = run(monkeypatch, capsys, {"numpy": numpy, "absent": ("no_such_library", None)})
+    assert status == 1
+    assert lines[2].startswith("numpy: self-check FAILED")
+    assert lines[3] == "absent: not installed"
+
+
+def test_the_command_reports_every_backend_and_why_the_kernel_is_absent():
+    finished = python("-m", "xplinear", XPLINEAR_KERNEL="off")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    report = dict(line.split(": ", 1) for line in finished.stdout.splitlines()[1:])
+    assert list(report) == [
+        "kernel",
+        "numpy",
+        "torch",
+        "torch-cuda",
+        "cupy",
+        "jax",
+        "dask",
+        "strict",
+    ]
+    assert "XPLINEAR_KERNEL=off" in report["kernel"]
+    assert "self-check ok" in report["numpy"]
+
+
+def test_an_unknown_kernel_fails_the_command():
+    finished = python("-m", "xplinear", XPLINEAR_KERNEL="sse2")
+    assert finished.returncode != 0
+    assert "off, avx2, avx512, neon" in finished.stderr
+
+
+@pytest.mark.only("numpy", "torch", "cupy", "jax", "dask", "strict")
+def test_importing_and_calling_loads_no_other_array_library():
+    script = "import sys, xplinear; xplinear.linear([[1.0]], [[2.0]]); print(*sys.modules)"
+    loaded = set(python("-c", script).stdout.split())
+    assert "xplinear" in loaded
+    libraries = {"torch", "jax", "cupy", "dask", "scipy", "pandas", "sparse", "ml_dtypes"}
+    assert not loaded & {*libraries, "array_api_strict"}

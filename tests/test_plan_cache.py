@@ -1,0 +1,88 @@
+"""Plans are cached, and no call may get a plan that was made for another."""
+
+import itertools
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from reference import assert_linear, random
+
+from xplinear import _plan, linear
+
+CACHING = ("numpy", "torch", "torch-cuda", "cupy")
+
+
+def outcome(xp, operands, options):
+    try:
+        result = xp.to_numpy(linear(*operands, **options))
+    except (TypeError, ValueError) as error:
+        return repr(error)
+    return result.dtype, result.shape, result.tolist()
+
+
+@pytest.mark.only(*CACHING)
+def test_calls_that_differ_in_one_respect_do_not_share_a_plan(xp):
+    def variants(*shapes):
+        arrays = [random(shape) for shape in shapes] + [random(shapes[0], "float64")]
+        return [*map(xp.asarray, [*arrays, random(shapes[0], "int8")])]
+
+    scalars = [None, 2, 2.5, 2j, True, np.float32(2), np.int8(2), "2"]
+    likes = [[1, 2, 3], [[1.5, 2, 3]] * 3, np.ones(3, ">f4"), np.ma.ones(3)]
+    calls = list(
+        itertools.product(
+            itertools.product(
+                variants((3, 3), (3,)),
+                variants((3, 3), (3, 2)),
+                [*variants((3,), (3, 1), (3, 3)), *scalars, *likes],
+            ),
+            [{}, {"activation": "relu"}, {"layout": "in_out"}],
+        )
+    )
+    fresh = []
+    for call in calls:
+        _plan.PLANS.clear()
+        fresh.append(outcome(xp, *call))
+    for _ in range(2):
+        assert [outcome(xp, *call) for call in calls] == fresh
+
+
+@pytest.mark.only(*CACHING)
+def test_a_plan_holds_no_values_and_no_strides(xp):
+    X, W = random((6, 200)), random((200, 200))
+    for weights, b in [(W, 1.0), (W.T, -2.0), (2 * W, 0.0)]:
+        assert_linear(xp, linear(xp.asarray(X), xp.asarray(weights), b), X, weights, b)
+
+
+def test_the_integer_route_looks_at_each_calls_magnitudes():
+    for value in (3, 2**13 + 1, 2**30 + 1):
+        assert linear(np.array([value]), np.array([value])) == value**2
+
+
+@pytest.mark.only(*CACHING)
+def test_a_repeated_call_is_not_planned_again(xp, monkeypatch):
+    arrays = random((2, 3)), random((5, 3)), random(5)
+    linear(*map(xp.asarray, arrays))
+    monkeypatch.setattr(_plan, "gather", None)
+    assert_linear(xp, linear(*map(xp.asarray, arrays)), *arrays)
+
+
+@pytest.mark.only(*CACHING)
+def test_operands_are_not_kept_alive(xp):
+    operands = [xp.asarray(random(shape)) for shape in ((2, 301), (301, 301), (301,))]
+    linear(*operands)
+    references = [weakref.ref(operand) for operand in operands]
+    del operands
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_the_cache_is_bounded_and_safe_to_share(monkeypatch):
+    monkeypatch.setattr(_plan, "_MOST_PLANS", 8)
+    _plan.PLANS.clear()
+
+    def total(n):
+        return float(linear(np.ones(n % 50), np.ones(n % 50)))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(total, range(500))) == [n % 50 for n in range(500)]
+    assert len(_plan.PLANS) <= 8 + 4
