@@ -20,6 +20,8 @@ _NAMESPACES = {
 
 
 def parser_with_backend(description: str | None) -> argparse.ArgumentParser:
+    # Formulas and users' text are Unicode, which a Windows pipe's default encoding cannot hold.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -16,7 +16,7 @@ def quickstart(*arguments):
         [sys.executable, QUICKSTART, *arguments],
         capture_output=True,
         encoding="utf-8",
-        env=os.environ | {"PYTHONUTF8": "1"},
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},  # a pipe on Windows, which has no ᵀ
         check=False,
     )
 
