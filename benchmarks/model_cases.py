@@ -40,7 +40,7 @@ class Embedding(Case):
         return [np.array(SENTENCES[: self.sentences])]
 
     def answers(self) -> list[Array]:
-        return [transformers_embed(self, None, *self.operands(), dtype="float64")()]
+        return [transformers_embed(self, None, self.operands()[0], dtype="float64")()]
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,9 @@ class Generation(Case):
                 W = W if name == "lm_head" else W.T
                 W = Linear(W).freeze(self.storage).thaw().weight
                 module.weight = torch.nn.Parameter(torch.tensor(W if name == "lm_head" else W.T))
-        tokens = _greedy(model.double(), *self.operands(), self.tokens, min_new_tokens=self.tokens)
+        tokens = _greedy(
+            model.double(), self.operands()[0], self.tokens, min_new_tokens=self.tokens
+        )
         return [self.checked_part(tokens).astype("float64")]
 
 

@@ -29,8 +29,8 @@ DEMO = [
     "A matrix maps one vector to another.",
     "She bought two croissants at the bakery.",
 ]
-# Enough rows for full speed, and few enough for a batch to stay in the cache.
-TOKENS_A_BATCH = 1024
+# Enough rows for full speed on a CPU, and few enough to stay in its cache. A GPU wants more.
+TOKENS_A_BATCH = 256
 
 
 class Block:
@@ -109,7 +109,7 @@ class Encoder:
         padded = np.zeros(is_real.shape, np.int64)
         padded[is_real] = np.concatenate(tokens)
         mask = None if is_real.all() else xp.asarray(is_real[:, None, None, :])
-        X = self.norm(self.words[xp.asarray(padded)] + self.positions[: padded.shape[1], :])
+        X = self.norm(self.words[xp.asarray(padded)] + self.positions[: lengths.max(), :])
         for block in self.blocks:
             X = block(X, mask)
         total = xp.sum(X * xp.asarray(is_real[:, :, None], dtype=X.dtype), axis=1)
