@@ -1,13 +1,19 @@
 """What `einlinear`, `attention` and the pullbacks should return, in float64."""
 
 import numpy as np
+import pytest
 from reference import activate, assert_close, widen
 
 # The backends that pay neither a compilation nor a task graph for each new shape.
 EAGER = ("numpy", "torch", "torch-cuda", "cupy", "strict")
 WITH_HALVES = ("numpy", "torch", "torch-cuda", "cupy", "jax", "dask")
+EAGER_WITH_HALVES = pytest.mark.only("numpy", "torch", "torch-cuda", "cupy")
 # A result that passes through an exponential, or through several sums, in its own precision.
 CHAINED_ROUNDINGS = 32
+HALVES = [
+    pytest.param("float16", marks=pytest.mark.only(*WITH_HALVES)),
+    pytest.param("bfloat16", marks=EAGER_WITH_HALVES),
+]
 
 
 def einlinear(spec, X, W, b=None, *, activation=None):

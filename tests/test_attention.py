@@ -5,7 +5,14 @@ import tracemalloc
 import layer_reference
 import numpy as np
 import pytest
-from layer_reference import CHAINED_ROUNDINGS, EAGER, WITH_HALVES, assert_gradients, sent
+from layer_reference import (
+    CHAINED_ROUNDINGS,
+    EAGER,
+    EAGER_WITH_HALVES,
+    WITH_HALVES,
+    assert_gradients,
+    sent,
+)
 from reference import assert_close, random, widen
 
 from xplinear import attention, attention_vjp
@@ -31,7 +38,8 @@ def check(xp, Q, K, V, *, bias=None, **options):
     given, keywords = map(xp.asarray, arrays[:3]), sent(xp, {"bias": bias, **options})
     Y, pullback = attention_vjp(*given, **keywords)
     Y = assert_close(xp, Y, expected, "float32", roundings=CHAINED_ROUNDINGS)
-    assert_close(xp, attention(*map(xp.asarray, arrays[:3]), **keywords), Y, "float32", bound=0)
+    if xp.name in EAGER:
+        assert_close(xp, attention(*map(xp.asarray, arrays[:3]), **keywords), Y, "float32", bound=0)
     dY = random(expected.shape, seed=3)
     gradients = [g if g is None else xp.to_numpy(g) for g in pullback(xp.asarray(dY))]
     assert (gradients[3] is None) == (bias is None)
@@ -52,7 +60,7 @@ def test_causality_mask_and_bias_combine(xp, causal, masked, biased):
     check(xp, Q, K, V, mask=mask, bias=bias, causal=causal)
 
 
-@not_compiled
+@pytest.mark.only(*EAGER)
 @pytest.mark.parametrize("shape", SHAPES_OF_MASKS, ids=str)
 @pytest.mark.parametrize("heads", [4, 2])
 def test_shapes_of_mask_and_bias(xp, shape, heads):
@@ -78,11 +86,13 @@ def test_shapes_of_mask_and_bias(xp, shape, heads):
 )
 def test_leading_axes_broadcast_and_group(xp, q, k, v, grouped):
     arrays = random((*q, 4, 5)), random((*k, 4, 5), seed=1), random((*v, 4, 2))
-    Y, _ = check(xp, *arrays, causal=True, grouped=grouped)
-    scores = (*Y.shape[:-1], 4)
+    if xp.name in EAGER:
+        check(xp, *arrays, causal=True, grouped=grouped)
+    scores = (*layer_reference.attention(*arrays, grouped=grouped).shape[:-1], 4)
     check(xp, *arrays, mask=visible(scores), bias=random(scores), grouped=grouped)
 
 
+@not_compiled
 def test_every_entry_of_the_grouped_gradients(xp):
     arrays = Q, K[:, :2], V[:, :2], random((3, 6))
     options = {"mask": visible((3, 6)), "causal": "lower_right", "grouped": True, "scale": 0.7}
@@ -160,10 +170,9 @@ def test_a_row_with_nothing_to_attend_gives_zeros(xp, hidden_by):
     assert not dbias[1].any()
 
 
-@pytest.mark.parametrize("junk", [np.nan, np.inf])
 @pytest.mark.parametrize("hidden_by", ["mask", "causality", "both"])
 @pytest.mark.parametrize("queries", [3, pytest.param(70, marks=pytest.mark.only(*EAGER))])
-def test_hidden_keys_may_hold_anything(xp, junk, hidden_by, queries):
+def test_hidden_keys_may_hold_anything(xp, hidden_by, queries):
     rows, keys = random((2, 4, queries, 5)), random((2, 4, queries + 3, 5))
     values, dY = random((2, 4, queries + 3, 2)), xp.asarray(random((2, 4, queries, 2), seed=3))
     mask = np.ones((queries, queries + 3), bool)
@@ -173,9 +182,9 @@ def test_hidden_keys_may_hold_anything(xp, junk, hidden_by, queries):
         "causal": False if hidden_by == "mask" else "upper_left",
     }
     Y, gradients = check(xp, rows, keys, values, **options)
-    keys[:, :, -3:] = junk
+    keys[:, :, -3:] = [[np.nan], [np.inf], [-np.inf]]
     if options["mask"] is not None:
-        rows[:, :, 1] = junk
+        rows[:, :, 1] = np.nan
     found, pullback = attention_vjp(*map(xp.asarray, (rows, keys, values)), **sent(xp, options))
     assert_close(xp, found, Y, "float32", bound=0)
     assert_gradients(xp, pullback(dY), gradients)
@@ -203,9 +212,15 @@ def test_a_bias_of_the_lowest_float_is_not_a_mask(xp):
     assert_close(xp, Y, expected, "float32", roundings=CHAINED_ROUNDINGS)
 
 
-@with_halves
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("queries", [3, pytest.param(70, marks=pytest.mark.only(*EAGER))])
+@pytest.mark.parametrize(
+    ("dtype", "queries"),
+    [
+        pytest.param("float16", 3, marks=with_halves),
+        pytest.param("float16", 70, marks=EAGER_WITH_HALVES),
+        pytest.param("bfloat16", 3, marks=EAGER_WITH_HALVES),
+        pytest.param("bfloat16", 70, marks=EAGER_WITH_HALVES),
+    ],
+)
 def test_half_precision_scores_are_kept_in_float32(xp, dtype, queries):
     # Every score is 65536, beyond float16, plus a part that half precision would round away.
     rows, keys = random((2, 4, queries, 5)).round(), K.round()

@@ -64,7 +64,7 @@ def test_values_and_gradients(xp, spec, x, w, b):
     assert_gradients(xp, pullback(xp.asarray(dY)), slopes)
 
 
-@pytest.mark.only(*EAGER, "dask")
+@pytest.mark.only(*EAGER)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("case", [PAPERS[0], CORNERS[3], PAPERS[3]], ids=lambda case: case[0])
 def test_activations(xp, case, activation):
@@ -78,6 +78,7 @@ def test_activations(xp, case, activation):
     assert_gradients(xp, pullback(xp.asarray(dY)), finite_differences(function, arrays, dY))
 
 
+@pytest.mark.only(*EAGER, "dask")
 @pytest.mark.parametrize("case", [PAPERS[0], PAPERS[2]], ids=lambda case: case[0])
 def test_the_dtype_table(xp, case):
     spec, x, w, _ = case

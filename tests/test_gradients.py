@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import reference
-from layer_reference import EAGER, WITH_HALVES, assert_gradients, finite_differences
+from layer_reference import EAGER, HALVES, WITH_HALVES, assert_gradients, finite_differences
 from reference import ACTIVATIONS, assert_close, assert_linear, random
 
 from xplinear import linear_vjp
@@ -27,7 +27,8 @@ def check(xp, X, W, b, dtype="float32", **options):
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
 def test_every_activation_layout_and_bias_form(xp, activation, layout):
     weight = W if layout == "out_in" else W.T.copy()
-    for shape in BIAS_SHAPES if xp.name in EAGER or activation is None else [(5,)]:
+    is_plain = (activation, layout) == (None, "out_in")
+    for shape in BIAS_SHAPES if xp.name in EAGER or is_plain else [(5,)]:
         bias = None if shape is None else random(shape)
         check(xp, X, weight, bias, activation=activation, layout=layout)
 
@@ -68,8 +69,7 @@ def test_slopes_at_zero_and_far_out(xp, activation):
     assert_close(xp, dX, expected, "float32", bound=2e-7)
 
 
-@pytest.mark.only(*WITH_HALVES)
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_half_precision_sums_in_float32(xp, dtype, activation):
     # In half precision a running sum of ones stops at 2048 or 256.

@@ -48,7 +48,7 @@ def test_feature_labels_must_agree(xp, call):
 @pytest.mark.only("numpy")
 def test_attention_compares_the_labels_of_q_and_k(xp):
     assert_close(xp, attention(table, weights, W), attention(X, W, W), "float32")
-    with pytest.raises(ValueError, match="labels differ"):
+    with pytest.raises(ValueError, match=r"labels differ: Q has .* K has"):
         attention(table[NAMES[::-1]], weights, W)
 
 

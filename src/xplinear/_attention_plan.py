@@ -25,8 +25,8 @@ def plan_attention(
     q, k, v = backend.shape(Q), backend.shape(K), backend.shape(V)
     _check_matrices(q, k, v)
     if Q is not named["Q"] and K is not named["K"]:
-        labels = (_array_likes.feature_labels(named[argument], -1) for argument in "QK")
-        _array_likes.check_labels(*labels)
+        q_labels, k_labels = (_array_likes.feature_labels(named[name], -1) for name in "QK")
+        _array_likes.check_labels(q_labels, k_labels, ("Q", "K"))
     if not isinstance(grouped, (bool, np.bool_)):
         raise ValueError(f"grouped is {grouped!r}. Valid values: False, True.")
     leading, group = _leading_axes(q, k, v, bool(grouped))

@@ -79,7 +79,10 @@ def _plan(spec: str, X: Any, W: Any, b: Any, activation: Any) -> tuple[Lowering,
             "einlinear(spec, X, W, b)."
         )
     key = signature(X, W, b)
-    lowering = None if key is None else _LOWERINGS.get((key, spec, activation))
+    try:
+        lowering = None if key is None else _LOWERINGS.get((key, spec, activation))
+    except TypeError:  # symbolic lengths have no hash
+        key = lowering = None
     if lowering is not None:
         return lowering, [X, W, b]
     operands = gather({"X": X, "W": W, "b": b})

@@ -52,7 +52,10 @@ class FrozenLinear:
     def __call__(self, X: Any) -> Any:
         """``activation(X Wᵀ + b)`` with the frozen weights."""
         key = signature(X, self._like, None)
-        plan = None if key is None else self._plans.get(key)
+        try:
+            plan = None if key is None else self._plans.get(key)
+        except TypeError:  # symbolic lengths have no hash
+            key = plan = None
         if plan is None:
             operands = gather({"X": X, "W": self._like, "b": self._bias})
             call = describe(operands, self._activation, "out_in", self._shape)
@@ -98,7 +101,8 @@ class FrozenLinear:
         dtype = backend.dtype_name(self._like)
         if dtype in _dtypes.HALVES and self._storage not in (None, dtype):
             dtype = "float32"
-        W = backend.copy(backend.astype(self._weights.expanded(), dtype))
+        with backend.on_device(backend.device(self._like)):
+            W = backend.copy(backend.astype(self._weights.expanded(), dtype))
         b = None if self._bias is None else backend.copy(self._bias)
         layer = Linear(W, b, activation=self._activation)
         layer._labels = self._labels

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from reference import random
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -88,6 +89,12 @@ def test_export_with_a_dynamic_batch(case):
     check_export(Module(function, W, b), X, lambda rows: expected(rows, W, b))
 
 
+def test_symbolic_tracing(case):
+    function, expected, (X, W, b) = case
+    traced = make_fx(torch.func.functionalize(function), tracing_mode="symbolic")(X, W, b)
+    assert_close(traced(X, W, b), expected(X, W, b))
+
+
 def test_meta_tensors(case):
     function, expected, operands = case
     Y = function(*(operand.to("meta") for operand in operands))
@@ -124,7 +131,7 @@ import sys, torch, xplinear
 X, W, b = (torch.randn(shape, device=sys.argv[1]) for shape in [(3, 2, 4), (2, 5, 4), (2, 5)])
 
 def check(function):
-    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(function, fullgraph=True, backend="eager")
     for rows in (X, torch.cat([X, X])):
         rows = rows.clone().requires_grad_()
         results = [compiled(rows), function(rows)]

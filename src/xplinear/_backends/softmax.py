@@ -106,4 +106,6 @@ def _probabilities(
     peak = xp.max(scores, axis=-1, keepdims=True)
     weights = xp.exp(scores - xp.where(peak == -math.inf, xp.zeros_like(peak), peak))
     total = xp.sum(weights, axis=-1, keepdims=True)
-    return weights / xp.where(total == 0, xp.ones_like(total), total)
+    # Made so, pydata sparse stores the 1 over a fill value of 0, which `@` needs of the result.
+    one = backend.astype(backend.arange(2, call.device)[1:], backend.dtype_name(total))
+    return weights * (one / xp.where(total == 0, xp.ones_like(total), total))

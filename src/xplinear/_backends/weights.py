@@ -61,7 +61,7 @@ def compress(backend: "Backend", W: Array, storage: str | None) -> Compressed:
     if storage is None:
         return Compressed(W, None, None)
     xp = backend.xp
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), backend.on_device(backend.device(W)):
         if storage == "int8":
             return _quantize(backend, W)
         W = backend.astype(W, _dtypes.accumulator(backend.dtype_name(W)))
