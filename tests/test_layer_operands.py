@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from layer_reference import EAGER
 from reference import assert_close, random
 
 from xplinear import Linear, attention, attention_vjp, einlinear, einlinear_vjp, linear_vjp
@@ -73,6 +74,7 @@ def test_numpy_arrays_in_any_form(xp, function, form, tmp_path):
         assert not any(np.shares_memory(result, array) for array in given)
 
 
+@pytest.mark.only(*EAGER, "dask")
 @functions
 def test_views_of_the_librarys_arrays(xp, function):
     A, B, C = OPERANDS
@@ -81,6 +83,7 @@ def test_views_of_the_librarys_arrays(xp, function):
     assert_same(xp, function(xp.asarray(rows), *views), function(rows.copy(), B, C))
 
 
+@pytest.mark.only(*EAGER, "dask")
 @functions
 def test_lists_join_the_other_operands_without_widening_them(xp, function):
     A, B, C = OPERANDS

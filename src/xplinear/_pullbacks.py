@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import _dtypes
-from ._backends import Backend, backend_of
+from ._backends import Backend, backend_of, signature
 from ._operands import gather, is_python_number
 from ._typing import Array, Shape
 
@@ -31,6 +31,9 @@ def wanted_gradients(
 
 def checked_cotangent(backend: Backend, dY: Any, like: Array, shape: Shape) -> Array:
     """`dY` as an array of the library and device of `like`, with the result's `shape`."""
+    usual = signature(like, like, None)
+    if usual is not None and usual == signature(like, dY, None):
+        return dY  # just like Y, so there is nothing to convert or refuse
     common, _, (_, dY) = gather({"Y": like, "dY": dY})
     if common is not backend_of(like):
         raise TypeError(
