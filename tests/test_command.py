@@ -38,7 +38,9 @@ def test_the_self_check_passes(xp, monkeypatch, capsys):
 
 
 def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
-    monkeypatch.setattr(command, "linear", lambda *operands, activation: xplinear.linear(*operands))
+    monkeypatch.setattr(
+        command, "linear", lambda *operands, **options: -xplinear.linear(*operands, **options)
+    )
     numpy = command._BACKENDS["numpy"]
     status, lines = run(monkeypatch, capsys, {"numpy": numpy, "absent": ("no_such_library", None)})
     assert status == 1

@@ -1,6 +1,6 @@
 """From operands to a plan: every rule is applied here once, and the outcome is cached."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple, get_args
 
 from . import _array_likes, _dtypes, _shapes
@@ -120,7 +120,7 @@ def is_reusable(operands: Operands, given: list[Array]) -> bool:
     )
 
 
-def remember(cache: dict[Hashable, Any], key: Hashable, plan: Plan | Callable[..., Any]) -> None:
+def remember(cache: dict[Hashable, Any], key: Hashable, plan: object) -> None:
     if len(cache) >= _MOST_PLANS:
         cache.clear()
     cache[key] = plan

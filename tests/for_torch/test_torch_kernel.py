@@ -133,9 +133,11 @@ def test_a_nested_tensor_whose_parts_have_one_length(operands):
     assert_close(Y.unbind(), (F.linear(X, W, b), F.linear(-X, W, b)))
 
 
-def test_a_sparse_tensor(operands):
+@pytest.mark.filterwarnings("ignore:Sparse .* beta state")
+@pytest.mark.parametrize("convert", ["to_sparse", "to_sparse_csr"])
+def test_a_sparse_tensor(operands, convert):
     X, W, b = operands
-    assert_close(linear(X.to_sparse(), W, b), F.linear(X, W, b))
+    assert_close(linear(getattr(X, convert)(), W, b), F.linear(X, W, b))
 
 
 @each_operand
@@ -189,7 +191,7 @@ def test_a_wrapper_that_outlived_its_transform(operands):
 
 
 def test_other_devices_and_dtypes(operands):
-    assert not takes_kernel(*(operand.to("meta") for operand in operands))
+    assert "on the CPU" in str(explain(*(operand.to("meta") for operand in operands)))
     for dtype in (torch.int64, torch.complex64):
         cast = [operand.to(dtype) for operand in operands]
         assert_close(linear(*cast), F.linear(*operands).to(dtype))

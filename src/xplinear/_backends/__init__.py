@@ -50,9 +50,10 @@ def signature(X: Any, W: Any, b: Any) -> Hashable | None:
     if kind is _ndarray:
         if type(W) is not _ndarray:
             return None
-        if type(b) is _ndarray:
+        b_type: Any = type(b)
+        if b_type is _ndarray:
             return X.shape, X.dtype, W.shape, W.dtype, b.shape, b.dtype
-        return X.shape, X.dtype, W.shape, W.dtype, type(b)
+        return X.shape, X.dtype, W.shape, W.dtype, b_type
     if _is_being_compiled():
         return None
     sign = _SIGNATURES.get(kind)

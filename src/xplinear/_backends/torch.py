@@ -43,7 +43,8 @@ class TorchBackend(Backend):
                 )  # fmt: skip
             if isinstance(b, torch.Tensor):
                 return None
-            return X.shape, X.dtype, X.device, W.shape, W.dtype, W.device, type(b)
+            b_type: Any = type(b)
+            return X.shape, X.dtype, X.device, W.shape, W.dtype, W.device, b_type
         except RuntimeError:  # a strided nested tensor has no shape
             return None
 
@@ -176,9 +177,11 @@ class TorchBackend(Backend):
         reason = torch_kernel.why_not_faster(call)
 
         plain_bias = call.bias == "none" or (fused and len(call.b_shape or ()) == 1)
-        extra_work = transposes or flattens or call.batch_ndim or call.activation is not None
-        if uniform and plain_bias and not extra_work:
-            return Route(name, reason, F.linear)
+        if uniform and plain_bias and not (transposes or flattens or call.batch_ndim):
+            if call.activation is None:
+                return Route(name, reason, F.linear)
+            activate = _ACTIVATIONS[call.activation]
+            return Route(name, reason, lambda X, W, b: activate(F.linear(X, W, b)))
 
         def run(X: Array, W: Array, b: Any) -> Array:
             if not uniform:

@@ -111,19 +111,19 @@ def packed_route(call: LinearCall, weights: PackedWeights, fallback: Route) -> R
 def _tensor_obstacle(tensor: Array) -> str | None:
     if type(tensor) not in _PLAIN:
         return "an operand is a tensor subclass"
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        return "an operand is sparse or nested"
+    if tensor.is_nested:
+        return "an operand is nested"
     if tensor.requires_grad and torch.is_grad_enabled():
         return "an operand needs a gradient"
     if forward_ad.unpack_dual(tensor).tangent is not None:
         return "an operand has a forward-mode tangent"
     if tensor.is_neg():
         return "an operand is a lazily negated view"
-    return None if _has_its_memory(tensor) else "an operand's storage does not hold its elements"
+    return None if _has_its_memory(tensor) else "an operand's elements are not in dense storage"
 
 
 def _has_its_memory(tensor: Array) -> bool:
-    """False for freed or shrunken storage, as FSDP leaves it, and for wrappers that have none."""
+    """False for shrunken storage, as FSDP leaves it, and for sparse tensors and wrappers."""
     try:
         available = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
     except RuntimeError:
