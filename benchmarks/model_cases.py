@@ -22,6 +22,9 @@ from pretrained import Checkpoint
 
 from xplinear import Linear
 
+# `generate` and `namespace` are importable only through the path above, so they are passed on.
+__all__ = ["SENTENCES", "Embedding", "Generation", "StoringContender", "generate", "namespace"]
+
 # Written by a language model for this benchmark, so distilgpt2 was not trained on it.
 SENTENCES = Path(__file__).with_name("model_text.txt").read_text(encoding="utf-8").splitlines()
 

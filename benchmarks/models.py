@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from tabulate import tabulate
 from tqdm import tqdm
 
