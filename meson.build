@@ -41,6 +41,8 @@ endif
 
 # Only explicit FMAs are fused, so that every tile gives an output the same bits.
 add_project_arguments('-ffp-contract=off', language: 'cpp')
+# GCC would compile each tile twice, once for a stride of 1, for no gain.
+add_project_arguments(cpp.get_supported_arguments('-fno-version-loops-for-strides'), language: 'cpp')
 sources = 'src/xplinear/_kernel/cpp'
 libraries = [
   static_library('pool', sources / 'pool.cpp', dependencies: dependency('threads'), gnu_symbol_visibility: 'hidden'),

@@ -28,7 +28,8 @@ Value one_of(std::initializer_list<Value> values) {
 }
 
 Type floating_type(bool in_double) {
-  return in_double && generator() % 2 ? Type::f64 : one_of({Type::f32, Type::f32, Type::f16, Type::bf16});
+  return in_double && generator() % 2 ? Type::f64
+                                      : one_of({Type::f32, Type::f32, Type::f16, Type::bf16});
 }
 
 // An array that ends, or else starts, at an inaccessible page.
@@ -48,7 +49,8 @@ class Array {
     }
     const Index page = sysconf(_SC_PAGESIZE), inner = round_up(bytes_, page);
     mapped_ = inner + 2 * page;
-    memory_ = static_cast<char*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    memory_ =
+        static_cast<char*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     mprotect(memory_ + page, inner, PROT_READ | PROT_WRITE);
     view.data = memory_ + page + (generator() % 4 ? inner - bytes_ : 0);
   }
@@ -80,7 +82,8 @@ class Array {
     std::memcpy(&bits, p, size_of(view.type));
     if (view.type == Type::f16) {
       const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-      const double magnitude = std::ldexp(fraction + (exponent ? 1024 : 0), (exponent ? exponent : 1) - 25);
+      const double magnitude =
+          std::ldexp(fraction + (exponent ? 1024 : 0), (exponent ? exponent : 1) - 25);
       return bits >> 15 ? -magnitude : magnitude;
     }
     if (size_of(view.type) == 1) return static_cast<std::int8_t>(bits);
@@ -103,8 +106,13 @@ class Array {
 double activated(double z, Activation activation) {
   const double sigmoid = 1 / (1 + std::exp(-z));
   const double inner = std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z);
-  const double values[] = {z,           std::fmax(z, 0), z * std::erfc(-z / std::sqrt(2.0)) / 2,
-                           z * (1 + std::tanh(inner)) / 2, z * sigmoid, sigmoid, std::tanh(z)};
+  const double values[] = {z,
+                           std::fmax(z, 0),
+                           z * std::erfc(-z / std::sqrt(2.0)) / 2,
+                           z * (1 + std::tanh(inner)) / 2,
+                           z * sigmoid,
+                           sigmoid,
+                           std::tanh(z)};
   return values[static_cast<int>(activation)];
 }
 
@@ -121,14 +129,16 @@ bool runs_alike(Status (*kernel)(const Call&, const Control&), Call call, const 
   const Array again(y.view.type, {product_of(y.view.shape, 0, y.view.shape.ndim)});
   if (kernel(call, {1, nullptr, nullptr}) != Status::done) return false;
   call.y.data = again.view.data;
-  return kernel(call, {one_of({2, 3, 5}), nullptr, nullptr}) == Status::done && y.has_the_bits_of(again);
+  return kernel(call, {one_of({2, 3, 5}), nullptr, nullptr}) == Status::done &&
+         y.has_the_bits_of(again);
 }
 
 bool product_is_right(const Kernels& kernels) {
   const bool packed = generator() % 3 == 0, in_double = generator() % 5 == 0;
   const Index batches = packed ? 1 : one_of({1, 1, 1, 3});
   const Index rows = one_of({1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 25, 49, 101, 200});
-  const Index n = one_of({0, 1, 3, 16, 33, 64, 127, 129, 300, rows < 30 ? 1100 : 20, rows < 8 ? 4200 : 7});
+  const Index n =
+      one_of({0, 1, 3, 16, 33, 64, 127, 129, 300, rows < 30 ? 1100 : 20, rows < 8 ? 4200 : 7});
   const Index m = one_of({1, 2, 5, 16, 17, 40, 63, 64, 65, 130, rows < 30 ? 333 : 96});
   const Type w_type = packed && generator() % 3 == 0 ? Type::i8 : floating_type(in_double);
   const Index groups = ceil_div(n, kGroup);
@@ -153,7 +163,8 @@ bool product_is_right(const Kernels& kernels) {
     const Index first = column - column % kPanel, width = smaller(kPanel, m - first);
     const double value = w.at({first * n + k * width + column - first});
     if (!call.scales) return value;
-    return static_cast<float>(value * scales.at({first * groups + k / kGroup * width + column - first}));
+    return static_cast<float>(value *
+                              scales.at({first * groups + k / kGroup * width + column - first}));
   };
   std::vector<double> inputs(rows * n), weights(n);
   for (Index batch = 0; batch < batches; ++batch) {
@@ -166,7 +177,8 @@ bool product_is_right(const Kernels& kernels) {
           const double term = inputs[row * n + k] * weights[k];
           sum += term, magnitude += std::fabs(term);
         }
-        if (!is_close(y.at({batch, row, column}), activated(sum, call.activation), magnitude, y.view.type))
+        if (!is_close(y.at({batch, row, column}), activated(sum, call.activation), magnitude,
+                      y.view.type))
           return false;
       }
     }
@@ -181,13 +193,18 @@ bool elementwise_is_right(const Kernels& kernels) {
   const Array y(type, {rows, columns});
   Elementwise call;
   call.activation = static_cast<Activation>(generator() % 7), call.gradient = generator() % 2;
-  if (!describe(z.fill().view, other.fill().view, y.view, call) || !runs_alike(kernels.map, call, y))
+  if (!describe(z.fill().view, other.fill().view, y.view, call) ||
+      !runs_alike(kernels.map, call, y))
     return false;
   for (Index i = 0; i < rows * columns; ++i) {
-    const double first = z.at({i / columns, i % columns}), second = other.at({i / columns, i % columns});
+    const double first = z.at({i / columns, i % columns}),
+                 second = other.at({i / columns, i % columns});
     const double step = 1e-5;  // of a central difference, which is good to 1e-10
-    const double slope = (activated(first + step, call.activation) - activated(first - step, call.activation)) / (2 * step);
-    const double wanted = call.gradient ? second * slope : activated(first + second, call.activation);
+    const double slope =
+        (activated(first + step, call.activation) - activated(first - step, call.activation)) /
+        (2 * step);
+    const double wanted =
+        call.gradient ? second * slope : activated(first + second, call.activation);
     const double magnitude = call.gradient && type == Type::f64 ? 1e5 : 0;
     if (!is_close(y.at({i / columns, i % columns}), wanted, magnitude, type)) return false;
   }
@@ -198,7 +215,8 @@ bool attention_is_right(const Kernels& kernels) {
   const Index heads = one_of({1, 3}), queries = one_of({1, 2, 6, 7, 17, 64, 70});
   const Index keys = one_of({0, 1, 5, 96, 97, 270}), depth = one_of({1, 8, 19, 32});
   const Index value_depth = one_of({1, 16, 21, 80});
-  const bool in_double = generator() % 4 == 0, has_mask = generator() % 2, has_bias = generator() % 2;
+  const bool in_double = generator() % 4 == 0, has_mask = generator() % 2,
+             has_bias = generator() % 2;
   Array q(floating_type(in_double), {heads, queries, depth}, generator() % 4 == 0);
   Array k(floating_type(in_double), {one_of<Index>({1, heads}), keys, depth}, generator() % 4 == 0);
   Array v(floating_type(in_double), {heads, keys, value_depth}, generator() % 4 == 0);
@@ -218,13 +236,15 @@ bool attention_is_right(const Kernels& kernels) {
       for (Index j = 0; j < keys && j <= i + call.diagonal; ++j) {
         if (has_mask && !mask.at({0, i, j})) continue;
         double score = has_bias ? bias.at({head, i, j}) : 0;
-        for (Index d = 0; d < depth; ++d) score += call.scale * q.at({head, i, d}) * k.at({head, j, d});
+        for (Index d = 0; d < depth; ++d)
+          score += call.scale * q.at({head, i, d}) * k.at({head, j, d});
         const double weight = std::exp(score);
         total += weight;
         for (Index e = 0; e < value_depth; ++e) sums[e] += weight * v.at({head, j, e});
       }
       for (Index e = 0; e < value_depth; ++e)
-        if (!is_close(y.at({head, i, e}), total ? sums[e] / total : 0, 1, y.view.type)) return false;
+        if (!is_close(y.at({head, i, e}), total ? sums[e] / total : 0, 1, y.view.type))
+          return false;
     }
   }
   return true;
@@ -232,7 +252,9 @@ bool attention_is_right(const Kernels& kernels) {
 
 void run_case(InstructionSet set, int seed) {
   generator.seed(seed);
-  const auto test = seed % 8 == 0 ? elementwise_is_right : seed % 8 < 3 ? attention_is_right : product_is_right;
+  const auto test = seed % 8 == 0  ? elementwise_is_right
+                    : seed % 8 < 3 ? attention_is_right
+                                   : product_is_right;
   const bool right = test(*set.kernels);
   ++(right ? passed : failed);
   if (!right) std::printf("%s: case %d FAILED\n", set.name, seed);

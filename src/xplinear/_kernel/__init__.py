@@ -16,6 +16,9 @@ _ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon")
 # Beyond this many rows a float64 product is bound by arithmetic, and BLAS is as fast.
 _MOST_FLOAT64_ROWS = 32
+# With one output the kernel pays a few nanoseconds a row, which short rows do not cover.
+_LEAST_INPUTS_FOR_ONE_OUTPUT = 64
+_MOST_SHORT_ROWS = 4096
 # Keeps the attention kernel's buffers within a few MiB.
 _MOST_ATTENTION_DEPTH = 2048
 
@@ -68,6 +71,14 @@ def obstacle(call: LinearCall) -> str | None:
         return "the kernel has no complex arithmetic"
     if call.dtype == call.w_dtype == "float64" and (call.rows or 0) > _MOST_FLOAT64_ROWS:
         return "BLAS is as fast as the kernel for float64 with many rows"
+    short_rows = call.n < _LEAST_INPUTS_FOR_ONE_OUTPUT and (call.rows or 0) > _MOST_SHORT_ROWS
+    if (
+        call.m == 1
+        and short_rows
+        and call.dtype == call.x_dtype == "float32"
+        and not call.batch_ndim
+    ):
+        return "BLAS's matrix-vector product wins on many short rows"
     return None
 
 

@@ -1,9 +1,10 @@
 // Attention in blocks of keys, with a running softmax. Blocks that causality hides are skipped.
 #pragma once
 
+#include "dot_tiles.hpp"
 #include "epilogue.hpp"
 #include "jobs.hpp"
-#include "tiles.hpp"
+#include "row_tiles.hpp"
 
 namespace xplinear {
 namespace {
@@ -75,7 +76,8 @@ class AttentionPlan {
           write(scores + i, with(load<T>(scores + i), load<T>(terms + i)));
     };
     combine(a_.bias, [](Vec<T> score, Vec<T> bias) { return score + bias; });
-    combine(a_.mask, [](Vec<T> score, Vec<T> mask) { return mask == 0 ? splat(kHidden<T>) : score; });
+    combine(a_.mask,
+            [](Vec<T> score, Vec<T> mask) { return mask == 0 ? splat(kHidden<T>) : score; });
   }
 
   void write_out(Rows<T> rows, const Region& y, Worker& worker) const {
@@ -113,7 +115,8 @@ class ManyQueries : public AttentionPlan<T> {
       write(q + i, load<T>(q + i) * static_cast<T>(a_.scale));
     std::memset(sums, 0, a_.value_depth * width * sizeof(T));
     Vec<T> peaks[kPanel / kLanes<T>], totals[kPanel / kLanes<T>];
-    for (Index v = 0; v < width / kLanes<T>; ++v) peaks[v] = splat(kHidden<T>), totals[v] = Vec<T>{};
+    for (Index v = 0; v < width / kLanes<T>; ++v)
+      peaks[v] = splat(kHidden<T>), totals[v] = Vec<T>{};
 
     const auto usable = [](const Block& block) { return block.holds<T>(); };
     for (Index key = 0; key < seen && !is_cancelled(worker); key += kKeys) {
@@ -152,7 +155,6 @@ class ManyQueries : public AttentionPlan<T> {
     tile.w = reinterpret_cast<const char*>(panel), tile.w_stride = width * kSize;
     tile.w_type = kTypeOf<T>, tile.depth = depth;
     tile.sums = sums, tile.sums_stride = width, tile.fresh = fresh;
-    tile.ahead = {reinterpret_cast<std::uintptr_t>(panel), 0, 1};
     sweep_panel(tile, rows, width);
   }
 
@@ -198,6 +200,7 @@ class FewQueries : public AttentionPlan<T> {
   explicit FewQueries(const Attention& call) : Base(call, kQueries, kKeys, kQueries * kKeys) {
     q_ = this->scratch.template reserve<T>(kQueries * this->stride_);
     y_ = this->scratch.template reserve<T>(kQueries * this->stride_);
+    chain_ = this->scratch.template reserve<T>(kQueries * this->stride_);
   }
 
   void perform(Index task, Worker& worker) const {
@@ -215,9 +218,6 @@ class FewQueries : public AttentionPlan<T> {
     const auto adjoins = [](const Block& block) {
       return tiles_read<T>(block.type) && block.column_stride == size_of(block.type);
     };
-    const auto in_vectors = [&](const Block& block) {
-      return adjoins(block) && a_.value_depth % kLanes<T> == 0;
-    };
     for (Index key = 0; key < seen && !is_cancelled(worker); key += kKeys) {
       const Index keys = smaller(kKeys, seen - key), padded = round_up(keys, kLanes<T>);
       const Block k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, adjoins);
@@ -231,9 +231,9 @@ class FewQueries : public AttentionPlan<T> {
           row[i] = kHidden<T>;
         soften(row, padded, sums + r * stride, peaks[r], totals[r]);
       }
-      const Block v = this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, in_vectors);
+      const Block v = this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, adjoins);
       Tile<T> mixing = tile_for(scores, kKeys, v, keys, sums, stride, false);
-      sweep_panel(mixing, y.rows, a_.value_depth);
+      sweep_rows(mixing, y.rows, a_.value_depth, chain_.in(worker));
     }
     for (Index r = 0; r < y.rows; ++r)
       rescale(sums + r * stride, a_.value_depth, totals[r] == 0 ? 0 : 1 / totals[r]);
@@ -243,8 +243,8 @@ class FewQueries : public AttentionPlan<T> {
  private:
   static Tile<T> tile_for(const T* x, Index x_stride, const Block& w, Index depth, T* sums,
                           Index sums_stride, bool fresh) {
-    const Lookahead none{reinterpret_cast<std::uintptr_t>(x), 0, 1};
-    return {x, x_stride, 1, w.data, w.row_stride, w.type, depth, sums, sums_stride, fresh, none, nullptr, 0};
+    return {x,    x_stride,    1,     w.data, w.row_stride, w.type, depth,
+            sums, sums_stride, fresh, {},     nullptr,      0};
   }
 
   static void rescale(T* row, Index count, T factor) {
@@ -271,7 +271,7 @@ class FewQueries : public AttentionPlan<T> {
     peak = top;
   }
 
-  Buffer<T> q_, y_;
+  Buffer<T> q_, y_, chain_;
 };
 
 template <class T>

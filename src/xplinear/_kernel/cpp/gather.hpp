@@ -55,7 +55,8 @@ void gather_along_columns(const Block from, Index rows, Index columns, T* to, In
       Vec<T> square[lanes];
       if (width == lanes && height == lanes) {
         XPLINEAR_UNROLL
-        for (int i = 0; i < lanes; ++i) square[i] = load<T, Stored>(source + i * from.column_stride);
+        for (int i = 0; i < lanes; ++i)
+          square[i] = load<T, Stored>(source + i * from.column_stride);
       } else {
         XPLINEAR_UNROLL
         for (int i = 0; i < lanes; ++i) {

@@ -8,8 +8,8 @@ namespace xplinear {
 namespace {
 
 // Work is counted in vector FMAs, of which a core does 4 to 8 in a nanosecond.
-// A thread is worth calling for about 5 µs of work.
-constexpr double kWorkForAThread = 32e3;
+// A thread is worth calling for about 4 µs of work.
+constexpr double kWorkForAThread = 24e3;
 // A job of less than about 10 ms does not look out for interrupts.
 constexpr double kLongWork = 64e6;
 
@@ -54,9 +54,9 @@ Status launch(const Plan& plan, double work, const Control& control) {
   const auto perform = [](const void* plan, Index task, Worker& worker) {
     static_cast<const Plan*>(plan)->perform(task, worker);
   };
-  return execute(
-      {plan.tasks, threads_for(work, control), plan.scratch.bytes, work > kLongWork, perform, &plan},
-      control);
+  return execute({plan.tasks, threads_for(work, control), plan.scratch.bytes, work > kLongWork,
+                  perform, &plan},
+                 control);
 }
 
 }  // namespace

@@ -166,7 +166,9 @@ class alignas(64) Seat {
   void announce(State state) {
     state_ = state;
     if (sleepers_ == 0) return;
-    { std::lock_guard<std::mutex> until_it_really_waits(mutex_); }
+    {
+      std::lock_guard<std::mutex> until_it_really_waits(mutex_);
+    }
     changed_.notify_all();
   }
 

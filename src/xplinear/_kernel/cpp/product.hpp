@@ -20,16 +20,22 @@ class ProductPlan {
 
     const Index panels = ceil_div(block_.columns, kPanel), strip = smaller(kStrip, block_.rows);
     keeps_sums_ = p_.n > block_.depth;
-    sums_ = scratch.reserve<T>((keeps_sums_ ? block_.rows : strip) * panels * kPanel);
+    const bool narrow = block_.path == Path::narrow;
+    sums_stride_ = padded_stride<T>(narrow ? p_.m : panels * kPanel);
+    sums_ =
+        scratch.reserve<T>(round_up(keeps_sums_ ? block_.rows : strip, kDotColumns) * sums_stride_);
     bias_is_one_row_ = !p_.b.data || (p_.b.rows.count == 1 && p_.b.rows.stride[0] == 0);
     bias_ = scratch.reserve<T>((bias_is_one_row_ ? 1 : strip) * panels * kPanel);
-    const Index staged_panels = block_.path == Path::staged ? panels : block_.path == Path::in_place;
-    weights_ = scratch.reserve<T>(staged_panels * block_.depth * kPanel);
+    weights_ = scratch.reserve<T>(block_.path == Path::staged ? panels * block_.depth * kPanel
+                                  : narrow ? p_.m * padded_stride<T>(block_.depth)
+                                           : 0);
+    chain_ = scratch.reserve<T>(block_.path == Path::in_place ? strip * sums_stride_ : 0);
 
     stages_whole_rows_ = block_.rows * p_.n * Index{sizeof(T)} <= kMostStagedBytes;
     x_stride_ = padded_stride<T>(stages_whole_rows_ ? p_.n : block_.depth);
     stages_x_ = !reads_x_in_place();
-    x_ = scratch.reserve<T>(!stages_x_ ? 0 : (stages_whole_rows_ ? block_.rows : strip) * x_stride_);
+    x_ =
+        scratch.reserve<T>(!stages_x_ ? 0 : (stages_whole_rows_ ? block_.rows : strip) * x_stride_);
   }
 
   void perform(Index task, Worker& worker) const {
@@ -48,16 +54,21 @@ class ProductPlan {
     do {
       const Index depth = smaller(block_.depth, p_.n - k);
       if (block_.path == Path::staged) stage_weights(y, k, depth, weights_.in(worker));
+      if (block_.path == Path::narrow)
+        gather(weights_at(batch, k, 0).transposed(), p_.m, depth, weights_.in(worker),
+               padded_stride<T>(depth));
       for (Index done = 0, rows; done < y.rows; done += rows) {
-        rows = next_height(y.rows - done, kStrip);
+        rows = smaller(y.rows - done, kStrip);
+        // A last strip of a row or two would be slow. The one before gives it some.
+        if (const Index after = y.rows - done - rows; after > 0 && after < 4) rows -= 12;
         Tile<T> tile{};
         tile.depth = depth;
         tile.fresh = k == 0;
         locate_x(tile, {batch, row + done, rows, k, depth}, done, worker);
-        if (block_.path == Path::dot)
-          dot_strip(tile, y, done, rows, k, worker);
-        else
+        if (block_.path == Path::streamed || block_.path == Path::staged)
           panel_strip(tile, y, done, rows, k, worker);
+        else
+          unpacked_strip(tile, y, done, rows, k, worker);
       }
       k += depth;
     } while (k < p_.n && !is_cancelled(worker));
@@ -74,7 +85,7 @@ class ProductPlan {
     for (int axis = 0; axis < x.batch.count; ++axis)
       if (x.batch.stride[axis] % Index{sizeof(T)}) return false;
     // Dot tiles load X in vectors many times over, which repays aligning it.
-    return !(block_.path == Path::dot && stages_whole_rows_ && p_.m >= KNOB(ALIGN, 64));
+    return !(block_.path == Path::dot && stages_whole_rows_ && p_.m >= kPanel);
   }
 
   void locate_x(Tile<T>& tile, const Region& x, Index row_in_block, Worker& worker) const {
@@ -98,7 +109,8 @@ class ProductPlan {
   }
 
   const float* scales_at(Index k, Index column) const {
-    return p_.scales + column * ceil_div(p_.n, kGroup) + k / kGroup * smaller(kPanel, p_.m - column);
+    return p_.scales + column * ceil_div(p_.n, kGroup) +
+           k / kGroup * smaller(kPanel, p_.m - column);
   }
 
   void stage_weights(const Region& y, Index k, Index depth, T* panel) const {
@@ -121,39 +133,55 @@ class ProductPlan {
       for (int i = 0; i < kLanes<T>; ++i) weights[i] = static_cast<float>(weights[i]) * scales[i];
   }
 
-  void dot_strip(Tile<T>& tile, const Region& y, Index done, Index rows, Index k,
-                 Worker& worker) const {
-    const Block w = matrix_of(p_.w, y.batch).from(y.column, k);
-    tile.w = w.data, tile.w_stride = w.row_stride, tile.w_type = w.type;
-    tile.sums_stride = round_up(block_.columns, kLanes<T>);
-    tile.sums = sums_.in(worker) + (keeps_sums_ ? done * tile.sums_stride : 0);
-    tile.ahead = {address_of(w.data), 0, 1};
-    if (w.row_stride == p_.n * w.column_stride && !keeps_sums_ && y.column + y.columns < p_.m && p_.rows >= KNOB(DOTPF, 1))
-      tile.ahead = share(address_of(w.data) + y.columns * w.row_stride, y.columns * w.row_stride, y,
-                         done, rows, dot_steps<T>(rows, y.columns, tile.depth));
-    sweep_dot(tile, rows, y.columns);
+  // Rows `done` to `done + rows` of block y, without panels.
+  void unpacked_strip(Tile<T>& tile, const Region& y, Index done, Index rows, Index k,
+                      Worker& worker) const {
+    const Block w = weights_at(y.batch, k, y.column);
+    tile.w = w.data, tile.w_type = w.type;
+    tile.sums_stride = sums_stride_;
+    tile.sums = sums_.in(worker) + (keeps_sums_ ? done * sums_stride_ : 0);
+    if (block_.path == Path::dot) {
+      tile.w_stride = w.column_stride;
+      const Index advances = dot_advances<T>(rows, y.columns, tile.depth);
+      const Index bytes = y.columns * w.column_stride;
+      if (block_.weights_are_far && rows_of_w_adjoin() && !keeps_sums_)
+        tile.ahead = share(address_of(w.data) + bytes, bytes, y, done, rows, advances);
+      else if (y.rows > kStrip)
+        tile.ahead = next_strip(tile, rows, advances);
+      sweep_dot(tile, rows, y.columns);
+    } else if (block_.path == Path::narrow) {
+      tile.w = reinterpret_cast<char*>(weights_.in(worker));
+      tile.w_stride = padded_stride<T>(tile.depth) * sizeof(T);
+      tile.ahead.step = p_.rows * p_.n * Index{sizeof(T)} > kCacheBytes;
+      sweep_narrow(tile, rows, y.columns);
+    } else {
+      tile.w_stride = w.row_stride, tile.ahead.step = block_.weights_are_far;
+      sweep_rows(tile, rows, y.columns, chain_.in(worker));
+    }
     if (k + tile.depth == p_.n)
       finish_strip(tile, {y.batch, y.row + done, rows, y.column, y.columns}, 0, worker);
   }
 
+  // The same from panels.
   void panel_strip(Tile<T>& tile, const Region& y, Index done, Index rows, Index k,
                    Worker& worker) const {
+    if (p_.rows > kFewRows) {
+      const Index advances = panel_advances<T>(rows, smaller(kPanel, y.columns), tile.depth);
+      tile.ahead = next_strip(tile, rows, advances * ceil_div(y.columns, kPanel));
+    }
     for (Index left = 0; left < y.columns; left += kPanel) {
       const Region part{y.batch, y.row + done, rows, y.column + left,
                         smaller(kPanel, y.columns - left)};
       const Index stride = round_up(part.columns, kLanes<T>);
-      Block w = weights_at(y.batch, k, part.column);
-      tile.ahead = panel_lookahead(w, y, part, k, tile.depth);
-      // A vector load past the end of W's last row might leave its memory.
-      const bool ragged = block_.path == Path::in_place && stride != part.columns;
-      if (block_.path == Path::staged || ragged) {
-        T* panel = weights_.in(worker) + (ragged ? 0 : left * block_.depth);
-        if (ragged) gather(w, tile.depth, part.columns, panel, stride);
-        w = {reinterpret_cast<char*>(panel), kTypeOf<T>, stride * Index{sizeof(T)}, sizeof(T)};
-      } else if (p_.scales) {
-        tile.scales = scales_at(k, part.column), tile.scales_stride = part.columns;
+      const Block w = weights_at(y.batch, k, part.column);
+      if (p_.rows <= kFewRows) tile.ahead = next_panel(w, y, part, k, tile.depth);
+      if (block_.path == Path::staged) {
+        tile.w = reinterpret_cast<char*>(weights_.in(worker) + left * block_.depth);
+        tile.w_stride = stride * sizeof(T), tile.w_type = kTypeOf<T>;
+      } else {
+        tile.w = w.data, tile.w_stride = w.row_stride, tile.w_type = w.type;
+        if (p_.scales) tile.scales = scales_at(k, part.column), tile.scales_stride = part.columns;
       }
-      tile.w = w.data, tile.w_stride = w.row_stride, tile.w_type = w.type;
       tile.sums = sums_.in(worker) + (keeps_sums_ ? left * block_.rows + done * stride : 0);
       tile.sums_stride = stride;
       sweep_panel(tile, rows, part.columns);
@@ -161,37 +189,42 @@ class ProductPlan {
     }
   }
 
+  bool rows_of_w_adjoin() const {
+    return p_.w.step == size_of(p_.w.type) && p_.w.rows.stride[0] == p_.n * p_.w.step;
+  }
+
   // While a panel is multiplied, fetch the weights that will take its place in the next block.
-  Lookahead panel_lookahead(const Block& w, const Region& y, const Region& part, Index k,
-                            Index depth) const {
+  Lookahead next_panel(const Block& w, const Region& y, const Region& part, Index k,
+                       Index depth) const {
+    // With enough rows the fetches are spread so thinly that they cost nothing.
+    if (!block_.weights_are_far && (p_.rows < 32 || y.columns == p_.m)) return {};
     const Index size = size_of(w.type), bytes = depth * kPanel * size;
-    if (block_.path == Path::in_place)
-      return {address_of(w.data) + KNOB(IPA, 512), w.row_stride, kPanel * size / 64};
-    const Index steps = panel_steps<T>(part.rows, part.columns, depth);
-    const Index done = part.row - y.row;
-    if (p_.packed && p_.rows >= KNOB(PANPF, 1)) {
-      const Index next = k + depth < p_.n ? bytes : (y.columns * p_.n - k * kPanel) * size;
-      if (p_.rows <= KNOB(NEARR, 6)) return spread(address_of(w.data) + KNOB(NEAR, 4096), bytes, steps);
-      return share(address_of(w.data) + next, bytes, y, done, part.rows, steps);
-    }
-    // Rows of W that adjoin: the next block's are one run, of which each depth takes its part.
-    if (!p_.packed && w.row_stride == size && w.column_stride == p_.n * size && KNOB(STPF, 1)) {
-      const Index next = y.columns * w.column_stride + k * (kPanel - 1) * size;
-      return share(address_of(w.data) + next, bytes, y, done, part.rows, steps);
-    }
-    return {address_of(w.data), 0, 1};
+    const Index advances = panel_advances<T>(part.rows, part.columns, depth);
+    Index distance;
+    if (p_.packed && p_.rows <= 6)  // one tile, so nothing to spread them over
+      distance = kNear;
+    else if (p_.packed)
+      distance = k + depth < p_.n ? bytes : (y.columns * p_.n - k * kPanel) * size;
+    else if (rows_of_w_adjoin())  // the next block is one run, of which each depth takes its part
+      distance = (y.columns * p_.n + k * (kPanel - 1)) * size;
+    else
+      return {};
+    return share(address_of(w.data) + distance, bytes, y, part.row - y.row, part.rows, advances);
+  }
+
+  // With many rows it is X that comes from afar: fetch its next strip, if that is one run.
+  Lookahead next_strip(const Tile<T>& tile, Index rows, Index advances) const {
+    if (stages_x_ || tile.x_stride != tile.depth) return {};
+    const Index bytes = rows * tile.depth * sizeof(T);
+    return spread(address_of(tile.x) + bytes, bytes, advances);
   }
 
   // A strip's share of fetching `bytes` during all the rows of a block.
   static Lookahead share(std::uintptr_t address, Index bytes, const Region& y, Index done,
-                         Index rows, Index steps) {
-    if (rows == y.rows) return spread(address, bytes, steps);
+                         Index rows, Index advances) {
+    if (rows == y.rows) return spread(address, bytes, advances);
     const Index each = bytes / y.rows;
-    return spread(address + done * each, rows * each, steps);
-  }
-
-  static std::uintptr_t address_of(const char* data) {
-    return reinterpret_cast<std::uintptr_t>(data);
+    return spread(address + done * each, rows * each, advances);
   }
 
   void finish_strip(const Tile<T>& tile, const Region& y, Index left, Worker& worker) const {
@@ -205,10 +238,10 @@ class ProductPlan {
 
   const Product& p_;
   const Blocking block_;
-  Index row_blocks_, column_blocks_, x_stride_;
+  Index row_blocks_, column_blocks_, x_stride_, sums_stride_;
   bool keeps_sums_;  // from one depth to the next, for all rows of a block
   bool bias_is_one_row_, stages_x_, stages_whole_rows_;
-  Buffer<T> sums_, bias_, weights_, x_;
+  Buffer<T> sums_, bias_, weights_, chain_, x_;
 };
 
 template <class T>

@@ -58,6 +58,15 @@ XPLINEAR_INLINE Vec<T> splat(T value) {
   return value - Vec<T>{};  // subtracting 0 is exact for -0 too, so it compiles to nothing
 }
 
+// Keeps the compiler from loading a value again for each of its uses.
+template <class V>
+XPLINEAR_INLINE V in_register(V value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 using F32 = Vec<float>;
 using F64 = Vec<double>;
 using U32 = Vec<std::uint32_t>;

@@ -62,7 +62,8 @@ static inline bool broadcast(const View& view, const Shape& shape, int batch_ndi
 }
 
 // The first `leading` axes of `shape`, then `count` more.
-static inline void extend(const Shape& shape, int leading, const Index* more, int count, Shape& to) {
+static inline void extend(const Shape& shape, int leading, const Index* more, int count,
+                          Shape& to) {
   to.ndim = leading + count;
   for (int axis = 0; axis < to.ndim; ++axis)
     to.length[axis] = axis < leading ? shape.length[axis] : more[axis - leading];

@@ -1,0 +1,173 @@
+// A dot tile multiplies vectors of inputs and sums across lanes at the end, so it reads a W of
+// shape (m, n) where it lies.
+#pragma once
+
+#include "tile.hpp"
+
+namespace xplinear {
+namespace {
+
+// Four outputs by as many rows as the registers hold beside the operands.
+constexpr int kDotColumns = 4, kDotRows = kRegisters == 32 ? 6 : 3;
+
+// Inputs summed in the lanes before the sums are set aside. A tile's rows of x then stay in the L1
+// cache while the weights pass: 18 KiB with AVX-512.
+template <class T>
+constexpr Index kDotDepth = smaller(3072 / sizeof(T), kChain* kLanes<T>);
+
+// The dot products of R rows of x with kDotColumns rows of w, over inputs k to end.
+template <class T, Type Stored, int R, class Fetch>
+XPLINEAR_INLINE void dot_tile(const T* x, Index x_stride, const char* const* w, Index k, Index end,
+                              Fetch fetch, T* totals) {
+  constexpr Index lanes = kLanes<T>, size = size_of(Stored);
+  Vec<T> sums[R * kDotColumns];
+  XPLINEAR_UNROLL
+  for (int i = 0; i < R * kDotColumns; ++i) sums[i] = Vec<T>{};
+  const auto step = [&](auto load_input, auto load_weights) __attribute__((always_inline)) {
+    // The smaller operand is held in registers, and the other passes through one.
+    Vec<T> inputs[R], weights[kDotColumns];
+    XPLINEAR_UNROLL
+    for (int i = 0; i < R * kDotColumns; ++i) {
+      const int r = R < kDotColumns ? i % R : i / kDotColumns;
+      const int c = R < kDotColumns ? i / R : i % kDotColumns;
+      if (c == 0) inputs[r] = in_register(load_input(x + r * x_stride + k));
+      if (r == 0) weights[c] = in_register(load_weights(w[c] + k * size));
+      sums[r * kDotColumns + c] = fma(inputs[r], weights[c], sums[r * kDotColumns + c]);
+    }
+  };
+  for (; k + lanes <= end; k += lanes) {
+    fetch(k * size);
+    step([](const T* p) { return load<T>(p); }, [](const char* p) { return load<T, Stored>(p); });
+  }
+  if (const Index left = end - k)
+    step([=](const T* p) { return load_first<T>(reinterpret_cast<const char*>(p), left); },
+         [=](const char* p) { return load_first<T, Stored>(p, left); });
+  sum_across<T, R * kDotColumns>(sums);
+  XPLINEAR_UNROLL
+  for (int i = 0; i < R * kDotColumns; i += lanes) write(totals + i, sums[i / lanes]);
+}
+
+// Covers R rows x columns, at most kDotDepth deep, with tiles of neighbouring outputs.
+template <class T, Type Stored, int R>
+void dot_tiles(Tile<T>& tile, Index columns) {
+  Lookahead ahead = tile.ahead;
+  for (Index column = 0; column < columns; column += kDotColumns) {
+    const char* w[kDotColumns];
+    XPLINEAR_UNROLL
+    for (int c = 0; c < kDotColumns; ++c)  // past the edge, the last row again
+      w[c] = tile.w + smaller(column + c, columns - 1) * tile.w_stride;
+    T totals[round_up(R * kDotColumns, kLanes<T>)];
+    dot_tile<T, Stored, R>(
+        tile.x, tile.x_stride, w, 0, tile.depth, [&](Index) { ahead.advance(); }, totals);
+    typedef T Four __attribute__((vector_size(kDotColumns * sizeof(T))));
+    XPLINEAR_UNROLL
+    for (int r = 0; r < R; ++r) {
+      T* target = tile.sums + r * tile.sums_stride + column;
+      Four total, earlier{};
+      std::memcpy(&total, totals + r * kDotColumns, sizeof total);
+      if (!tile.fresh) std::memcpy(&earlier, target, sizeof earlier);
+      total += earlier;
+      std::memcpy(target, &total, sizeof total);
+    }
+  }
+  tile.ahead.address = ahead.address;
+}
+
+// The same sums, for weights that are read only once. A tile takes one output from each quarter of
+// the columns, so that memory sees four long streams instead of many short ones. Any lookahead asks
+// for each stream to be fetched ahead.
+template <class T, Type Stored, int R>
+void streaming_dot_tiles(Tile<T>& tile, Index columns, Index sums_step) {
+  const Index quarter = ceil_div(columns, kDotColumns);
+  const bool far = tile.ahead.step > 0;
+  for (Index column = 0; column < quarter; ++column) {
+    const char* w[kDotColumns];
+    XPLINEAR_UNROLL
+    for (int c = 0; c < kDotColumns; ++c)
+      w[c] = tile.w + smaller(column + c * quarter, columns - 1) * tile.w_stride;
+    const auto fetch = [&](Index offset) __attribute__((always_inline)) {
+      if (far) XPLINEAR_UNROLL
+      for (int c = 0; c < kDotColumns; ++c) prefetch(address_of(w[c]) + offset + kNear);
+    };
+    for (Index k = 0; k < tile.depth; k += kDotDepth<T>) {
+      T totals[round_up(R * kDotColumns, kLanes<T>)];
+      const Index end = smaller(k + kDotDepth<T>, tile.depth);
+      dot_tile<T, Stored, R>(tile.x, tile.x_stride, w, k, end, fetch, totals);
+      for (int r = 0; r < R; ++r) {
+        T* target = tile.sums + r * tile.sums_stride + column * sums_step;
+        XPLINEAR_UNROLL
+        for (int c = 0; c < kDotColumns; ++c, target += quarter * sums_step)
+          *target = totals[r * kDotColumns + c] + (tile.fresh && k == 0 ? 0 : *target);
+      }
+    }
+  }
+}
+
+// Whether sweep_dot streams the weights: one tile of rows, and enough depth to hide the scattering.
+template <class T>
+constexpr bool dot_streams(Index rows, Index depth) {
+  return rows <= kDotRows && depth >= 16 * kLanes<T>;
+}
+
+template <class T>
+Index dot_advances(Index rows, Index columns, Index depth) {
+  return ceil_div(rows, kDotRows) * ceil_div(columns, kDotColumns) * (depth / kLanes<T>);
+}
+
+template <class T, Type Stored, int... I>
+auto dot_tiles_for(Index rows, std::integer_sequence<int, I...>) {
+  static constexpr void (*table[])(Tile<T>&, Index) = {dot_tiles<T, Stored, I + 1>...};
+  return table[rows - 1];
+}
+
+template <class T, Type Stored, int... I>
+auto streaming_dot_tiles_for(Index rows, std::integer_sequence<int, I...>) {
+  static constexpr void (*table[])(Tile<T>&, Index,
+                                   Index) = {streaming_dot_tiles<T, Stored, I + 1>...};
+  return table[rows - 1];
+}
+
+// Covers rows x columns where there are at most kDotRows columns, with weights of type T. The
+// operands change roles, so that x is streamed. The sums must extend to a multiple of kDotColumns
+// rows.
+template <class T>
+void sweep_narrow(const Tile<T>& block, Index rows, Index columns) {
+  constexpr Index size = sizeof(T);
+  Tile<T> tile = block;
+  tile.x = reinterpret_cast<const T*>(block.w), tile.x_stride = block.w_stride / size;
+  tile.w = reinterpret_cast<const char*>(block.x), tile.w_stride = block.x_stride * size;
+  tile.sums_stride = 1;
+  streaming_dot_tiles_for<T, kTypeOf<T>>(columns, std::make_integer_sequence<int, kDotRows>{})(
+      tile, rows, block.sums_stride);
+}
+
+// Covers rows x columns, for floating weights. Rows of the sums must extend to a multiple of
+// kDotColumns.
+template <class T>
+void sweep_dot(Tile<T>& block, Index rows, Index columns) {
+  with_weight_type<T>(block.w_type, [&](auto stored) {
+    if constexpr (stored != Type::i8) {
+      constexpr auto heights = std::make_integer_sequence<int, kDotRows>{};
+      if (dot_streams<T>(rows, block.depth))
+        return streaming_dot_tiles_for<T, stored>(rows, heights)(block, columns, 1);
+      Tile<T> tile = block;
+      Index k = 0;
+      do {
+        tile.depth = smaller(kDotDepth<T>, block.depth - k);
+        tile.w = block.w + k * size_of(stored);
+        tile.fresh = block.fresh && k == 0;
+        for (Index row = 0, height; row < rows; row += height) {
+          height = next_height(rows - row, kDotRows);
+          tile.x = block.x + row * block.x_stride + k;
+          tile.sums = block.sums + row * block.sums_stride;
+          dot_tiles_for<T, stored>(height, heights)(tile, columns);
+        }
+        k += kDotDepth<T>;
+      } while (k < block.depth);
+      block.ahead = tile.ahead;
+    }
+  });
+}
+
+}  // namespace
+}  // namespace xplinear
