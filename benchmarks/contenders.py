@@ -190,7 +190,8 @@ def linear_then_numpy(case: Linear, library: Library, *operands: Array) -> Call:
 
 
 def linear_then_torch(case: Linear, library: Library, *tensors: Array) -> Call:
-    first = linear(case, library, *case.operands())
+    # On the same memory, as above: a second W would measure the cache, not the thread pools.
+    first = linear(case, library, *(tensor.numpy() for tensor in tensors))
     second = torch_linear(case, library, *tensors)
     return lambda: (library.xp.from_numpy(first()), second())
 

@@ -243,8 +243,11 @@ class FewQueries : public AttentionPlan<T> {
  private:
   static Tile<T> tile_for(const T* x, Index x_stride, const Block& w, Index depth, T* sums,
                           Index sums_stride, bool fresh) {
-    return {x,    x_stride,    1,     w.data, w.row_stride, w.type, depth,
-            sums, sums_stride, fresh, {},     nullptr,      0};
+    Tile<T> tile{};
+    tile.x = x, tile.x_stride = x_stride, tile.depth = depth;
+    tile.w = w.data, tile.w_stride = w.row_stride, tile.w_type = w.type;
+    tile.sums = sums, tile.sums_stride = sums_stride, tile.fresh = fresh;
+    return tile;
   }
 
   static void rescale(T* row, Index count, T factor) {

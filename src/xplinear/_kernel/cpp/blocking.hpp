@@ -30,7 +30,7 @@ constexpr Index kStrip = 48;
 // Up to here X stays in the L2 cache and the weights pass by; beyond, the other way round.
 constexpr Index kFewRows = 192;
 // What an L3 cache can be expected to keep.
-constexpr Index kCacheBytes = 20 << 20;
+constexpr Index kCacheBytes = 16 << 20;
 // Bounds a block's buffers, and the time between two looks for an interrupt.
 constexpr Index kMostDepth = 16384;
 

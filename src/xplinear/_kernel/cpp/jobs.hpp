@@ -50,12 +50,12 @@ struct ScratchLayout {
 
 // A plan has `tasks`, `scratch` and `perform(task, worker)`.
 template <class Plan>
-Status launch(const Plan& plan, double work, const Control& control) {
+Status launch(const Plan& plan, double work, const Control& control, bool backwards = false) {
   const auto perform = [](const void* plan, Index task, Worker& worker) {
     static_cast<const Plan*>(plan)->perform(task, worker);
   };
   return execute({plan.tasks, threads_for(work, control), plan.scratch.bytes, work > kLongWork,
-                  perform, &plan},
+                  backwards, perform, &plan},
                  control);
 }
 

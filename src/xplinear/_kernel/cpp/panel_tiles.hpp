@@ -23,6 +23,15 @@ void panel_tile(Tile<T>& tile) {
   do {
     const bool fresh = tile.fresh && k == 0;
     const Index chain_end = smaller(k + kChain, tile.depth);
+    if (chain_end == tile.depth && tile.y) {
+      // Stores that miss the cache would hold up the next tile's.
+      std::uintptr_t row = address_of(tile.y);
+      _Pragma("GCC unroll 1") for (int r = 0; r < R; ++r, row += tile.y_stride * sizeof(T)) {
+        XPLINEAR_UNROLL
+        for (int offset = 0; offset < V * kVectorBytes; offset += 64) prefetch(row + offset);
+        prefetch(row + V * kVectorBytes - 1);
+      }
+    }
     Vec<T> sums[R][V];
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Vec<T>{};
@@ -64,6 +73,21 @@ void panel_tile(Tile<T>& tile) {
     }
     T* totals = tile.sums;
     const Index stride = tile.sums_stride;
+    if (k == tile.depth && tile.bias) {
+      T* y = tile.y;
+      const T* const bias = tile.bias;
+      const Index y_stride = tile.y_stride;
+      XPLINEAR_UNROLL
+      for (int r = 0; r < R; ++r, totals += stride, y += y_stride) {
+        asm("" : "+r"(totals), "+r"(y));
+        XPLINEAR_UNROLL
+        for (int v = 0; v < V; ++v) {
+          const Vec<T> total = fresh ? sums[r][v] : load<T>(totals + v * lanes) + sums[r][v];
+          write(y + v * lanes, total + load<T>(bias + v * lanes));
+        }
+      }
+      break;
+    }
     XPLINEAR_UNROLL
     for (int r = 0; r < R; ++r, totals += stride) {
       asm("" : "+r"(totals));  // or GCC works out every address first, and spills them
@@ -122,6 +146,8 @@ void sweep_panel(Tile<T>& block, Index rows, Index columns) {
         const Index column = vector * kLanes<T>;
         tile.w = block.w + column * size_of(stored);
         tile.sums = block.sums + row * block.sums_stride + column;
+        if (block.y) tile.y = block.y + row * block.y_stride + column;
+        if (block.bias) tile.bias = block.bias + column;
         if (block.scales) tile.scales = block.scales + column;
         panel_tile_for<T, stored>(
             height, width, std::make_integer_sequence<int, kMostRows * kMostVectors>{})(tile);

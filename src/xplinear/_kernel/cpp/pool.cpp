@@ -1,6 +1,7 @@
 #include "pool.hpp"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 
 #include <atomic>
@@ -19,12 +20,15 @@ using Clock = std::chrono::steady_clock;
 
 // Bridges the Python between two calls, yet is too short to get in another pool's way.
 constexpr auto kSpin = std::chrono::microseconds(50);
+// Bridges a few NumPy operations too, which saves a slow wake-up, but only on an uncontested CPU.
+constexpr auto kLinger = std::chrono::microseconds(250);
+constexpr auto kContestedFor = std::chrono::milliseconds(200);
 constexpr auto kInterruptPeriod = std::chrono::milliseconds(100);
 constexpr Index kMostThreads = 256;
 
 struct alignas(64) Stretch {
   std::atomic<Index> next;
-  Index end;
+  Index first, end;
 };
 
 }  // namespace
@@ -67,15 +71,18 @@ void work(Run& run, Index seat) {
     }
   }
   Worker worker{scratch.data, -1, &run, seat == 0};
+  const auto perform = [&](Index first, Index task, Index end) {
+    run.job.perform(run.job.plan, run.job.backwards ? first + end - 1 - task : task, worker);
+  };
   if (!run.stretches) {
     for (Index task = 0; task < run.job.tasks && !is_cancelled(worker); ++task)
-      run.job.perform(run.job.plan, task, worker);
+      perform(0, task, run.job.tasks);
   }
   for (Index turn = 0; run.stretches && turn < run.threads; ++turn) {
     Stretch& stretch = run.stretches[(seat + turn) % run.threads];
     while (stretch.next.load(std::memory_order_relaxed) < stretch.end && !is_cancelled(worker)) {
       const Index task = stretch.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < stretch.end) run.job.perform(run.job.plan, task, worker);
+      if (task < stretch.end) perform(stretch.first, task, stretch.end);
     }
   }
   scratch.swap(kept_scratch);
@@ -108,15 +115,15 @@ class alignas(64) Seat {
     sigset_t all, previous;  // signals are for the application's own threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    pthread_t thread;
-    const bool started = pthread_create(&thread, nullptr, serve, this) == 0;
+    const bool started = pthread_create(&thread_, nullptr, serve, this) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-    if (started) pthread_detach(thread);
+    if (started) pthread_detach(thread_);
     return started;
   }
 
   void offer(Run& run) {
     run_ = &run;
+    keep_off_this_cpu();
     announce(offered);
   }
 
@@ -139,7 +146,7 @@ class alignas(64) Seat {
     for (;;) {
       // One wait for each wake-up: after an offer that was withdrawn, the next call is likely
       // near, and the worker should meet it spinning.
-      if (!spin_until([&] { return seat.state_ == offered; })) {
+      if (!spin_until([&] { return seat.state_ == offered; }) && !seat.linger()) {
         seat.sleep([&](auto& lock) {
           if (seat.state_ != offered) seat.changed_.wait(lock);
           return true;
@@ -152,6 +159,32 @@ class alignas(64) Seat {
       work(*seat.run_, seat.number_);
       seat.announce(idle);
     }
+  }
+
+  // Linux often wakes a worker on its waker's CPU, above all while another pool spins, and the
+  // two then take turns. The worker may run wherever the caller may, except there.
+  void keep_off_this_cpu() {
+#if defined(__linux__)
+    const int cpu = sched_getcpu();
+    if (cpu == std::exchange(avoided_cpu_, cpu) || cpu < 0 || cpu >= CPU_SETSIZE) return;
+    cpu_set_t cpus;
+    if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) return;
+    CPU_CLR(cpu, &cpus);
+    if (CPU_COUNT(&cpus) > 0) pthread_setaffinity_np(thread_, sizeof cpus, &cpus);
+#endif
+  }
+
+  // Waits for an offer while giving way to any other thread. Once one has taken the CPU, it does
+  // not try again for a while: a thread that has given way is slower to come back than a sleeper.
+  bool linger() {
+    auto now = Clock::now();
+    for (const auto end = now + kLinger; contested_until_ < now && now < end;) {
+      if (state_ == offered) return true;
+      sched_yield();
+      const auto before = std::exchange(now, Clock::now());
+      if (now - before > kSpin) contested_until_ = now + kContestedFor;
+    }
+    return false;
   }
 
   template <class Wait>
@@ -173,6 +206,9 @@ class alignas(64) Seat {
   }
 
   const Index number_;
+  pthread_t thread_{};
+  [[maybe_unused]] int avoided_cpu_ = -1;
+  Clock::time_point contested_until_{};
   Run* run_ = nullptr;
   std::atomic<State> state_{idle};
   std::atomic<int> sleepers_{0};
@@ -232,8 +268,10 @@ Status execute(const Job& job, const Control& control) {
   run.stretches = pool.stretches;
   std::fegetenv(&run.environment);
   for (Index seat = 0; seat < run.threads; ++seat) {
-    run.stretches[seat].next.store(job.tasks * seat / run.threads, std::memory_order_relaxed);
-    run.stretches[seat].end = job.tasks * (seat + 1) / run.threads;
+    Stretch& stretch = run.stretches[seat];
+    stretch.first = job.tasks * seat / run.threads;
+    stretch.end = job.tasks * (seat + 1) / run.threads;
+    stretch.next.store(stretch.first, std::memory_order_relaxed);
   }
   for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->offer(run);
   work(run, 0);

@@ -20,7 +20,8 @@ struct Job {
   Index tasks;
   Index threads;
   Index scratch_bytes;
-  bool is_long;  // whether to look out for interrupts
+  bool is_long;    // whether to look out for interrupts
+  bool backwards;  // whether each stretch is walked from its end
   void (*perform)(const void* plan, Index task, Worker&);
   const void* plan;
 };

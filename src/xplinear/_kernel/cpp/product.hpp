@@ -165,6 +165,7 @@ class ProductPlan {
   // The same from panels.
   void panel_strip(Tile<T>& tile, const Region& y, Index done, Index rows, Index k,
                    Worker& worker) const {
+    const bool only_adds_bias = bias_is_one_row_ && p_.activation == Activation::none;
     if (p_.rows > kFewRows) {
       const Index advances = panel_advances<T>(rows, smaller(kPanel, y.columns), tile.depth);
       tile.ahead = next_strip(tile, rows, advances * ceil_div(y.columns, kPanel));
@@ -184,8 +185,16 @@ class ProductPlan {
       }
       tile.sums = sums_.in(worker) + (keeps_sums_ ? left * block_.rows + done * stride : 0);
       tile.sums_stride = stride;
+      const bool ends = k + tile.depth == p_.n;
+      tile.y = nullptr, tile.bias = nullptr;
+      if (ends && p_.y.type == kTypeOf<T> && p_.m >= kLanes<T> && p_.rows > kMostRows) {
+        tile.y =
+            reinterpret_cast<T*>(p_.y.data) + (y.batch * p_.rows + part.row) * p_.m + part.column;
+        tile.y_stride = p_.m;
+        if (only_adds_bias && stride == part.columns) tile.bias = bias_.in(worker) + left;
+      }
       sweep_panel(tile, rows, part.columns);
-      if (k + tile.depth == p_.n) finish_strip(tile, part, left, worker);
+      if (ends && !tile.bias) finish_strip(tile, part, left, worker);
     }
   }
 
@@ -247,7 +256,11 @@ class ProductPlan {
 template <class T>
 Status multiply(const Product& product, const Control& control) {
   const Blocking blocking = choose_blocking<T>(product, control);
-  return launch(ProductPlan<T>(product, blocking), blocking.work, control);
+  // Weights that are used again and again are read in alternate directions, so that a call starts
+  // on those that the last one left in the L2 cache.
+  static thread_local bool backwards = false;
+  backwards = !backwards && !blocking.weights_are_far && product.rows <= 2 * kDotRows;
+  return launch(ProductPlan<T>(product, blocking), blocking.work, control, backwards);
 }
 
 }  // namespace

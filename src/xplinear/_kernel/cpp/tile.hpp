@@ -55,6 +55,11 @@ struct Tile {
   Lookahead ahead;
   const float* scales;  // of int8 weights: rows of them, one for each kGroup rows of w
   Index scales_stride;
+  // If `y` is set, a panel tile fetches its part of the result. If `bias` is too, it ends by
+  // writing its sums plus that row there, instead of to `sums`.
+  T* y;
+  Index y_stride;
+  const T* bias;
 };
 
 // Whether tiles of T widen such weights in registers. Others must be gathered first.
