@@ -152,6 +152,7 @@ bool product_is_right(const Kernels& kernels) {
 
   Product call;
   call.packed = packed;
+  call.pairs = x.view.type == Type::bf16 && w_type == Type::bf16 && cpu_multiplies_bfloat16();
   call.scales = w_type == Type::i8 ? reinterpret_cast<float*>(scales.fill().view.data) : nullptr;
   call.activation = static_cast<Activation>(generator() % 7);
   const View bias = has_bias ? b.fill().view : View{};

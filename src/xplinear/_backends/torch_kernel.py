@@ -12,13 +12,6 @@ from .packed import PackedWeights
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-# The checks and the allocation cost about 6 µs, which a smaller product does not win back.
-# A weight counts as much as 8 multiplications: few rows are bound by reading it.
-_LEAST_WORK = 1 << 17
-_WORK_A_WEIGHT = 8
-# From here on, torch's bfloat16 dot-product instructions beat float32 arithmetic.
-_MOST_BFLOAT16_ROWS = 32
-
 # No public call sees functorch transforms or dispatch modes. Without these, stay on F.linear.
 _transforms_are_active: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
 _count_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
@@ -44,12 +37,9 @@ def why_not_faster(call: LinearCall) -> str:
         if call.device.type == "cpu" and _kernel.ISA is None:
             return _kernel.ABSENCE
         return "the kernel takes only real floating tensors on the CPU, in eager mode"
-    rows = call.rows or 0
-    work = (rows + _WORK_A_WEIGHT) * call.n * call.m
-    # torch's half precision products start slower than the checks.
-    if work < (_LEAST_WORK // 8 if call.dtype in _dtypes.HALVES else _LEAST_WORK):
+    if _is_too_small(call):
         return "the product is too small to repay the kernel's checks"
-    if call.dtype == "bfloat16" and rows > _MOST_BFLOAT16_ROWS and _kernel.CPU_MULTIPLIES_BFLOAT16:
+    if _suits_bfloat16_instructions(call):
         return "torch uses this CPU's bfloat16 instructions, which win with many rows"
     return _kernel.obstacle(call) or ""
 
@@ -77,7 +67,8 @@ def obstacle(*operands: Any) -> str | None:
 
 
 def route(call: LinearCall, fallback: Route) -> Route:
-    spec, shape, dtype = _kernel.product_spec(call), call.shape, getattr(torch, call.dtype)
+    spec = _kernel.product_spec(call, may_pair=True)  # F.linear uses those instructions too
+    shape, dtype = call.shape, getattr(torch, call.dtype)
     describe_x, describe_w, describe_b = _describers(call)
 
     def run(X: Array, W: Array, b: Any) -> Array:
@@ -106,6 +97,26 @@ def packed_route(call: LinearCall, weights: PackedWeights, fallback: Route) -> R
         return Y
 
     return Route("kernel", _kernel.reason(), run)
+
+
+def _is_too_small(call: LinearCall) -> bool:
+    """Whether F.linear takes less than about 12 µs: the checks and the allocation cost 8."""
+    rows = call.rows or 0
+    if call.dtype == "bfloat16" and _kernel.CPU_MULTIPLIES_BFLOAT16:
+        return rows * call.n * call.m <= 1 << 12  # beyond, torch starts oneDNN, which takes longer
+    if call.dtype in _dtypes.HALVES:
+        return rows * call.n * call.m < 1 << 16
+    # Reading a weight takes as long as 8 rows do, and few outputs save BLAS no time.
+    return (rows + 8) * call.n * max(call.m, 32) < 3 << 19
+
+
+def _suits_bfloat16_instructions(call: LinearCall) -> bool:
+    """The kernel uses them only in its dot tiles; a small product does not repay torch's start."""
+    if call.dtype != "bfloat16" or not _kernel.CPU_MULTIPLIES_BFLOAT16:
+        return False
+    rows = call.rows or 0
+    most_rows = 32 if call.layout == "out_in" and call.n >= 384 else 12
+    return rows > most_rows and rows * call.n * call.m > 1 << 21
 
 
 def _tensor_obstacle(tensor: Array) -> str | None:

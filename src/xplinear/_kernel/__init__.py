@@ -94,15 +94,22 @@ def spec(
     activation: str | None,
     layout: str = "out_in",
     batch_ndim: int = 0,
+    may_pair: bool = False,
 ) -> bytes:
-    """What the kernel cannot see in a buffer: the operands' dtypes, and the options."""
+    """What the kernel cannot see in a buffer: the operands' dtypes, and the options.
+
+    `may_pair` allows the CPU's bfloat16 instructions, which take subnormal numbers as zero.
+    """
     types = [TYPES[dtype or "float32"] for dtype in (x, w, b, y)]
-    return bytes([*types, _ACTIVATIONS.index(activation), layout == "in_out", batch_ndim])
+    return bytes([*types, _ACTIVATIONS.index(activation), layout == "in_out", batch_ndim, may_pair])
 
 
-def product_spec(call: LinearCall, packed_dtype: str | None = None) -> bytes:
+def product_spec(
+    call: LinearCall, packed_dtype: str | None = None, may_pair: bool = False
+) -> bytes:
     """The spec of `call`, for operands whose integers are cast to its accumulator first."""
     wide = _dtypes.accumulator(call.dtype)
     x, w = (wide if dtype in _dtypes.INTEGERS else dtype for dtype in (call.x_dtype, call.w_dtype))
     b = wide if call.b_dtype in _dtypes.INTEGERS else call.b_dtype
-    return spec(x, packed_dtype or w, b, call.dtype, call.activation, call.layout, call.batch_ndim)
+    options = call.activation, call.layout, call.batch_ndim, may_pair
+    return spec(x, packed_dtype or w, b, call.dtype, *options)

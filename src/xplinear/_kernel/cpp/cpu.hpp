@@ -30,7 +30,7 @@ void for_each_instruction_set(Use use) {
 #endif
 }
 
-// Whether other libraries can multiply bfloat16 here without widening it.
+// Whether this CPU multiplies bfloat16 without widening it.
 static inline bool cpu_multiplies_bfloat16() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx512bf16");

@@ -15,11 +15,13 @@ constexpr int kDotColumns = 4, kDotRows = kRegisters == 32 ? 6 : 3;
 template <class T>
 constexpr Index kDotDepth = smaller(3072 / sizeof(T), kChain* kLanes<T>);
 
-// The dot products of R rows of x with kDotColumns rows of w, over inputs k to end.
+// The dot products of R rows of x with kDotColumns rows of w, over inputs k to end. For
+// bf16_pairs, x holds bfloat16 too, padded with zeros to whole vectors.
 template <class T, Type Stored, int R, class Fetch>
 XPLINEAR_INLINE void dot_tile(const T* x, Index x_stride, const char* const* w, Index k, Index end,
                               Fetch fetch, T* totals) {
-  constexpr Index lanes = kLanes<T>, size = size_of(Stored);
+  constexpr bool paired = Stored == Type::bf16_pairs;
+  constexpr Index lanes = kLanes<T>, size = size_of(Stored), width = paired ? 2 * lanes : lanes;
   Vec<T> sums[R * kDotColumns];
   XPLINEAR_UNROLL
   for (int i = 0; i < R * kDotColumns; ++i) sums[i] = Vec<T>{};
@@ -30,18 +32,27 @@ XPLINEAR_INLINE void dot_tile(const T* x, Index x_stride, const char* const* w, 
     for (int i = 0; i < R * kDotColumns; ++i) {
       const int r = R < kDotColumns ? i % R : i / kDotColumns;
       const int c = R < kDotColumns ? i / R : i % kDotColumns;
-      if (c == 0) inputs[r] = in_register(load_input(x + r * x_stride + k));
+      if (c == 0) inputs[r] = in_register(load_input(x + r * x_stride + (k >> paired)));
       if (r == 0) weights[c] = in_register(load_weights(w[c] + k * size));
-      sums[r * kDotColumns + c] = fma(inputs[r], weights[c], sums[r * kDotColumns + c]);
+      Vec<T>& sum = sums[r * kDotColumns + c];
+      if constexpr (paired)
+        sum = fma_pairs(inputs[r], weights[c], sum);
+      else
+        sum = fma(inputs[r], weights[c], sum);
     }
   };
-  for (; k + lanes <= end; k += lanes) {
+  const auto whole_input = [](const T* p) { return load<T>(p); };
+  for (; k + width <= end; k += width) {
     fetch(k * size);
-    step([](const T* p) { return load<T>(p); }, [](const char* p) { return load<T, Stored>(p); });
+    step(whole_input, [](const char* p) { return load<T, paired ? Type::f32 : Stored>(p); });
   }
-  if (const Index left = end - k)
-    step([=](const T* p) { return load_first<T>(reinterpret_cast<const char*>(p), left); },
-         [=](const char* p) { return load_first<T, Stored>(p, left); });
+  if (const Index left = end - k) {
+    if constexpr (paired)
+      step(whole_input, [=](const char* p) { return load_bytes(p, left * size); });
+    else
+      step([=](const T* p) { return load_first<T>(reinterpret_cast<const char*>(p), left); },
+           [=](const char* p) { return load_first<T, Stored>(p, left); });
+  }
   sum_across<T, R * kDotColumns>(sums);
   XPLINEAR_UNROLL
   for (int i = 0; i < R * kDotColumns; i += lanes) write(totals + i, sums[i / lanes]);
@@ -103,6 +114,16 @@ void streaming_dot_tiles(Tile<T>& tile, Index columns, Index sums_step) {
   }
 }
 
+// Turns padded rows of floats that came from bfloat16 back into it, in place, for bf16_pairs.
+template <class T>
+void narrow_to_pairs(T* x, Index stride, Index rows, Index depth) {
+  if constexpr (kHasPairs<T>) {
+    for (; rows > 0; --rows, x += stride)
+      for (Index k = 0; k < round_up(depth, 2 * kLanes<T>); k += kLanes<T>)
+        store_u16(x + k / 2, k < depth ? (Vec<Bits<T>>)load<T>(x + k) >> 16 : Vec<Bits<T>>{});
+  }
+}
+
 // Whether sweep_dot streams the weights: one tile of rows, and enough depth to hide the scattering.
 template <class T>
 constexpr bool dot_streams(Index rows, Index depth) {
@@ -145,7 +166,7 @@ void sweep_narrow(const Tile<T>& block, Index rows, Index columns) {
 // kDotColumns.
 template <class T>
 void sweep_dot(Tile<T>& block, Index rows, Index columns) {
-  with_weight_type<T>(block.w_type, [&](auto stored) {
+  const auto sweep = [&](auto stored) {
     if constexpr (stored != Type::i8) {
       constexpr auto heights = std::make_integer_sequence<int, kDotRows>{};
       if (dot_streams<T>(rows, block.depth))
@@ -158,7 +179,7 @@ void sweep_dot(Tile<T>& block, Index rows, Index columns) {
         tile.fresh = block.fresh && k == 0;
         for (Index row = 0, height; row < rows; row += height) {
           height = next_height(rows - row, kDotRows);
-          tile.x = block.x + row * block.x_stride + k;
+          tile.x = block.x + row * block.x_stride + (k >> (stored == Type::bf16_pairs));
           tile.sums = block.sums + row * block.sums_stride;
           dot_tiles_for<T, stored>(height, heights)(tile, columns);
         }
@@ -166,7 +187,12 @@ void sweep_dot(Tile<T>& block, Index rows, Index columns) {
       } while (k < block.depth);
       block.ahead = tile.ahead;
     }
-  });
+  };
+  if constexpr (kHasPairs<T>) {
+    if (block.w_type == Type::bf16_pairs)
+      return with_constant<Type::bf16_pairs>(block.w_type, sweep);
+  }
+  with_weight_type<T>(block.w_type, sweep);
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ constexpr double kLeastWorkWithoutGil = 1 << 14;
 struct Spec {
   Type x, w, b, y;
   Activation activation;
-  std::uint8_t is_in_out, batch_ndim;
+  std::uint8_t is_in_out, batch_ndim, may_pair;
 };
 
 template <class Value>
@@ -105,6 +105,8 @@ bool run_product(Product& call, const Spec& spec, PyObject* limit) {
   const long most_threads = limit ? PyLong_AsLong(limit) : 0;
   if (most_threads == -1 && PyErr_Occurred()) return false;
   call.activation = spec.activation;
+  call.pairs =
+      spec.may_pair && spec.x == Type::bf16 && spec.w == Type::bf16 && cpu_multiplies_bfloat16();
   const double work = (call.n + 16.0) * call.batches * call.rows * call.m;
   return run(kernels->multiply, call, work, most_threads);
 }

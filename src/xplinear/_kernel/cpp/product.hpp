@@ -33,6 +33,9 @@ class ProductPlan {
 
     stages_whole_rows_ = block_.rows * p_.n * Index{sizeof(T)} <= kMostStagedBytes;
     x_stride_ = padded_stride<T>(stages_whole_rows_ ? p_.n : block_.depth);
+    // Decided by the whole product and not by a block, whose rows depend on the threads.
+    pairs_ = kHasPairs<T> && p_.pairs && block_.path == Path::dot && p_.n <= block_.depth &&
+             p_.rows * p_.n * Index{sizeof(T)} <= kMostStagedBytes;
     stages_x_ = !reads_x_in_place();
     x_ =
         scratch.reserve<T>(!stages_x_ ? 0 : (stages_whole_rows_ ? block_.rows : strip) * x_stride_);
@@ -46,6 +49,7 @@ class ProductPlan {
                    smaller(block_.columns, p_.m - column)};
     if (stages_x_ && stages_whole_rows_ && worker.staged != row_block) {
       gather(p_.x, {batch, row, y.rows, 0, p_.n}, x_.in(worker), x_stride_);
+      if (pairs_) narrow_to_pairs(x_.in(worker), x_stride_, y.rows, p_.n);
       worker.staged = row_block;
     }
     if (bias_is_one_row_) gather(p_.b, {batch, 0, 1, column, y.columns}, bias_.in(worker), 0);
@@ -137,12 +141,12 @@ class ProductPlan {
   void unpacked_strip(Tile<T>& tile, const Region& y, Index done, Index rows, Index k,
                       Worker& worker) const {
     const Block w = weights_at(y.batch, k, y.column);
-    tile.w = w.data, tile.w_type = w.type;
+    tile.w = w.data, tile.w_type = pairs_ ? Type::bf16_pairs : w.type;
     tile.sums_stride = sums_stride_;
     tile.sums = sums_.in(worker) + (keeps_sums_ ? done * sums_stride_ : 0);
     if (block_.path == Path::dot) {
       tile.w_stride = w.column_stride;
-      const Index advances = dot_advances<T>(rows, y.columns, tile.depth);
+      const Index advances = dot_advances<T>(rows, y.columns, tile.depth >> pairs_);
       const Index bytes = y.columns * w.column_stride;
       if (block_.weights_are_far && rows_of_w_adjoin() && !keeps_sums_)
         tile.ahead = share(address_of(w.data) + bytes, bytes, y, done, rows, advances);
@@ -249,7 +253,7 @@ class ProductPlan {
   const Blocking block_;
   Index row_blocks_, column_blocks_, x_stride_, sums_stride_;
   bool keeps_sums_;  // from one depth to the next, for all rows of a block
-  bool bias_is_one_row_, stages_x_, stages_whole_rows_;
+  bool bias_is_one_row_, stages_x_, stages_whole_rows_, pairs_;
   Buffer<T> sums_, bias_, weights_, chain_, x_;
 };
 

@@ -77,6 +77,12 @@ using U32 = Vec<std::uint32_t>;
 
 XPLINEAR_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 XPLINEAR_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
+// sum + the products of the two bfloat16 in each lane. In assembly, so that nothing else in this
+// build can come to need AVX512-BF16.
+XPLINEAR_INLINE F32 fma_pairs(F32 a, F32 b, F32 sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
 XPLINEAR_INLINE F32 load_f16(const void* p) { return _mm512_cvtph_ps(read<__m256i>(p)); }
 XPLINEAR_INLINE U32 load_u16(const void* p) { return (U32)_mm512_cvtepu16_epi32(read<__m256i>(p)); }
 XPLINEAR_INLINE F32 load_i8(const void* p) {
@@ -140,6 +146,9 @@ XPLINEAR_INLINE F32 load_bytes(const void* p, Index bytes) {
 XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) { copy_short(p, &v, bytes); }
 
 #endif
+
+template <class T>
+constexpr bool kHasPairs = kVectorBytes == 64 && sizeof(T) == 4;
 
 template <class T, Type Stored>
 XPLINEAR_INLINE T load_one(const char* p) {

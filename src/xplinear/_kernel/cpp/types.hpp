@@ -10,7 +10,8 @@ namespace xplinear {
 using Index = std::int64_t;
 
 // The order of both enumerations is mirrored in ../__init__.py.
-enum class Type : std::uint8_t { f32, f64, f16, bf16, i8, boolean };
+// No operand has bf16_pairs: it marks bfloat16 weights that a dot tile multiplies unwidened.
+enum class Type : std::uint8_t { f32, f64, f16, bf16, i8, boolean, bf16_pairs };
 enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu, sigmoid, tanh };
 
 // Outputs in a panel of packed weights: four AVX-512 vectors, and whole cache lines in every type.
@@ -21,7 +22,7 @@ constexpr Index kGroup = 32;
 constexpr int kMostAxes = 64;
 
 static constexpr Index size_of(Type type) {
-  constexpr Index sizes[] = {4, 8, 2, 2, 1, 1};
+  constexpr Index sizes[] = {4, 8, 2, 2, 1, 1, 2};
   return sizes[static_cast<int>(type)];
 }
 static constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
@@ -71,6 +72,8 @@ struct Product {
   // If set, only w's data and type count: it holds panels (n, kPanel), the last one as narrow as
   // its outputs, and then a cache line of padding.
   bool packed;
+  // Whether x and w are bfloat16 that AVX512-BF16 may multiply, taking subnormals as zero.
+  bool pairs;
   const float* scales;  // of packed int8 weights, in panels (ceil(n / kGroup), kPanel)
 };
 
