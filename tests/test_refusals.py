@@ -105,6 +105,8 @@ def test_exactly_the_calls_whose_shapes_fit_are_accepted():
         ([[1, 2, 3], 4], ValueError, "ragged"),
         (np.ma.masked_equal([[1.0, 2.0, 3.0]], 2), TypeError, "filled"),
         (list(np.ma.masked_equal([[1.0, 2.0, 3.0]], 2)), TypeError, "filled"),
+        ([np.ones(3), np.ma.masked_equal([1.0, 2.0, 3.0], 2)], TypeError, "filled"),
+        ([[1.0, 2.0, 3.0], np.ma.masked_equal([1.0, 2.0, 3.0], 2)], TypeError, "filled"),
     ],
 )
 def test_what_is_not_an_array_of_numbers(xp, argument, value, error, cause):
@@ -112,6 +114,14 @@ def test_what_is_not_an_array_of_numbers(xp, argument, value, error, cause):
     message = refusal(error, *operands.values())
     assert message.startswith(f"{argument} ")
     assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((2, 3, 8), [1]), ((3, 3, 4, 8), [0, 1]), ((2, 4, 8), [])]
+)
+def test_features_on_an_earlier_axis_are_pointed_out(xp, shape, axes):
+    message = refusal(ValueError, *ones(xp, shape, (5, 3)))
+    assert [axis for axis in range(4) if f"moveaxis(X, {axis}, -1)" in message] == axes
 
 
 def test_none_and_numbers_are_not_matrices(xp):

@@ -1,6 +1,7 @@
 """Lists, pandas objects and other array-likes as NumPy arrays, or a refusal."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,15 @@ def first_leaf(value: object) -> object:
             return 0.0
         value = value[0]
     return value
+
+
+def inner_arrays(value: object) -> Iterator[Array]:
+    """The NumPy arrays among the rows of nested lists. Rows of numbers are not walked."""
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, list | tuple) and value and not isinstance(value[0], float | int):
+        for row in value:
+            yield from inner_arrays(row)
 
 
 def feature_labels(value: Any, axis: int) -> list[Any] | None:

@@ -124,8 +124,8 @@ def _convert_array_likes(
         if traced_dtype is not None:
             lists[argument] = value, traced_dtype
             continue
-        if owner is NUMPY:
-            NUMPY.adopt(argument, leaf)  # joining masked rows would drop their masks
+        for row in _array_likes.inner_arrays(value):
+            NUMPY.adopt(argument, row)  # joining masked rows would drop their masks
         host = NUMPY.adopt(argument, _array_likes.to_numpy(argument, value))
         dtype = NUMPY.dtype_name(host)
         _dtypes.check_supported(argument, dtype)

@@ -155,6 +155,12 @@ def _mends_that_fit(
         mends.append(f'If W is stored as {stored}, pass layout="{other}".')
     if keep_order and len(x) == 2 and fits(x[::-1], w, layout):
         mends.append("If X holds its samples in columns: samples go in rows, so pass X.T.")
+    if keep_order and len(x) > 2:
+        mends += [
+            f"If X has its features on axis {axis}: they go last, pass moveaxis(X, {axis}, -1)."
+            for axis in range(len(x) - 1)
+            if fits((*x[:axis], *x[axis + 1 :], x[axis]), w, layout)
+        ]
     if keep_order and not mends and len(x) == len(w) == 2 and fits(x[::-1], w, other):
         mends.append(
             "If X holds its samples in columns and W is stored the other way round: samples go "

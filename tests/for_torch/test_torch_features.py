@@ -328,3 +328,23 @@ def test_bfloat16_rows_from_numpy_join_torch():
     rows = list(np.ones((2, 3), "bfloat16"))
     ones = torch.ones(4, 3, dtype=torch.bfloat16)
     assert_close(linear(rows, ones), torch.full((2, 4), 3, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("leading", "m", "b_shape"),
+    [((), 1, (1,)), ((2,), 1, (1,)), ((2, 3), 1, ()), ((2,), 3, ()), ((2,), 3, (2, 3))],
+)
+def test_a_half_precision_bias_is_added_before_rounding_as_in_torch(leading, m, b_shape):
+    # The product, 90000, overflows float16; the result does not.
+    X = torch.full((*leading, 1), 300.0, dtype=torch.float16)
+    W = torch.full((m, 1), 300.0, dtype=torch.float16)
+    b = torch.full(b_shape, -60000.0, dtype=torch.float16, requires_grad=True)
+    Y = linear(X, W, b)
+    assert_close(Y, torch.full((*leading, m), 30000.0, dtype=torch.float16))
+    Y.sum().backward()
+    assert_close(b.grad, torch.full_like(b, Y.numel() / b.numel()))
+
+
+def test_half_precision_sparse_weights_take_a_residual():
+    X, W, b = (torch.ones(shape, dtype=torch.bfloat16) for shape in [(4, 3), (2, 3), (4, 2)])
+    assert_close(linear(X, W.to_sparse(), b), 4 * b)

@@ -170,13 +170,14 @@ class TorchBackend(Backend):
         uniform = all(dtype == call.dtype for dtype in dtypes)
         # An operand of another dtype may not fit a half result's range, though the result does.
         work = self.dtype(call.dtype if uniform else _dtypes.accumulator(call.dtype))
-        fused = call.bias == "vector"
+        fused = _fuses_bias(call)
+        bias_shape = (1,) if fused and call.bias == "scalar" else call.flat_bias_shape
         transposes = call.layout == "in_out"
         flattens = call.device.type == "cuda" and fused and len(call.x_shape) > 2
         name = "matmul" if call.batch_ndim else "F.linear"
         reason = torch_kernel.why_not_faster(call)
 
-        plain_bias = call.bias == "none" or (fused and len(call.b_shape or ()) == 1)
+        plain_bias = call.bias == "none" or (call.bias == "vector" and len(call.b_shape or ()) == 1)
         if uniform and plain_bias and not (transposes or flattens or call.batch_ndim):
             if call.activation is None:
                 return Route(name, reason, F.linear)
@@ -187,21 +188,35 @@ class TorchBackend(Backend):
             if not uniform:
                 X, W = X.to(work), W.to(work)
                 b = b if call.b_shape is None else b.to(work)
-            if call.b_shape is not None and b.ndim != len(call.flat_bias_shape):
-                b = b.reshape(call.flat_bias_shape)
+            if call.b_shape is not None and b.ndim != len(bias_shape):
+                b = b.reshape(bias_shape)
             if flattens and type(X) in _PLAIN and not X.is_nested and X.layout == torch.strided:
                 X = X.contiguous()  # F.linear then flattens it, and addmm fuses the bias
+            # F.linear refuses a bias beside some sparse operands that it can multiply.
+            joins = fused and W.layout == b.layout == torch.strided
             if call.batch_ndim:
                 Y = X @ W.mT
             else:
-                Y = F.linear(X, W.t() if transposes else W, b if fused else None)
-            if b is not None and not fused:
+                Y = F.linear(X, W.t() if transposes else W, b if joins else None)
+            if b is not None and not joins:
                 # The cast keeps the dtype that autocast gave the product.
                 Y = Y + (call.number_type(b) if call.b_shape is None else b.to(Y.dtype))
             Y = self.activated(Y, call.activation, call.dtype)
             return Y if uniform or Y.dtype != work else self.astype(Y, call.dtype)
 
         return Route(name, reason, run)
+
+
+def _fuses_bias(call: LinearCall) -> bool:
+    """Whether b goes into `F.linear`, which adds it before a half-precision product is rounded."""
+    if call.bias == "vector":
+        return True
+    if call.b_shape is None or len(call.w_shape) != 2:
+        return False
+    if call.bias == "scalar" and call.m == 1:
+        return True
+    # Only for a matrix X does torch fuse a bias that it must broadcast.
+    return call.dtype in _dtypes.HALVES and len(call.x_shape) == 2
 
 
 def _view_of_base(view: Array) -> tuple[Any, ...]:
