@@ -179,7 +179,7 @@ def sanitize(session: nox.Session) -> None:
         for name in ("libasan.so", "libstdc++.so")
     ]
     # Python itself leaks by design.
-    session.env |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    session.env.update(LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
     selection = ["tests/kernel", "-m", "not large and not measures_memory"]
     for kernel in _kernels(session):
         session.run("pytest", "-q", *selection, env={"XPLINEAR_KERNEL": kernel})

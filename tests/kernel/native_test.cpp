@@ -138,7 +138,7 @@ bool product_is_right(const Kernels& kernels) {
   const Index batches = packed ? 1 : one_of({1, 1, 1, 3});
   const Index rows = one_of({1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 25, 49, 101, 200});
   const Index n =
-      one_of({0, 1, 3, 16, 33, 64, 127, 129, 300, rows < 30 ? 1100 : 20, rows < 8 ? 4200 : 7});
+      one_of({0, 1, 3, 16, 33, 64, 127, 129, 300, rows < 30 ? 1100 : 20, rows < 10 ? 8500 : 7});
   const Index m = one_of({1, 2, 5, 16, 17, 40, 63, 64, 65, 130, rows < 30 ? 333 : 96});
   const Type w_type = packed && generator() % 3 == 0 ? Type::i8 : floating_type(in_double);
   const Index groups = ceil_div(n, kGroup);

@@ -28,6 +28,7 @@ SHAPES = [
     (5, 40, 4200),
     (150, 17000, 2),
     (50, 300, 4),
+    (35, 16384, 70),
 ]
 
 
@@ -105,7 +106,7 @@ def test_bits_do_not_depend_on_where_or_how_x_lies(rows, n, m):
 
 @pytest.mark.parametrize("x_dtype", [np.float32, np.float16, np.float64])
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize(("n", "m"), [(33, 5), (300, 70), (1700, 150)])
+@pytest.mark.parametrize(("n", "m"), [(33, 5), (300, 70), (1700, 150), (9001, 20)])
 def test_frozen_layers_are_batch_invariant(n, m, storage, x_dtype):
     layer = Linear(normal((m, n)), normal((m,)), activation="silu").freeze(storage)
     X = normal((260, n), x_dtype)
@@ -157,3 +158,16 @@ def test_a_result_of_more_than_two_to_the_31_elements():
     Y = linear(X, W)
     for part in (slice(0, 9), slice(None, None, 9973), slice(-60, None)):
         np.testing.assert_array_equal(Y[part], X[part] * W.T)
+
+
+@pytest.mark.parametrize("way", ["out_in", "in_out", "frozen"])
+@pytest.mark.parametrize(("rows", "m"), [(1, 64), (9, 2), (40, 20)])
+def test_a_very_long_sum_of_positive_terms_stays_within_four_roundings(rows, m, way):
+    rng = np.random.default_rng(1)
+    X, W = rng.random((rows, 200_001), np.float32), rng.random((m, 200_001), np.float32)
+    if way == "frozen":
+        Y = Linear(W).freeze()(X)
+    else:
+        Y = linear(X, W if way == "out_in" else W.T.copy(), layout=way)
+    wanted = X.astype(np.float64) @ W.astype(np.float64).T
+    assert np.linalg.norm(Y - wanted) <= 4 * 2.0**-24 * np.linalg.norm(wanted)

@@ -31,8 +31,10 @@ constexpr Index kStrip = 48;
 constexpr Index kFewRows = 192;
 // What an L3 cache can be expected to keep.
 constexpr Index kCacheBytes = 16 << 20;
-// Bounds a block's buffers, and the time between two looks for an interrupt.
-constexpr Index kMostDepth = 16384;
+// Chains are added up over this many inputs, and those sums in turn, so that a very long product
+// keeps its digits. No block is deeper, which also bounds its buffers and the wait for an
+// interrupt.
+constexpr Index kFold = 64 * kChain;
 
 // Whether the weights must come from main memory. Fetching ahead then gains up to a third, but it
 // costs a tenth for those in the L3 cache. They are taken to be there if little else has been
@@ -92,7 +94,7 @@ struct BlockLimits {
 template <class T>
 BlockLimits block_limits(const Product& p, Path path, bool far) {
   constexpr Index kKiB = 1024 / sizeof(T);  // in elements
-  const Index deep = clamped(p.n, 1, kMostDepth);
+  const Index deep = clamped(p.n, 1, kFold);
   if (path == Path::dot) {
     // Weights that are read again, and the next that are being fetched, take half an L2 cache.
     const Index weights = (dot_streams<T>(p.rows, deep) ? 1024 : 256) * kKiB;
@@ -128,7 +130,7 @@ Blocking choose_blocking(const Product& p, const Control& control) {
   Blocking blocking{path,
                     even_block(p.rows, limits.most_rows, p.rows > limits.most_rows ? 24 : 1),
                     even_block(p.m, limits.most_columns, limits.column_unit),
-                    limits.depth,
+                    smaller(limits.depth, kFold),
                     estimate_work<T>(p, path),
                     far};
   const Index threads = threads_for(blocking.work, control);

@@ -22,8 +22,9 @@ class ProductPlan {
     keeps_sums_ = p_.n > block_.depth;
     const bool narrow = block_.path == Path::narrow;
     sums_stride_ = padded_stride<T>(narrow ? p_.m : panels * kPanel);
-    sums_ =
-        scratch.reserve<T>(round_up(keeps_sums_ ? block_.rows : strip, kDotColumns) * sums_stride_);
+    sums_size_ = round_up(keeps_sums_ ? block_.rows : strip, kDotColumns) * sums_stride_;
+    sums_ = scratch.reserve<T>(sums_size_);
+    totals_ = scratch.reserve<T>(p_.n > kFold ? sums_size_ : 0);
     bias_is_one_row_ = !p_.b.data || (p_.b.rows.count == 1 && p_.b.rows.stride[0] == 0);
     bias_ = scratch.reserve<T>((bias_is_one_row_ ? 1 : strip) * panels * kPanel);
     weights_ = scratch.reserve<T>(block_.path == Path::staged ? panels * block_.depth * kPanel
@@ -54,33 +55,53 @@ class ProductPlan {
     }
     if (bias_is_one_row_) gather(p_.b, {batch, 0, 1, column, y.columns}, bias_.in(worker), 0);
 
+    const bool folds = p_.n > kFold;
     Index k = 0;
     do {
-      const Index depth = smaller(block_.depth, p_.n - k);
-      if (block_.path == Path::staged) stage_weights(y, k, depth, weights_.in(worker));
-      if (block_.path == Path::narrow)
-        gather(weights_at(batch, k, 0).transposed(), p_.m, depth, weights_.in(worker),
-               padded_stride<T>(depth));
-      for (Index done = 0, rows; done < y.rows; done += rows) {
-        rows = smaller(y.rows - done, kStrip);
-        // A last strip of a row or two would be slow. The one before gives it some.
-        if (const Index after = y.rows - done - rows; after > 0 && after < 4) rows -= 12;
-        Tile<T> tile{};
-        tile.depth = depth;
-        tile.fresh = k == 0;
-        locate_x(tile, {batch, row + done, rows, k, depth}, done, worker);
-        if (block_.path == Path::streamed || block_.path == Path::staged)
-          panel_strip(tile, y, done, rows, k, worker);
-        else
-          unpacked_strip(tile, y, done, rows, k, worker);
-      }
+      const Index depth = smaller(smaller(block_.depth, p_.n - k), kFold - k % kFold);
+      multiply_block(y, {k, depth, k % kFold == 0, !folds && k + depth == p_.n}, worker);
       k += depth;
+      if (folds && (k % kFold == 0 || k == p_.n)) fold(k <= kFold, k == p_.n, worker);
     } while (k < p_.n && !is_cancelled(worker));
+    if (folds && k == p_.n) multiply_block(y, {0, 0, false, true}, worker);
   }
 
  private:
   // Staged rows of X serve all of a thread's tasks in their block if they fit an L2 cache.
   static constexpr Index kMostStagedBytes = 1 << 20;
+
+  // Inputs k to k + depth. They may start the sums anew, and may be the last before the result.
+  struct Slice {
+    Index k, depth;
+    bool fresh, ends;
+  };
+
+  void multiply_block(const Region& y, const Slice& slice, Worker& worker) const {
+    if (block_.path == Path::staged) stage_weights(y, slice.k, slice.depth, weights_.in(worker));
+    if (block_.path == Path::narrow)
+      gather(weights_at(y.batch, slice.k, 0).transposed(), p_.m, slice.depth, weights_.in(worker),
+             padded_stride<T>(slice.depth));
+    for (Index done = 0, rows; done < y.rows; done += rows) {
+      rows = smaller(y.rows - done, kStrip);
+      // A last strip of a row or two would be slow. The one before gives it some.
+      if (const Index after = y.rows - done - rows; after > 0 && after < 4) rows -= 12;
+      Tile<T> tile{};
+      tile.depth = slice.depth, tile.fresh = slice.fresh;
+      locate_x(tile, {y.batch, y.row + done, rows, slice.k, slice.depth}, done, worker);
+      if (block_.path == Path::streamed || block_.path == Path::staged)
+        panel_strip(tile, y, done, rows, slice, worker);
+      else
+        unpacked_strip(tile, y, done, rows, slice, worker);
+    }
+  }
+
+  // Adds a fold's sums to those of the folds before it. The last leaves the totals in the sums.
+  void fold(bool first, bool last, Worker& worker) const {
+    T *sums = sums_.in(worker), *totals = totals_.in(worker);
+    for (Index i = 0; i < sums_size_; i += kLanes<T>)
+      write((last ? sums : totals) + i,
+            load<T>(sums + i) + (first ? Vec<T>{} : load<T>(totals + i)));
+  }
 
   bool reads_x_in_place() const {
     const Operand& x = p_.x;
@@ -138,8 +159,9 @@ class ProductPlan {
   }
 
   // Rows `done` to `done + rows` of block y, without panels.
-  void unpacked_strip(Tile<T>& tile, const Region& y, Index done, Index rows, Index k,
+  void unpacked_strip(Tile<T>& tile, const Region& y, Index done, Index rows, const Slice& slice,
                       Worker& worker) const {
+    const Index k = slice.k;
     const Block w = weights_at(y.batch, k, y.column);
     tile.w = w.data, tile.w_type = pairs_ ? Type::bf16_pairs : w.type;
     tile.sums_stride = sums_stride_;
@@ -162,13 +184,14 @@ class ProductPlan {
       tile.w_stride = w.row_stride, tile.ahead.step = block_.weights_are_far;
       sweep_rows(tile, rows, y.columns, chain_.in(worker));
     }
-    if (k + tile.depth == p_.n)
+    if (slice.ends)
       finish_strip(tile, {y.batch, y.row + done, rows, y.column, y.columns}, 0, worker);
   }
 
   // The same from panels.
-  void panel_strip(Tile<T>& tile, const Region& y, Index done, Index rows, Index k,
+  void panel_strip(Tile<T>& tile, const Region& y, Index done, Index rows, const Slice& slice,
                    Worker& worker) const {
+    const Index k = slice.k;
     const bool only_adds_bias = bias_is_one_row_ && p_.activation == Activation::none;
     if (p_.rows > kFewRows) {
       const Index advances = panel_advances<T>(rows, smaller(kPanel, y.columns), tile.depth);
@@ -189,16 +212,15 @@ class ProductPlan {
       }
       tile.sums = sums_.in(worker) + (keeps_sums_ ? left * block_.rows + done * stride : 0);
       tile.sums_stride = stride;
-      const bool ends = k + tile.depth == p_.n;
       tile.y = nullptr, tile.bias = nullptr;
-      if (ends && p_.y.type == kTypeOf<T> && p_.m >= kLanes<T> && p_.rows > kMostRows) {
+      if (slice.ends && p_.y.type == kTypeOf<T> && p_.m >= kLanes<T> && p_.rows > kMostRows) {
         tile.y =
             reinterpret_cast<T*>(p_.y.data) + (y.batch * p_.rows + part.row) * p_.m + part.column;
         tile.y_stride = p_.m;
         if (only_adds_bias && stride == part.columns) tile.bias = bias_.in(worker) + left;
       }
       sweep_panel(tile, rows, part.columns);
-      if (ends && !tile.bias) finish_strip(tile, part, left, worker);
+      if (slice.ends && !tile.bias) finish_strip(tile, part, left, worker);
     }
   }
 
@@ -251,10 +273,10 @@ class ProductPlan {
 
   const Product& p_;
   const Blocking block_;
-  Index row_blocks_, column_blocks_, x_stride_, sums_stride_;
+  Index row_blocks_, column_blocks_, x_stride_, sums_stride_, sums_size_;
   bool keeps_sums_;  // from one depth to the next, for all rows of a block
   bool bias_is_one_row_, stages_x_, stages_whole_rows_, pairs_;
-  Buffer<T> sums_, bias_, weights_, chain_, x_;
+  Buffer<T> sums_, totals_, bias_, weights_, chain_, x_;
 };
 
 template <class T>

@@ -22,7 +22,7 @@ XPLINEAR_INLINE void row_tile(const Tile<T>& tile, const Pass<T>& pass, Index co
   Vec<T> sums[R * V];
   const auto at = [&](int i) { return i / V * tile.sums_stride + column + i % V * kLanes<T>; };
   XPLINEAR_UNROLL
-  for (int i = 0; i < R * V; ++i) sums[i] = pass.starts ? Vec<T>{} : load<T>(pass.chain + at(i));
+  for (int i = 0; i < R * V; ++i) sums[i] = Vec<T>{};
   for (Index k = 0; k < tile.depth; ++k, w += tile.w_stride) {
     Vec<T> weights[V];
     XPLINEAR_UNROLL
@@ -30,6 +30,10 @@ XPLINEAR_INLINE void row_tile(const Tile<T>& tile, const Pass<T>& pass, Index co
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i)
       sums[i] = fma(splat(tile.x[i / V * tile.x_stride + k]), weights[i % V], sums[i]);
+  }
+  if (!pass.starts) {
+    XPLINEAR_UNROLL
+    for (int i = 0; i < R * V; ++i) sums[i] += load<T>(pass.chain + at(i));
   }
   T* const target = pass.ends ? tile.sums : pass.chain;
   const bool adds = pass.ends && !tile.fresh;
@@ -71,7 +75,7 @@ void sweep_rows(const Tile<T>& block, Index rows, Index columns, T* chain) {
     if constexpr (stored != Type::i8) {
       // The CPU's prefetcher follows about eight rows, and short ones are a single stream anyway.
       // Many rows of x need longer passes, or moving their sums would take the time.
-      const Index most = block.w_stride <= 512 ? kChain : rows <= 4 ? 8 : 16;
+      const Index most = block.w_stride <= 512 ? 32 : rows <= 4 ? 8 : 16;
       Tile<T> tile = block;
       Index k = 0;
       do {
