@@ -11,6 +11,7 @@ from pathlib import Path
 
 import dask.array as da
 import numpy as np
+import zarr
 from dask.utils import format_bytes, parse_bytes
 from distributed import Client, LocalCluster, progress
 
@@ -58,7 +59,10 @@ def connect(stack: contextlib.ExitStack, scheduler: str | None, memory: int) -> 
 def write(title: str, array: da.Array, path: Path) -> da.Array:
     """Compute `array` into a new Zarr array, a block at a time, and open that."""
     print(f"{title}: {array.shape}, {format_bytes(array.nbytes)}")
-    job = array.to_zarr(path, compute=False, compressors=None).persist()
+    target = zarr.create_array(
+        path, shape=array.shape, chunks=array.chunksize, dtype=array.dtype, compressors=None
+    )
+    job = array.store(target, lock=False, compute=False).persist()
     progress(job)
     job.compute()  # raises what a task raised
     return da.from_zarr(path)

@@ -87,7 +87,7 @@ def _quantize(backend: "Backend", W: Array) -> Compressed:
     groups = _grouped(backend, W)
     peak = xp.sum if 0 in backend.shape(groups) else xp.max  # Dask's max fails on an empty array
     scales = _shortened(peak(xp.abs(groups), axis=-1) / 127)
-    if not bool(xp.all(xp.isfinite(groups)) & xp.all(xp.isfinite(scales * 127))):
+    if not (bool(xp.all(xp.isfinite(groups))) and bool(xp.all(xp.isfinite(scales * 127)))):
         _refuse("int8", "NaN, infinite values, or values that overflow float32")
     divisors = xp.where(scales == 0, xp.ones_like(scales), scales)
     levels = xp.clip(xp.round(groups / divisors[:, :, None]), -127.0, 127.0)
