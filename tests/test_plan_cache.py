@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from reference import assert_linear, random
 
-from xplinear import _plan, linear
+from xplinear import _plan, attention, linear
 
 CACHING = ("numpy", "torch", "torch-cuda", "cupy")
 
@@ -86,3 +86,23 @@ def test_the_cache_is_bounded_and_safe_to_share(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(total, range(500))) == [n % 50 for n in range(500)]
     assert len(_plan.PLANS) <= 8 + 4
+
+
+@pytest.mark.only(*CACHING)
+def test_attention_calls_that_differ_in_one_respect_do_not_share_a_plan(xp):
+    Q, V = xp.asarray(np.zeros((3, 2), "float32")), xp.asarray(np.eye(3, dtype="float32"))
+    keep = xp.asarray([True, True, False])
+
+    def first_row(**options):
+        return xp.to_numpy(attention(Q, Q, V, **options))[0].round(2).tolist()
+
+    for _ in range(2):
+        assert first_row() == pytest.approx([0.33, 0.33, 0.33])
+        assert first_row(causal=True) == [1, 0, 0]
+        assert first_row(mask=keep) == first_row(mask=[True, True, False]) == [0.5, 0.5, 0]
+        with pytest.raises(ValueError, match="causal"):
+            first_row(causal=1)
+        with pytest.raises(TypeError, match="bias"):
+            first_row(bias=keep)
+        with pytest.raises(ValueError, match="mask"):
+            first_row(mask=keep[:2])

@@ -2,23 +2,55 @@
 
 import math
 import numbers
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from . import _array_likes, _dtypes, _shapes
-from ._backends import Backend
+from ._backends import Backend, signature
 from ._calls import AttentionCall
-from ._operands import gather, result_dtype
+from ._operands import Operands, gather, result_dtype
+from ._plan import is_reusable, remember
 from ._typing import Array, Shape
+
+_PLANS: dict[Hashable, tuple[Backend, AttentionCall]] = {}
+_PLAIN_OPTIONS = frozenset([bool, str, int, float, type(None)])
 
 
 def plan_attention(
     named: dict[str, Any], causal: Any, scale: Any, grouped: Any
 ) -> tuple[Backend, AttentionCall, list[Any]]:
     """`named` holds Q, K, V, mask and bias, in that order; so does the list returned."""
-    backend, device, arrays = gather(named)
-    Q, K, V, mask, bias = arrays
+    given = list(named.values())
+    key = _cache_key(given, (causal, scale, grouped))
+    plan = None if key is None else _PLANS.get(key)
+    if plan is not None:
+        return plan[0], plan[1], given
+    operands = gather(named)
+    call = _describe(named, operands, causal, scale, grouped)
+    if key is not None and is_reusable(operands, given):
+        remember(_PLANS, key, (operands.backend, call))
+    return operands.backend, call, operands.arrays
+
+
+def _cache_key(operands: list[Any], options: tuple[Any, ...]) -> Hashable | None:
+    Q, K, V, mask, bias = operands
+    parts = [signature(Q, K, V)]
+    if parts[0] is None:
+        return None
+    parts += ["absent" if extra is None else signature(Q, extra, None) for extra in (mask, bias)]
+    # With their types, since causal=1 is refused though it equals True.
+    kinds = tuple(map(type, options))
+    if None in parts or not _PLAIN_OPTIONS.issuperset(kinds):
+        return None
+    return *parts, options, kinds
+
+
+def _describe(
+    named: dict[str, Any], operands: Operands, causal: Any, scale: Any, grouped: Any
+) -> AttentionCall:
+    backend, device, (Q, K, V, mask, bias) = operands
     dtype = result_dtype(backend, device, [Q, K, V], floating=True)
     if dtype in _dtypes.COMPLEXES:
         raise TypeError(f"attention needs real Q, K and V, but together they are {dtype}.")
@@ -35,7 +67,7 @@ def plan_attention(
     for argument, array in (("mask", mask), ("bias", bias)):
         if array is not None:
             _check_against_scores(argument, backend.shape(array), scores)
-    call = AttentionCall(
+    return AttentionCall(
         leading=leading,
         queries=q[-2],
         keys=k[-2],
@@ -47,7 +79,6 @@ def plan_attention(
         dtype=dtype,
         device=device,
     )
-    return backend, call, arrays
 
 
 def _check_matrices(q: Shape, k: Shape, v: Shape) -> None:

@@ -64,11 +64,15 @@ def activation_gradient(Z: Array, dY: Array, dtype: str, activation: str) -> Arr
 
 def attention(backend: "Backend", call: AttentionCall, *operands: Array) -> Array:
     Y = np.empty(call.shape, call.dtype)
-    arrays = [split_heads(backend, call, array) for array in (*operands, Y)]
+    arrays = [*operands, Y]
+    if call.group > 1:
+        arrays = [split_heads(backend, call, array) for array in arrays]
+    dtypes = [call.dtype if array is None else backend.dtype_name(array) for array in arrays]
     for position in range(3):
-        if backend.dtype_name(arrays[position]) in _dtypes.INTEGERS:
-            arrays[position] = arrays[position].astype(_dtypes.accumulator(call.dtype))
-    types = [0 if a is None else _kernel.TYPES[backend.dtype_name(a)] for a in arrays]
+        if dtypes[position] in _dtypes.INTEGERS:
+            dtypes[position] = _dtypes.accumulator(call.dtype)
+            arrays[position] = arrays[position].astype(dtypes[position])
+    types = [_kernel.TYPES[dtype] for dtype in dtypes]
     diagonal = call.keys if call.diagonal is None else call.diagonal
     _kernel.native.attend(bytes(types), *arrays, call.scale, diagonal)
     return Y

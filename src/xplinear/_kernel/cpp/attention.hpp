@@ -281,7 +281,8 @@ template <class T>
 Status attend(const Attention& call, const Control& control) {
   const double work = (call.queries + 4.0) * call.batches * call.keys *
                       (call.depth + call.value_depth + 24) / kLanes<T>;
-  if (call.queries <= FewQueries<T>::kQueries) return launch(FewQueries<T>(call), work, control);
+  if (call.queries <= FewQueries<T>::kQueries)
+    return launch(FewQueries<T>(call), work, control, next_direction());
   return launch(ManyQueries<T>(call), work, control);
 }
 

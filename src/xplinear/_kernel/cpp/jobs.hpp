@@ -48,6 +48,13 @@ struct ScratchLayout {
   }
 };
 
+// Operands that are read again and again are read in alternate directions, so that a call starts on
+// what the last one left in the L2 cache.
+inline bool next_direction() {
+  static thread_local bool backwards = false;
+  return backwards = !backwards;
+}
+
 // A plan has `tasks`, `scratch` and `perform(task, worker)`.
 template <class Plan>
 Status launch(const Plan& plan, double work, const Control& control, bool backwards = false) {

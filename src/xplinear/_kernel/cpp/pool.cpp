@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <signal.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <chrono>
@@ -18,11 +19,13 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Bridges the Python between two calls, yet is too short to get in another pool's way.
+// Bridges the Python between two calls. While another pool wants the CPU, only the least of it.
 constexpr auto kSpin = std::chrono::microseconds(50);
+constexpr auto kContestedSpin = std::chrono::microseconds(10);
 // Bridges a few NumPy operations too, which saves a slow wake-up, but only on an uncontested CPU.
 constexpr auto kLinger = std::chrono::microseconds(250);
-constexpr auto kContestedFor = std::chrono::milliseconds(200);
+constexpr auto kShortestTruce = std::chrono::milliseconds(2);
+constexpr auto kLongestTruce = std::chrono::milliseconds(256);
 constexpr auto kInterruptPeriod = std::chrono::milliseconds(100);
 constexpr Index kMostThreads = 256;
 
@@ -89,9 +92,9 @@ void work(Run& run, Index seat) {
 }
 
 template <class Ready>
-bool spin_until(Ready ready) {
+bool spin_until(Ready ready, Clock::duration patience = kSpin) {
   if (ready()) return true;
-  const auto deadline = Clock::now() + kSpin;
+  const auto deadline = Clock::now() + patience;
   do {
     for (int i = 0; i < 16; ++i) {
       if (ready()) return true;
@@ -146,7 +149,8 @@ class alignas(64) Seat {
     for (;;) {
       // One wait for each wake-up: after an offer that was withdrawn, the next call is likely
       // near, and the worker should meet it spinning.
-      if (!spin_until([&] { return seat.state_ == offered; }) && !seat.linger()) {
+      const auto patience = Clock::now() < seat.contested_until_ ? kContestedSpin : kSpin;
+      if (!spin_until([&] { return seat.state_ == offered; }, patience) && !seat.linger()) {
         seat.sleep([&](auto& lock) {
           if (seat.state_ != offered) seat.changed_.wait(lock);
           return true;
@@ -182,7 +186,11 @@ class alignas(64) Seat {
       if (state_ == offered) return true;
       sched_yield();
       const auto before = std::exchange(now, Clock::now());
-      if (now - before > kSpin) contested_until_ = now + kContestedFor;
+      if (now - before <= kSpin) continue;
+      // A passing task costs one short truce; a rival that is still there, longer and longer ones.
+      const bool persists = before - contested_until_ < 4 * kShortestTruce;
+      truce_ = persists ? std::min(2 * truce_, kLongestTruce) : kShortestTruce;
+      contested_until_ = now + truce_;
     }
     return false;
   }
@@ -209,6 +217,7 @@ class alignas(64) Seat {
   pthread_t thread_{};
   [[maybe_unused]] int avoided_cpu_ = -1;
   Clock::time_point contested_until_{};
+  std::chrono::milliseconds truce_ = kShortestTruce;
   Run* run_ = nullptr;
   std::atomic<State> state_{idle};
   std::atomic<int> sleepers_{0};

@@ -282,10 +282,8 @@ class ProductPlan {
 template <class T>
 Status multiply(const Product& product, const Control& control) {
   const Blocking blocking = choose_blocking<T>(product, control);
-  // Weights that are used again and again are read in alternate directions, so that a call starts
-  // on those that the last one left in the L2 cache.
-  static thread_local bool backwards = false;
-  backwards = !backwards && !blocking.weights_are_far && product.rows <= 2 * kDotRows;
+  const bool backwards =
+      !blocking.weights_are_far && product.rows <= 2 * kDotRows && next_direction();
   return launch(ProductPlan<T>(product, blocking), blocking.work, control, backwards);
 }
 
