@@ -50,7 +50,7 @@ nox.options.sessions = [
     *([] if CUDA else ["gpu_tests_left_out"]),
 ]
 
-_built_wheels: list[Path] = []
+_wheels_by_minor_version: dict[int, Path] = {}
 
 
 def _install(session: nox.Session, *requirements: str | Path) -> None:
@@ -60,12 +60,15 @@ def _install(session: nox.Session, *requirements: str | Path) -> None:
 
 def _install_xplinear(session: nox.Session, *requirements: str) -> None:
     """Install a wheel of the checkout. It is built once a run, with warnings as errors."""
-    if not _built_wheels:
-        folder = _empty(session.cache_dir / "wheel")
+    minor = int(_output(session, "import sys; print(sys.version_info.minor)"))
+    # A stable-ABI wheel serves the Python that built it, and later ones.
+    if not any(built <= minor for built in _wheels_by_minor_version):
+        folder = _empty(session.cache_dir / f"wheel-3.{minor}")
         options = ["--no-deps", "-Csetup-args=-Dwerror=true", f"--wheel-dir={folder}"]
         session.run("python", "-m", "pip", "wheel", *options, ".", silent=True)
-        _built_wheels.extend(folder.glob("*.whl"))
-    _install(session, "--force-reinstall", "--no-deps", _built_wheels[0])
+        (_wheels_by_minor_version[minor],) = folder.glob("*.whl")
+    wheel = _wheels_by_minor_version[min(_wheels_by_minor_version)]
+    _install(session, "--force-reinstall", "--no-deps", wheel)
     _install(session, *PROJECT["dependencies"], *requirements)
 
 
@@ -75,10 +78,14 @@ def _empty(folder: Path) -> Path:
     return folder.resolve()
 
 
+def _output(session: nox.Session, program: str) -> str:
+    return str(session.run("python", "-c", program, silent=True, log=False))
+
+
 def _kernels(session: nox.Session) -> list[str]:
     """The kernels that this CPU has, best first."""
     program = "from xplinear._kernel import native; print(*native.instruction_sets())"
-    return str(session.run("python", "-c", program, silent=True, log=False)).split()
+    return _output(session, program).split()
 
 
 def _require_device(session: nox.Session, backend: str) -> None:
@@ -205,7 +212,7 @@ def package(session: nox.Session) -> None:
     _install(session, "build", "mypy==2.5.0", TORCH, "jax")
     folder = _empty(Path(session.create_tmp()) / "dist")
     session.run("python", "-m", "build", f"--outdir={folder}", silent=True)
-    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*-cp311-abi3-*.whl")
+    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*-abi3-*.whl")
     no_compiler = {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
     with session.chdir(folder):
         for source, variables, wanted in (
