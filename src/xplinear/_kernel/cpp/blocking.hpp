@@ -29,6 +29,11 @@ struct Blocking {
 constexpr Index kStrip = 48;
 // Up to here X stays in the L2 cache and the weights pass by; beyond, the other way round.
 constexpr Index kFewRows = 192;
+// The rows that one tile carries across a whole panel, so that each weight is read only once.
+constexpr Index kOnePassRows = kRegisters == 32 ? 6 : 1;
+// The block of weights beside many rows. CPUs that stop at AVX2 tend to have smaller L2 caches.
+constexpr Index kManyRowsKiB = kRegisters == 32 ? 384 : 256;
+constexpr Index kLeastPanels = kRegisters == 32 ? 2 : 1;
 // What an L3 cache can be expected to keep.
 constexpr Index kCacheBytes = 16 << 20;
 // Chains are added up over this many inputs, and those sums in turn, so that a very long product
@@ -111,10 +116,9 @@ BlockLimits block_limits(const Product& p, Path path, bool far) {
 
   // A block of weights takes well under half an L2 cache, and less where X stays there too. One
   // tile of rows reads them only once, so whole panels make the longest stream.
-  const bool few = p.rows <= kFewRows,
-             once = path == Path::streamed && p.rows <= 6 && kRegisters == 32;
-  const Index weights = (once ? 4096 : few ? 128 : 384) * kKiB;
-  const Index narrowest = few || p.m <= kPanel ? kPanel : 2 * kPanel;
+  const bool few = p.rows <= kFewRows, once = path == Path::streamed && p.rows <= kOnePassRows;
+  const Index weights = (once ? 4096 : few ? 128 : kManyRowsKiB) * kKiB;
+  const Index narrowest = few || p.m <= kPanel ? kPanel : kLeastPanels * kPanel;
   const Index depth =
       p.n * narrowest <= weights ? larger(p.n, 1) : even_block(p.n, weights / narrowest, kChain);
   // Staging is repeated for each block of rows, so it wants tall ones.

@@ -7,38 +7,43 @@
 namespace xplinear {
 namespace {
 
-// Four outputs by as many rows as the registers hold beside the operands.
-constexpr int kDotColumns = 4, kDotRows = kRegisters == 32 ? 6 : 3;
+constexpr int kDotColumns = 4, kDotRows = 6;
+
+// The outputs whose sums the registers hold beside the operands. A tile with too many rows for all
+// of its outputs makes two passes, which still loads each weight only once.
+constexpr int dot_columns_at_once(int rows) {
+  return rows * kDotColumns + smaller(rows, kDotColumns) < kRegisters ? kDotColumns : 2;
+}
 
 // Inputs summed in the lanes before the sums are set aside. A tile's rows of x then stay in the L1
 // cache while the weights pass: 18 KiB with AVX-512.
 template <class T>
 constexpr Index kDotDepth = smaller(3072 / sizeof(T), kChain* kLanes<T>);
 
-// The dot products of R rows of x with kDotColumns rows of w, over inputs k to end. For
+// The dot products of R rows of x with C rows of w, over inputs k to end. For
 // bf16_pairs, x holds bfloat16 too, padded with zeros to whole vectors.
-template <class T, Type Stored, int R, class Fetch>
+template <class T, Type Stored, int R, int C, class Fetch>
 XPLINEAR_INLINE void dot_tile(const T* x, Index x_stride, const char* const* w, Index k, Index end,
                               Fetch fetch, T* totals) {
   constexpr bool paired = Stored == Type::bf16_pairs;
   constexpr Index lanes = kLanes<T>, size = size_of(Stored), width = paired ? 2 * lanes : lanes;
-  Vec<T> sums[R * kDotColumns];
+  Vec<T> sums[R * C];
   XPLINEAR_UNROLL
-  for (int i = 0; i < R * kDotColumns; ++i) sums[i] = Vec<T>{};
+  for (int i = 0; i < R * C; ++i) sums[i] = Vec<T>{};
   const auto step = [&](auto load_input, auto load_weights) __attribute__((always_inline)) {
     // The smaller operand is held in registers, and the other passes through one.
-    Vec<T> inputs[R], weights[kDotColumns];
+    Vec<T> inputs[R], weights[C];
     XPLINEAR_UNROLL
-    for (int i = 0; i < R * kDotColumns; ++i) {
-      const int r = R < kDotColumns ? i % R : i / kDotColumns;
-      const int c = R < kDotColumns ? i / R : i % kDotColumns;
+    for (int i = 0; i < R * C; ++i) {
+      const int r = R < C ? i % R : i / C;
+      const int c = R < C ? i / R : i % C;
       if (c == 0) inputs[r] = in_register(load_input(x + r * x_stride + (k >> paired)));
       if (r == 0) weights[c] = in_register(load_weights(w[c] + k * size));
-      Vec<T>& sum = sums[r * kDotColumns + c];
+      Vec<T>& sum = sums[r * C + c];
       if constexpr (paired)
         sum = fma_pairs(inputs[r], weights[c], sum);
       else
-        sum = fma(inputs[r], weights[c], sum);
+        accumulate(sum, inputs[r], weights[c]);
     }
   };
   const auto whole_input = [](const T* p) { return load<T>(p); };
@@ -53,29 +58,30 @@ XPLINEAR_INLINE void dot_tile(const T* x, Index x_stride, const char* const* w, 
       step([=](const T* p) { return load_first<T>(reinterpret_cast<const char*>(p), left); },
            [=](const char* p) { return load_first<T, Stored>(p, left); });
   }
-  sum_across<T, R * kDotColumns>(sums);
+  sum_across<T, R * C>(sums);
   XPLINEAR_UNROLL
-  for (int i = 0; i < R * kDotColumns; i += lanes) write(totals + i, sums[i / lanes]);
+  for (int i = 0; i < R * C; i += lanes) write(totals + i, sums[i / lanes]);
 }
 
 // Covers R rows x columns, at most kDotDepth deep, with tiles of neighbouring outputs.
 template <class T, Type Stored, int R>
 void dot_tiles(Tile<T>& tile, Index columns) {
+  constexpr int C = dot_columns_at_once(R);
   Lookahead ahead = tile.ahead;
-  for (Index column = 0; column < columns; column += kDotColumns) {
-    const char* w[kDotColumns];
+  for (Index column = 0; column < columns; column += C) {
+    const char* w[C];
     XPLINEAR_UNROLL
-    for (int c = 0; c < kDotColumns; ++c)  // past the edge, the last row again
+    for (int c = 0; c < C; ++c)  // past the edge, the last row again
       w[c] = tile.w + smaller(column + c, columns - 1) * tile.w_stride;
-    T totals[round_up(R * kDotColumns, kLanes<T>)];
-    dot_tile<T, Stored, R>(
+    T totals[round_up(R * C, kLanes<T>)];
+    dot_tile<T, Stored, R, C>(
         tile.x, tile.x_stride, w, 0, tile.depth, [&](Index) { ahead.advance(); }, totals);
-    typedef T Four __attribute__((vector_size(kDotColumns * sizeof(T))));
+    typedef T Totals __attribute__((vector_size(C * sizeof(T))));
     XPLINEAR_UNROLL
     for (int r = 0; r < R; ++r) {
       T* target = tile.sums + r * tile.sums_stride + column;
-      Four total, earlier{};
-      std::memcpy(&total, totals + r * kDotColumns, sizeof total);
+      Totals total, earlier{};
+      std::memcpy(&total, totals + r * C, sizeof total);
       if (!tile.fresh) std::memcpy(&earlier, target, sizeof earlier);
       total += earlier;
       std::memcpy(target, &total, sizeof total);
@@ -84,31 +90,32 @@ void dot_tiles(Tile<T>& tile, Index columns) {
   tile.ahead.address = ahead.address;
 }
 
-// The same sums, for weights that are read only once. A tile takes one output from each quarter of
-// the columns, so that memory sees four long streams instead of many short ones. Any lookahead asks
-// for each stream to be fetched ahead.
+// The same sums, for weights that are read only once. The columns are cut into as many spans as a
+// tile has outputs, and it takes one from each, so that memory sees a few long streams instead of
+// many short ones. Any lookahead asks for each stream to be fetched ahead.
 template <class T, Type Stored, int R>
 void streaming_dot_tiles(Tile<T>& tile, Index columns, Index sums_step) {
-  const Index quarter = ceil_div(columns, kDotColumns);
+  constexpr int C = dot_columns_at_once(R);
+  const Index span = ceil_div(columns, C);
   const bool far = tile.ahead.step > 0;
-  for (Index column = 0; column < quarter; ++column) {
-    const char* w[kDotColumns];
+  for (Index column = 0; column < span; ++column) {
+    const char* w[C];
     XPLINEAR_UNROLL
-    for (int c = 0; c < kDotColumns; ++c)
-      w[c] = tile.w + smaller(column + c * quarter, columns - 1) * tile.w_stride;
+    for (int c = 0; c < C; ++c)
+      w[c] = tile.w + smaller(column + c * span, columns - 1) * tile.w_stride;
     const auto fetch = [&](Index offset) __attribute__((always_inline)) {
       if (far) XPLINEAR_UNROLL
-      for (int c = 0; c < kDotColumns; ++c) prefetch(address_of(w[c]) + offset + kNear);
+      for (int c = 0; c < C; ++c) prefetch(address_of(w[c]) + offset + kNear);
     };
     for (Index k = 0; k < tile.depth; k += kDotDepth<T>) {
-      T totals[round_up(R * kDotColumns, kLanes<T>)];
+      T totals[round_up(R * C, kLanes<T>)];
       const Index end = smaller(k + kDotDepth<T>, tile.depth);
-      dot_tile<T, Stored, R>(tile.x, tile.x_stride, w, k, end, fetch, totals);
+      dot_tile<T, Stored, R, C>(tile.x, tile.x_stride, w, k, end, fetch, totals);
       for (int r = 0; r < R; ++r) {
         T* target = tile.sums + r * tile.sums_stride + column * sums_step;
         XPLINEAR_UNROLL
-        for (int c = 0; c < kDotColumns; ++c, target += quarter * sums_step)
-          *target = totals[r * kDotColumns + c] + (tile.fresh && k == 0 ? 0 : *target);
+        for (int c = 0; c < C; ++c, target += span * sums_step)
+          *target = totals[r * C + c] + (tile.fresh && k == 0 ? 0 : *target);
       }
     }
   }
@@ -132,7 +139,8 @@ constexpr bool dot_streams(Index rows, Index depth) {
 
 template <class T>
 Index dot_advances(Index rows, Index columns, Index depth) {
-  return ceil_div(rows, kDotRows) * ceil_div(columns, kDotColumns) * (depth / kLanes<T>);
+  const int at_once = dot_columns_at_once(next_height(rows, kDotRows));
+  return ceil_div(rows, kDotRows) * ceil_div(columns, at_once) * (depth / kLanes<T>);
 }
 
 template <class T, Type Stored, int... I>

@@ -57,7 +57,7 @@ void panel_tile(Tile<T>& tile) {
         for (int r = 0; r < R; ++r) {
           const Vec<T> input = splat(x[r * x_stride]);
           XPLINEAR_UNROLL
-          for (int v = 0; v < V; ++v) sums[r][v] = fma(input, weights[v], sums[r][v]);
+          for (int v = 0; v < V; ++v) accumulate(sums[r][v], input, weights[v]);
         }
         x += x_step, w += w_stride;
         asm("" : "+r"(x), "+r"(w));

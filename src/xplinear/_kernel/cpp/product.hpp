@@ -236,7 +236,7 @@ class ProductPlan {
     const Index size = size_of(w.type), bytes = depth * kPanel * size;
     const Index advances = panel_advances<T>(part.rows, part.columns, depth);
     Index distance;
-    if (p_.packed && p_.rows <= 6)  // one tile, so nothing to spread them over
+    if (p_.packed && p_.rows <= kOnePassRows)  // one tile, so nothing to spread them over
       distance = kNear;
     else if (p_.packed)
       distance = k + depth < p_.n ? bytes : (y.columns * p_.n - k * kPanel) * size;

@@ -112,6 +112,17 @@ XPLINEAR_INLINE void store_u16(void* p, U32 v) {
   const __m256i words = (__m256i)v;
   write(p, _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
+XPLINEAR_INLINE F32 load_bytes(const void* p, Index bytes) {
+  const Vec<int> lane{0, 1, 2, 3, 4, 5, 6, 7};
+  const int words = static_cast<int>(bytes >> 2);
+  const F32 v = _mm256_maskload_ps(static_cast<const float*>(p), (__m256i)(lane < words));
+  if (!(bytes & 3)) return v;
+  // Masks go no finer than four bytes.
+  const auto* rest = static_cast<const std::uint8_t*>(p) + 4 * words;
+  std::uint32_t word = bytes & 1 ? rest[bytes & 2] : 0;
+  if (bytes & 2) word = word << 16 | read<std::uint16_t>(rest);
+  return lane == words ? (F32)(U32{} + word) : v;
+}
 
 #else
 
@@ -138,14 +149,30 @@ XPLINEAR_INLINE void copy_short(void* to, const void* from, Index bytes) {
     done += piece;
   }
 }
+#if defined(__aarch64__)
 XPLINEAR_INLINE F32 load_bytes(const void* p, Index bytes) {
   F32 v{};
   copy_short(&v, p, bytes);
   return v;
 }
+#endif
 XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) { copy_short(p, &v, bytes); }
 
 #endif
+
+// sum += a · b, in the register that holds the sum. Left to itself, GCC moves a tile's sums from
+// register to register, and with only 16 of them it then spills some.
+template <class V>
+XPLINEAR_INLINE void accumulate(V& sum, V a, V b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, F32>)
+    asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  else
+    asm("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
 
 template <class T>
 constexpr bool kHasPairs = kVectorBytes == 64 && sizeof(T) == 4;
