@@ -64,8 +64,8 @@ Path choose_path(const Product& p) {
     return tiles_read<T>(type) && streams ? Path::streamed : Path::staged;
   }
   // A panel tile would leave most lanes empty, which matters once n repays the sums across lanes.
-  if (p.m <= smaller(kDotRows, 4) && p.n >= 16 * p.m * p.m && p.rows > kDotRows)
-    return Path::narrow;
+  const bool fits_registers = p.m <= 4 && dot_columns_at_once(p.m) == kDotColumns;
+  if (fits_registers && p.n >= 16 * p.m * p.m && p.rows > kDotRows) return Path::narrow;
   if (!tiles_read<T>(type)) return Path::staged;
   if (p.w.step == size_of(type)) {
     // In vector FMAs: a dot tile pays for each sum across lanes and for long rows of X that leave

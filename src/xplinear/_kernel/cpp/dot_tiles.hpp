@@ -15,6 +15,13 @@ constexpr int dot_columns_at_once(int rows) {
   return rows * kDotColumns + smaller(rows, kDotColumns) < kRegisters ? kDotColumns : 2;
 }
 
+// The most rows in a tile. With so few outputs that X is the traffic, memory would idle during a
+// second pass.
+constexpr int dot_height(Index columns) {
+  const bool two_passes = dot_columns_at_once(kDotRows) < kDotColumns;
+  return two_passes && columns <= kDotColumns ? kDotRows / 2 : kDotRows;
+}
+
 // Inputs summed in the lanes before the sums are set aside. A tile's rows of x then stay in the L1
 // cache while the weights pass: 18 KiB with AVX-512.
 template <class T>
@@ -139,8 +146,8 @@ constexpr bool dot_streams(Index rows, Index depth) {
 
 template <class T>
 Index dot_advances(Index rows, Index columns, Index depth) {
-  const int at_once = dot_columns_at_once(next_height(rows, kDotRows));
-  return ceil_div(rows, kDotRows) * ceil_div(columns, at_once) * (depth / kLanes<T>);
+  const int height = dot_height(columns), at_once = dot_columns_at_once(next_height(rows, height));
+  return ceil_div(rows, height) * ceil_div(columns, at_once) * (depth / kLanes<T>);
 }
 
 template <class T, Type Stored, int... I>
@@ -186,7 +193,7 @@ void sweep_dot(Tile<T>& block, Index rows, Index columns) {
         tile.w = block.w + k * size_of(stored);
         tile.fresh = block.fresh && k == 0;
         for (Index row = 0, height; row < rows; row += height) {
-          height = next_height(rows - row, kDotRows);
+          height = next_height(rows - row, dot_height(columns));
           tile.x = block.x + row * block.x_stride + (k >> (stored == Type::bf16_pairs));
           tile.sums = block.sums + row * block.sums_stride;
           dot_tiles_for<T, stored>(height, heights)(tile, columns);
