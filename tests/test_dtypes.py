@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from reference import HALVES, assert_close, assert_linear, random
 
-from xplinear import linear
+from xplinear import einlinear, linear
 
 INTEGER, FLOATING = "default integer", "default floating"
 TABLE = [
@@ -112,6 +112,26 @@ def test_integers_are_exact_up_to_the_default_integers_limit(xp):
             W, b = np.array([[1, 1], [-1, -1], [1, 0]]), np.array([0, 2, 1])
             result = linear(*(xp.asarray(a, xp.default_integer) for a in (X, W, b)))
             assert_close(xp, result, X @ W.T + b, xp.default_integer)
+
+
+@pytest.mark.only(*INTEGER_BACKENDS)
+@pytest.mark.parametrize("apply", [linear, lambda *operands: einlinear("di,oi->do", *operands)])
+def test_an_integer_bias_must_fit_the_result(xp, apply):
+    X = W = xp.asarray([[0, 0]], "int8")
+    limits = np.iinfo(xp.default_integer)
+    for b in (1, limits.min, limits.max):  # the first leaves a plan in the cache
+        assert_close(xp, apply(X, W, b), [[b]], xp.default_integer)
+    for b in (limits.min - 1, limits.max + 1, 2**70):
+        with pytest.raises(ValueError, match=f"range of {xp.default_integer}.*as a float"):
+            apply(X, W, b)
+
+
+def test_a_floating_result_takes_any_integer_bias_that_a_float_holds(xp):
+    X = W = xp.asarray([[0, 0]], "float32")
+    for b in (1, 2**70):
+        assert_close(xp, linear(X, W, b), [[float(b)]], "float32", bound=0)
+    with pytest.raises(ValueError, match="range of any float"):
+        linear(X, W, -(10**400))
 
 
 @pytest.mark.only(*INTEGER_BACKENDS)

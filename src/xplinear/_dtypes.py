@@ -1,5 +1,7 @@
 """The result dtype table, on dtype names, so that it is the same for every library."""
 
+import sys
+
 INTEGERS = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 HALVES = ("float16", "bfloat16")
 REALS = (*HALVES, "float32", "float64")
@@ -12,6 +14,19 @@ def check_supported(argument: str, dtype: str) -> None:
         return
     mend = "int64 or float64" if dtype == "uint64" else "float32 or float64"
     raise TypeError(f"{argument} has dtype {dtype}, which is not supported. Cast it to {mend}.")
+
+
+def check_integer_bias(b: int, dtype: str) -> None:
+    """Refuse a Python int that libraries would wrap around, or fail to convert."""
+    if dtype in INTEGERS:
+        limit = 2**63 if dtype == "int64" else 2**31
+        if not -limit <= b < limit:
+            raise ValueError(
+                f"b is an integer beyond the range of {dtype}, the result's dtype. Pass it as a "
+                "float, for a floating result."
+            )
+    elif abs(b) > sys.float_info.max:
+        raise ValueError("b is an integer beyond the range of any float. Scale it down.")
 
 
 def number_kind(number: complex) -> str:

@@ -75,6 +75,8 @@ def assemble(
             f'activation="{activation}" is not defined for complex operands (the result is '
             f"{dtype}). Leave it out, or pass real operands."
         )
+    if isinstance(b, int):
+        _dtypes.check_integer_bias(b, dtype)
     backend.check_product(dtype, device)
     n, m = _shapes.features(shapes[1], layout)
     return LinearCall(

@@ -53,8 +53,10 @@ def signature(X: Any, W: Any, b: Any) -> Hashable | None:
         b_type: Any = type(b)
         if b_type is _ndarray:
             return X.shape, X.dtype, W.shape, W.dtype, b.shape, b.dtype
+        if b_type is int and _may_overflow(b):
+            return None
         return X.shape, X.dtype, W.shape, W.dtype, b_type
-    if _is_being_compiled():
+    if _is_being_compiled() or (type(b) is int and _may_overflow(b)):
         return None
     sign = _SIGNATURES.get(kind)
     if sign is None:
@@ -63,6 +65,11 @@ def signature(X: Any, W: Any, b: Any) -> Hashable | None:
             return None
         sign = _SIGNATURES[kind] = backend.signature
     return sign(X, W, b)
+
+
+def _may_overflow(b: int) -> bool:
+    """Whether some result dtype cannot hold `b`, so that each call must check its value."""
+    return b.bit_length() > 31
 
 
 def _is_being_compiled() -> bool:
