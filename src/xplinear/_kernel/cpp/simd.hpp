@@ -71,6 +71,17 @@ using F32 = Vec<float>;
 using F64 = Vec<double>;
 using U32 = Vec<std::uint32_t>;
 
+// Fewer bytes than a vector, in pieces of fixed sizes, which beats a call to memcpy.
+XPLINEAR_INLINE void copy_short(void* to, const void* from, Index bytes) {
+  Index done = 0;
+  XPLINEAR_UNROLL
+  for (int piece = kVectorBytes / 2; piece > 0; piece /= 2) {
+    if (!(bytes & piece)) continue;
+    std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, piece);
+    done += piece;
+  }
+}
+
 // Each set defines: a fused multiply-add; widening loads to float lanes; narrowing stores; and
 // moves of a vector's first bytes that touch no memory beyond them.
 #if defined(__AVX512F__)
@@ -97,8 +108,7 @@ XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) {
   _mm512_mask_storeu_epi8(p, (1ull << bytes) - 1, (__m512i)v);
 }
 
-#else
-#if defined(__AVX2__)
+#elif defined(__AVX2__)
 
 XPLINEAR_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 XPLINEAR_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm256_fmadd_pd(a, b, c); }
@@ -123,6 +133,7 @@ XPLINEAR_INLINE F32 load_bytes(const void* p, Index bytes) {
   if (bytes & 2) word = word << 16 | read<std::uint16_t>(rest);
   return lane == words ? (F32)(U32{} + word) : v;
 }
+XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) { copy_short(p, &v, bytes); }
 
 #else
 
@@ -136,26 +147,11 @@ XPLINEAR_INLINE F32 load_i8(const void* p) {
 }
 XPLINEAR_INLINE void store_f16(void* p, F32 v) { write(p, vcvt_f16_f32(v)); }
 XPLINEAR_INLINE void store_u16(void* p, U32 v) { write(p, vmovn_u32(v)); }
-
-#endif
-
-// Fewer bytes than a vector, in pieces of fixed sizes, which beats a call to memcpy.
-XPLINEAR_INLINE void copy_short(void* to, const void* from, Index bytes) {
-  Index done = 0;
-  XPLINEAR_UNROLL
-  for (int piece = kVectorBytes / 2; piece > 0; piece /= 2) {
-    if (!(bytes & piece)) continue;
-    std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, piece);
-    done += piece;
-  }
-}
-#if defined(__aarch64__)
 XPLINEAR_INLINE F32 load_bytes(const void* p, Index bytes) {
   F32 v{};
   copy_short(&v, p, bytes);
   return v;
 }
-#endif
 XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) { copy_short(p, &v, bytes); }
 
 #endif
