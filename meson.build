@@ -7,15 +7,23 @@ project(
 
 if get_option('python_package')
   python = import('python').find_installation(pure: false)
+  find_caches = '''
+import pathlib, sys
+package = pathlib.Path(sys.argv[1], "src", "xplinear")
+for module in package.rglob("__init__.py"):
+    print(module.parent.relative_to(package) / "__pycache__")
+'''
+  caches = run_command(python, '-c', find_caches, meson.project_source_root(), check: true).stdout().split()
   install_subdir(
     'src/xplinear',
     install_dir: python.get_install_dir(),
     install_tag: 'python-runtime',
-    exclude_directories: ['__pycache__', '_backends/__pycache__', '_kernel/__pycache__', '_kernel/cpp'],
+    exclude_directories: caches,
     exclude_files: ['_kernel/_xplinear_kernel.abi3.so'],
   )
 endif
 
+# Each has a header of its name in csrc/isa, and a row in csrc/isa/sets.hpp.
 avx2 = ['-mavx2', '-mfma', '-mf16c']
 instruction_sets = {
   'x86_64': {'avx2': avx2, 'avx512': avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']},
@@ -43,25 +51,42 @@ endif
 add_project_arguments('-ffp-contract=off', language: 'cpp')
 # GCC would compile each tile twice, once for a stride of 1, for no gain.
 add_project_arguments(cpp.get_supported_arguments('-fno-version-loops-for-strides'), language: 'cpp')
-sources = 'src/xplinear/_kernel/cpp'
-libraries = [
-  static_library('pool', sources / 'pool.cpp', dependencies: dependency('threads'), gnu_symbol_visibility: 'hidden'),
-]
+emulation = []
+if get_option('emulate')
+  assert('avx2' in instruction_sets, 'Only the x86 instruction sets are emulated.')
+  add_project_arguments('-DXPLINEAR_EMULATED', language: 'cpp')
+  intrinsics = meson.project_source_root() / 'tests/kernel/emulated_intrinsics.hpp'
+  emulation = avx2 + ['-include', intrinsics, '-Wno-psabi']
+endif
+
+libraries = []
 foreach name, flags : instruction_sets
   libraries += static_library(
     name,
-    sources / 'kernels.cpp',
-    cpp_args: flags + ['-DXPLINEAR_KERNELS=' + name + '_kernels'],
+    'csrc/ops/kernels.cpp',
+    cpp_args: [
+      get_option('emulate') ? emulation : flags,
+      '-DXPLINEAR_ISA_HEADER="isa/@0@.hpp"'.format(name),
+      '-DXPLINEAR_KERNELS=@0@_kernels'.format(name),
+    ],
+    include_directories: 'csrc',
     gnu_symbol_visibility: 'hidden',
   )
 endforeach
-# The kernels call into the pool, so the pool is linked whole.
-kernel = declare_dependency(link_whole: libraries, include_directories: sources)
+libraries += static_library(
+  'shared_by_all_sets',
+  ['csrc/formats/transposing.cpp', 'csrc/runtime/pool.cpp'],
+  dependencies: dependency('threads'),
+  include_directories: 'csrc',
+  gnu_symbol_visibility: 'hidden',
+)
+# The libraries call into each other, so they are linked whole.
+kernel = declare_dependency(link_whole: libraries, include_directories: 'csrc')
 
 if get_option('python_package')
   python.extension_module(
     '_xplinear_kernel',
-    sources / 'module.cpp',
+    'csrc/python/module.cpp',
     dependencies: kernel,
     limited_api: '3.11',
     install: true,

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from reference import assert_linear, random
 
-from xplinear import _plan, attention, linear
+from xplinear import attention, linear
+from xplinear._plan import cache
 
 CACHING = ("numpy", "torch", "torch-cuda", "cupy")
 
@@ -41,7 +42,7 @@ def test_calls_that_differ_in_one_respect_do_not_share_a_plan(xp):
     )
     fresh = []
     for call in calls:
-        _plan.PLANS.clear()
+        cache.PLANS.clear()
         fresh.append(outcome(xp, *call))
     for _ in range(2):
         assert [outcome(xp, *call) for call in calls] == fresh
@@ -63,7 +64,7 @@ def test_the_integer_route_looks_at_each_calls_magnitudes():
 def test_a_repeated_call_is_not_planned_again(xp, monkeypatch):
     arrays = random((2, 3)), random((5, 3)), random(5)
     linear(*map(xp.asarray, arrays))
-    monkeypatch.setattr(_plan, "gather", None)
+    monkeypatch.setattr("xplinear._plan.linear.gather", None)
     assert_linear(xp, linear(*map(xp.asarray, arrays)), *arrays)
 
 
@@ -77,15 +78,15 @@ def test_operands_are_not_kept_alive(xp):
 
 
 def test_the_cache_is_bounded_and_safe_to_share(monkeypatch):
-    monkeypatch.setattr(_plan, "_MOST_PLANS", 8)
-    _plan.PLANS.clear()
+    monkeypatch.setattr(cache, "_MOST_PLANS", 8)
+    cache.PLANS.clear()
 
     def total(n):
         return float(linear(np.ones(n % 50), np.ones(n % 50)))
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(total, range(500))) == [n % 50 for n in range(500)]
-    assert len(_plan.PLANS) <= 8 + 4
+    assert len(cache.PLANS) <= 8 + 4
 
 
 @pytest.mark.only(*CACHING)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from xplinear import Linear
-from xplinear._stored import FORMAT
+from xplinear._api.stored import FORMAT
 
 STORED = Path(__file__).parent / "stored"
 pickles = pytest.mark.parametrize(

@@ -1,12 +1,10 @@
 """The linear layer ``Y = X Wᵀ + b`` for any array library, under one set of rules."""
 
-from ._attention import attention, attention_vjp
-from ._einlinear import einlinear, einlinear_vjp
-from ._explain import explain
-from ._frozen import FrozenLinear
-from ._gradients import linear_vjp
-from ._layer import Linear
-from ._linear import linear
+from ._api.attention import attention, attention_vjp
+from ._api.einlinear import einlinear, einlinear_vjp
+from ._api.explain import explain
+from ._api.layers import FrozenLinear, Linear
+from ._api.linear import linear, linear_vjp
 
 __version__ = "0.1.0"
 

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 import reference
 from reference import ACTIVATIONS, random, rounding, widen
-
-from xplinear._backends import cupy_kernels
 from xplinear._backends.weights import GROUP
 from xplinear._dtypes import REALS
+
+from xplinear._backends import cupy_kernels
 
 HOST_CONVERSIONS = {
     "cvt.f32.f16": "x = bits_as<_Float16>(bits);",

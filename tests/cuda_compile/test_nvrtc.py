@@ -4,9 +4,9 @@ import re
 
 import pytest
 from cupy.cuda import nvrtc
+from xplinear._dtypes import REALS
 
 from xplinear._backends import cupy_kernels
-from xplinear._dtypes import REALS
 from xplinear._plan import ACTIVATIONS
 
 # How many arguments each kernel is launched with.

@@ -11,7 +11,7 @@ import pytest
 from reference import assert_linear, random
 
 from xplinear import Linear, attention_vjp, einlinear_vjp, explain, linear, linear_vjp
-from xplinear._backends import dask_tasks
+from xplinear._dask import tasks as dask_tasks
 from xplinear._kernel import threads
 
 

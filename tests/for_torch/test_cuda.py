@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xplinear import explain, linear
-from xplinear._plan import plan_linear
+from xplinear._dispatch import route
+from xplinear._plan.linear import plan_linear
 
 
 class Operators(TorchDispatchMode):
@@ -34,7 +35,7 @@ class FirstOperandOfLinear(TorchFunctionMode):
 def as_on_cuda(X, W, b, layout="out_in"):
     """The route that these operands would take on a GPU, run wherever they are."""
     (backend, call, _), _ = plan_linear(X, W, b, None, layout)
-    return backend.route(call._replace(device=torch.device("cuda", 0))).run(X, W, b)
+    return route(backend, call._replace(device=torch.device("cuda", 0))).run(X, W, b)
 
 
 @pytest.mark.parametrize("layout", ["out_in", "in_out"])

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xplinear import _kernel, explain, linear
-from xplinear._backends import torch_kernel
+from xplinear._backends.torch import access
 
 pytestmark = pytest.mark.only("torch")
 each_operand = pytest.mark.parametrize("position", range(3), ids=list("XWb"))
@@ -102,7 +102,7 @@ def test_a_transform_that_wraps_only_the_result(operands):
 
 @pytest.mark.parametrize("probe", ["_transforms_are_active", "_count_dispatch_modes"])
 def test_a_torch_without_the_private_probes(operands, monkeypatch, probe):
-    monkeypatch.setattr(torch_kernel, probe, None)
+    monkeypatch.setattr(access, probe, None)
     assert not takes_kernel(*operands)
     assert_close(linear(*operands), F.linear(*operands))
 

@@ -1,5 +1,6 @@
 // The kernel without Python, for emulators and sanitizers: random calls against plain loops, with
-// every operand against a guard page. Usage: native_test [cases].
+// every operand against a guard page, after every path with every format and activation.
+// Usage: native_test [random cases].
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,12 +9,14 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <random>
+#include <string>
 #include <thread>
 #include <vector>
 
-#include "cpu.hpp"
-#include "views.hpp"
+#include "isa/sets.hpp"
+#include "runtime/views.hpp"
 
 using namespace xplinear;
 
@@ -26,6 +29,8 @@ template <class Value>
 Value one_of(std::initializer_list<Value> values) {
   return values.begin()[generator() % values.size()];
 }
+
+constexpr Type kFloatingTypes[] = {Type::f32, Type::f64, Type::f16, Type::bf16};
 
 Type floating_type(bool in_double) {
   return in_double && generator() % 2 ? Type::f64
@@ -103,18 +108,96 @@ class Array {
   Index bytes_, mapped_;
 };
 
-double activated(double z, Activation activation) {
-  const double sigmoid = 1 / (1 + std::exp(-z));
-  const double inner = std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z);
-  const double values[] = {z,
-                           std::fmax(z, 0),
-                           z * std::erfc(-z / std::sqrt(2.0)) / 2,
-                           z * (1 + std::tanh(inner)) / 2,
-                           z * sigmoid,
-                           sigmoid,
-                           std::tanh(z)};
-  return values[static_cast<int>(activation)];
+using Function = double (*)(double);
+
+double sigmoid(double z) { return 1 / (1 + std::exp(-z)); }
+
+Function reference_for(const Kernels& kernels, ActivationCode activation) {
+  const std::string name = kernels.activations[static_cast<int>(activation)].name;
+  if (name == "identity") return [](double z) { return z; };
+  if (name == "relu") return [](double z) { return std::fmax(z, 0); };
+  if (name == "gelu") return [](double z) { return z * std::erfc(-z / std::sqrt(2.0)) / 2; };
+  if (name == "gelu_tanh")
+    return [](double z) {
+      return z * (1 + std::tanh(std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z))) / 2;
+    };
+  if (name == "silu") return [](double z) { return z * sigmoid(z); };
+  if (name == "sigmoid") return sigmoid;
+  if (name == "tanh") return [](double z) { return std::tanh(z); };
+  std::printf("The activation %s has no reference.\n", name.c_str());
+  std::exit(1);
 }
+
+// Random weights in a format: their parts, and those packed in two pieces.
+class PackedWeights {
+ public:
+  PackedWeights(const FormatInfo& format, Index m, Index n)
+      : format_(format),
+        name_(format.name),
+        m_(m),
+        n_(n),
+        packed_(Type::i8, {packed_bytes(format, m, n)}) {
+    for (int i = 0; i < format.part_count; ++i) {
+      parts_.push_back(new_part(i, generator() % 4 == 0));
+      parts_[i]->fill();
+    }
+    const Index cut = generator() % (m + 1);
+    format.pack(format, transfer(parts_, cut, m));
+    format.pack(format, transfer(parts_, 0, cut));
+  }
+
+  const char* data() const { return packed_.view.data; }
+
+  double at(Index output, Index k) const {
+    if (name_ == "int8")
+      return static_cast<float>(parts_[0]->at({output, k}) * parts_[1]->at({output, k / 32}));
+    return parts_[0]->at({output, k});
+  }
+
+  bool unpacks_to_its_parts() const {
+    Parts again;
+    for (int i = 0; i < format_.part_count; ++i) again.push_back(new_part(i, false));
+    const Index cut = generator() % (m_ + 1);
+    format_.unpack(format_, transfer(again, 0, cut));
+    format_.unpack(format_, transfer(again, cut, m_));
+    for (int i = 0; i < format_.part_count; ++i)
+      for (Index output = 0; output < m_; ++output)
+        for (Index item = 0; item < again[i]->view.shape.length[1]; ++item)
+          if (again[i]->at({output, item}) != parts_[i]->at({output, item})) return false;
+    return true;
+  }
+
+ private:
+  using Parts = std::vector<std::unique_ptr<Array>>;
+
+  Type type_of_part(int part) const {
+    if (name_ == "int8") return part == 0 ? Type::i8 : Type::f32;
+    for (const Type type : kFloatingTypes)
+      if (name_ == kTypes[static_cast<int>(type)].name) return type;
+    std::printf("The format %s has no reference.\n", format_.name);
+    std::exit(1);
+  }
+
+  std::unique_ptr<Array> new_part(int part, bool transposed) const {
+    const std::vector<Index> shape{m_, items_in_row(format_.parts[part], n_)};
+    return std::make_unique<Array>(type_of_part(part), shape, transposed);
+  }
+
+  Transfer transfer(const Parts& parts, Index first, Index end) const {
+    Transfer transfer{packed_.view.data, m_, n_, first, end - first, {}};
+    for (int i = 0; i < format_.part_count; ++i) {
+      const View& view = parts[i]->view;
+      transfer.parts[i] = {view.data + first * view.stride[0], view.stride[0], view.stride[1]};
+    }
+    return transfer;
+  }
+
+  const FormatInfo& format_;
+  const std::string name_;
+  const Index m_, n_;
+  const Array packed_;
+  Parts parts_;
+};
 
 // `magnitude` bounds the terms that were summed.
 bool is_close(double got, double wanted, double magnitude, Type type) {
@@ -123,68 +206,116 @@ bool is_close(double got, double wanted, double magnitude, Type type) {
   return std::fabs(got - wanted) <= summing + roundings[static_cast<int>(type)] * std::fabs(wanted);
 }
 
-// Runs a call on one thread and on several, and wants the same bits.
+// Runs a call on one thread and on several, and wants the same bits, and `path` if that is set.
 template <class Call>
-bool runs_alike(Status (*kernel)(const Call&, const Control&), Call call, const Array& y) {
+bool runs_alike(Outcome (*kernel)(const Call&, const Control&), Call call, const Array& y,
+                const char* path = nullptr) {
   const Array again(y.view.type, {product_of(y.view.shape, 0, y.view.shape.ndim)});
-  if (kernel(call, {1, nullptr, nullptr}) != Status::done) return false;
+  const Outcome alone = kernel(call, {1, nullptr, nullptr});
+  if (path && std::strcmp(alone.path, path) != 0) {
+    std::printf("A call meant for the path %s took %s.\n", path, alone.path);
+    return false;
+  }
   call.y.data = again.view.data;
-  return kernel(call, {one_of({2, 3, 5}), nullptr, nullptr}) == Status::done &&
+  return alone.status == Status::done &&
+         kernel(call, {one_of({2, 3, 5}), nullptr, nullptr}).status == Status::done &&
          y.has_the_bits_of(again);
 }
 
-bool product_is_right(const Kernels& kernels) {
-  const bool packed = generator() % 3 == 0, in_double = generator() % 5 == 0;
-  const Index batches = packed ? 1 : one_of({1, 1, 1, 3});
-  const Index rows = one_of({1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 25, 49, 101, 200});
-  const Index n =
-      one_of({0, 1, 3, 16, 33, 64, 127, 129, 300, rows < 30 ? 1100 : 20, rows < 10 ? 8500 : 7});
-  const Index m = one_of({1, 2, 5, 16, 17, 40, 63, 64, 65, 130, rows < 30 ? 333 : 96});
-  const Type w_type = packed && generator() % 3 == 0 ? Type::i8 : floating_type(in_double);
-  const Index groups = ceil_div(n, kGroup);
-  Array x(floating_type(in_double), {batches, rows, n}, generator() % 4 == 0);
-  Array w = packed ? Array(w_type, {m * n + 64 / size_of(w_type)})
-                   : Array(w_type, {batches, m, n}, generator() % 2);
-  Array scales(Type::f32, {m * groups + 16});
-  Array b(floating_type(in_double), {1, one_of<Index>({1, 1, rows}), one_of<Index>({1, m, m})});
-  const Array y(in_double ? Type::f64 : floating_type(false), {batches, rows, m});
+struct ProductCase {
+  Index batches, rows, n, m;
+  const FormatInfo* format;  // null for weights that are not packed, which the next two describe
+  Type w_type;
+  bool is_in_out, in_double;
+  ActivationCode activation;
+  const char* path;  // null for any
+};
+
+bool product_is_right(const Kernels& kernels, const ProductCase& c) {
+  const Index batches = c.batches, rows = c.rows, n = c.n, m = c.m;
+  Array x(floating_type(c.in_double), {batches, rows, n}, generator() % 4 == 0);
+  Array w(c.w_type, {c.format ? 0 : batches, m, n}, c.is_in_out);
+  const auto packed = c.format ? std::make_unique<PackedWeights>(*c.format, m, n) : nullptr;
+  Array b(floating_type(c.in_double), {1, one_of<Index>({1, 1, rows}), one_of<Index>({1, m, m})});
+  const Array y(c.in_double ? Type::f64 : floating_type(false), {batches, rows, m});
   const bool has_bias = generator() % 4;
+  const View bias = has_bias ? b.fill().view : View{};
 
   Product call;
-  call.packed = packed;
-  call.pairs = x.view.type == Type::bf16 && w_type == Type::bf16 && cpu_multiplies_bfloat16();
-  call.scales = w_type == Type::i8 ? reinterpret_cast<float*>(scales.fill().view.data) : nullptr;
-  call.activation = static_cast<Activation>(generator() % 7);
-  const View bias = has_bias ? b.fill().view : View{};
-  if (!describe(x.fill().view, w.fill().view, bias, y.view, packed ? 0 : 1, call)) return false;
-  if (!runs_alike(kernels.multiply, call, y)) return false;
+  call.activation = c.activation;
+  call.pairs =
+      !packed && x.view.type == Type::bf16 && c.w_type == Type::bf16 && cpu_multiplies_bfloat16();
+  if (packed) {
+    call.packed = packed->data(), call.format = static_cast<FormatCode>(c.format - kernels.formats);
+    if (!packed->unpacks_to_its_parts() || !describe_inputs(x.fill().view, bias, y.view, 0, call))
+      return false;
+  } else if (!describe(x.fill().view, w.fill().view, bias, y.view, 1, call)) {
+    return false;
+  }
+  if (!runs_alike(kernels.multiply, call, y, c.path)) return false;
 
-  const auto weight = [&](Index batch, Index column, Index k) -> double {
-    if (!packed) return w.at({batch, column, k});
-    const Index first = column - column % kPanel, width = smaller(kPanel, m - first);
-    const double value = w.at({first * n + k * width + column - first});
-    if (!call.scales) return value;
-    return static_cast<float>(value *
-                              scales.at({first * groups + k / kGroup * width + column - first}));
-  };
+  const Function activated = reference_for(kernels, c.activation);
   std::vector<double> inputs(rows * n), weights(n);
   for (Index batch = 0; batch < batches; ++batch) {
     for (Index i = 0; i < rows * n; ++i) inputs[i] = x.at({batch, i / n, i % n});
     for (Index column = 0; column < m; ++column) {
-      for (Index k = 0; k < n; ++k) weights[k] = weight(batch, column, k);
+      for (Index k = 0; k < n; ++k)
+        weights[k] = packed ? packed->at(column, k) : w.at({batch, column, k});
       for (Index row = 0; row < rows; ++row) {
         double sum = has_bias ? b.at({0, row, column}) : 0, magnitude = 0;
         for (Index k = 0; k < n; ++k) {
           const double term = inputs[row * n + k] * weights[k];
           sum += term, magnitude += std::fabs(term);
         }
-        if (!is_close(y.at({batch, row, column}), activated(sum, call.activation), magnitude,
-                      y.view.type))
+        if (!is_close(y.at({batch, row, column}), activated(sum), magnitude, y.view.type))
           return false;
       }
     }
   }
   return true;
+}
+
+ActivationCode any_activation(const Kernels& kernels) {
+  return static_cast<ActivationCode>(generator() % kernels.activation_count);
+}
+
+bool random_product_is_right(const Kernels& kernels) {
+  ProductCase c{};
+  if (generator() % 3 == 0) c.format = kernels.formats + generator() % kernels.format_count;
+  c.in_double = generator() % 5 == 0;
+  c.batches = c.format ? 1 : one_of({1, 1, 1, 3});
+  c.rows = one_of({1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 25, 49, 101, 200});
+  c.n =
+      one_of({0, 1, 3, 16, 33, 64, 127, 129, 300, c.rows < 30 ? 1100 : 20, c.rows < 10 ? 8500 : 7});
+  c.m = one_of({1, 2, 5, 16, 17, 40, 63, 64, 65, 130, c.rows < 30 ? 333 : 96});
+  c.w_type = floating_type(c.in_double), c.is_in_out = generator() % 2;
+  c.activation = any_activation(kernels);
+  return product_is_right(kernels, c);
+}
+
+// A case for each path, kind of weights and activation. If retuning moves a shape to another
+// path, choose a new shape.
+std::vector<ProductCase> covering_cases(const Kernels& kernels) {
+  std::vector<ProductCase> cases;
+  for (int code = 0; code < kernels.activation_count; ++code) {
+    const auto activation = static_cast<ActivationCode>(code);
+    for (const Type type : kFloatingTypes) {
+      const bool wide = type == Type::f64;
+      cases.push_back({1, 3, 150, 21, nullptr, type, false, wide, activation, "dot"});
+      cases.push_back({1, 9, 150, 2, nullptr, type, false, wide, activation, "narrow"});
+      cases.push_back({1, 3, 37, 70, nullptr, type, true, wide, activation, "in_place"});
+      cases.push_back({1, 40, 37, 70, nullptr, type, true, wide, activation, "staged"});
+    }
+    for (int i = 0; i < kernels.format_count; ++i) {
+      const FormatInfo* format = kernels.formats + i;
+      const bool wide = format->parts[0].item_bytes == 8;
+      cases.push_back({1, 3, 70, 70, format, {}, false, wide, activation, "streamed"});
+      cases.push_back({1, 3, 70, 70, format, {}, false, !wide, activation, "staged"});
+      if (format->parts[0].item_bytes < 4)
+        cases.push_back({1, 130, 37, 21, format, {}, false, false, activation, "staged"});
+    }
+  }
+  return cases;
 }
 
 bool elementwise_is_right(const Kernels& kernels) {
@@ -193,7 +324,8 @@ bool elementwise_is_right(const Kernels& kernels) {
   Array z(type, {rows, columns}, generator() % 2), other(type, {one_of<Index>({1, rows}), columns});
   const Array y(type, {rows, columns});
   Elementwise call;
-  call.activation = static_cast<Activation>(generator() % 7), call.gradient = generator() % 2;
+  call.activation = any_activation(kernels), call.gradient = generator() % 2;
+  const Function activated = reference_for(kernels, call.activation);
   if (!describe(z.fill().view, other.fill().view, y.view, call) ||
       !runs_alike(kernels.map, call, y))
     return false;
@@ -201,11 +333,8 @@ bool elementwise_is_right(const Kernels& kernels) {
     const double first = z.at({i / columns, i % columns}),
                  second = other.at({i / columns, i % columns});
     const double step = 1e-5;  // of a central difference, which is good to 1e-10
-    const double slope =
-        (activated(first + step, call.activation) - activated(first - step, call.activation)) /
-        (2 * step);
-    const double wanted =
-        call.gradient ? second * slope : activated(first + second, call.activation);
+    const double slope = (activated(first + step) - activated(first - step)) / (2 * step);
+    const double wanted = call.gradient ? second * slope : activated(first + second);
     const double magnitude = call.gradient && type == Type::f64 ? 1e5 : 0;
     if (!is_close(y.at({i / columns, i % columns}), wanted, magnitude, type)) return false;
   }
@@ -228,7 +357,7 @@ bool attention_is_right(const Kernels& kernels) {
   call.scale = 0.75, call.diagonal = one_of<Index>({keys, 0, keys - queries});
   if (!describe(q.fill().view, k.fill().view, v.fill().view, has_mask ? mask.fill().view : View{},
                 has_bias ? bias.fill().view : View{}, y.view, call) ||
-      !runs_alike(kernels.attend, call, y))
+      !runs_alike(kernels.attend, call, y, queries <= 6 ? "few_queries" : "many_queries"))
     return false;
   for (Index head = 0; head < heads; ++head) {
     for (Index i = 0; i < queries; ++i) {
@@ -251,22 +380,31 @@ bool attention_is_right(const Kernels& kernels) {
   return true;
 }
 
+void record(bool right, InstructionSet set, const char* kind, int seed) {
+  ++(right ? passed : failed);
+  if (!right) std::printf("%s: %s case %d FAILED\n", set.name, kind, seed);
+}
+
 void run_case(InstructionSet set, int seed) {
   generator.seed(seed);
   const auto test = seed % 8 == 0  ? elementwise_is_right
                     : seed % 8 < 3 ? attention_is_right
-                                   : product_is_right;
-  const bool right = test(*set.kernels);
-  ++(right ? passed : failed);
-  if (!right) std::printf("%s: case %d FAILED\n", set.name, seed);
+                                   : random_product_is_right;
+  record(test(*set.kernels), set, "random", seed);
 }
 
 }  // namespace
 
 int main(int count, char** arguments) {
   const int cases = count > 1 ? std::atoi(arguments[1]) : 2000;
-  for_each_instruction_set([&](InstructionSet set) {
+  for (const InstructionSet& set : kInstructionSets) {
+    if (!set.is_usable()) continue;
     std::printf("%s\n", set.name);
+    int number = 0;
+    for (const ProductCase& c : covering_cases(*set.kernels)) {
+      generator.seed(++number);
+      record(product_is_right(*set.kernels, c), set, "covering", number);
+    }
     for (int seed = 0; seed < cases / 2; ++seed) run_case(set, seed);
     // The rest from several threads at once, which contend for the pool.
     std::atomic<int> next{cases / 2};
@@ -276,7 +414,7 @@ int main(int count, char** arguments) {
         for (int seed; (seed = next++) < cases;) run_case(set, seed);
       });
     for (std::thread& caller : callers) caller.join();
-  });
+  }
   std::printf("%d passed, %d failed\n", passed.load(), failed.load());
   return failed > 0 || passed == 0;
 }

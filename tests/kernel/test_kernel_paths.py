@@ -9,6 +9,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from xplinear import Linear, attention, explain, linear
+from xplinear._kernel import native
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16]
 STORAGES = [None, "float16", "bfloat16", "int8"]
@@ -72,8 +73,23 @@ def test_frozen_layers_at_a_guard_page(rows, n, m, storage, x_dtype):
     np.testing.assert_array_equal(Y, X.astype(np.float32) @ W.T)
 
 
-@pytest.mark.parametrize("queries", [1, 70])
-def test_attention_at_a_guard_page(queries):
+@pytest.mark.parametrize("w_dtype", FLOATS)
+def test_the_shapes_reach_every_path(w_dtype):
+    paths = {"out_in": set(), "in_out": set(), "frozen": set()}
+    for rows, n, m in SHAPES:
+        X, W = np.ones((rows, n), np.float32), np.ones((m, n), w_dtype)
+        for layout, weights in (("out_in", W), ("in_out", W.T.copy())):
+            linear(X, weights, layout=layout)
+            paths[layout].add(native.last_path())
+        Linear(W).freeze()(X)
+        paths["frozen"].add(native.last_path())
+    assert paths["out_in"] == {"dot", "narrow", "staged"}
+    assert paths["in_out"] >= {"in_place", "narrow", "staged"}
+    assert paths["frozen"] == ({"streamed"} if w_dtype is np.float32 else {"streamed", "staged"})
+
+
+@pytest.mark.parametrize(("queries", "path"), [(1, "few_queries"), (70, "many_queries")])
+def test_attention_at_a_guard_page(queries, path):
     Q, K, V = normal((2, queries, 19)), normal((2, 101, 19)), normal((2, 101, 21))
     mask, bias = normal((queries, 101)) > -1, normal((queries, 101), np.float16)
     guarded = [before_guard_page(a) for a in (Q, K, V, mask, bias)]
@@ -81,6 +97,7 @@ def test_attention_at_a_guard_page(queries):
         attention(*guarded[:3], mask=guarded[3], bias=guarded[4]),
         attention(Q, K, V, mask=mask, bias=bias),
     )
+    assert native.last_path() == path
 
 
 @pytest.mark.parametrize("layout", ["out_in", "in_out"])
@@ -114,6 +131,7 @@ def test_frozen_layers_are_batch_invariant(n, m, storage, x_dtype):
     for rows in (1, 2, 3, 5, 6, 7, 8, 9, 24, 25, 49, 193):
         assert layer(X[11 : 11 + rows]).tobytes() == whole[11 : 11 + rows].tobytes(), rows
     assert layer(X[40]).tobytes() == whole[40].tobytes()
+    assert native.last_path() == ("staged" if x_dtype is np.float64 else "streamed")
 
 
 @pytest.mark.parametrize("rows", [1, 60])

@@ -138,7 +138,7 @@ def test_a_failed_allocation_is_a_memory_error():
         import resource
         wide = np.ones((1000, 3000), np.float16)
         Y = np.empty((1000, 1000), np.float16)
-        spec = _kernel.spec("float16", "float16", None, "float16", None)
+        spec = bytes(4 * [_kernel.native.TYPES.index("float16")] + 4 * [0])
         resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") << 10, -1))
         hoard = []
         try:
@@ -208,7 +208,7 @@ def test_threadpoolctl_sees_the_kernel():
 @pytest.mark.parametrize(
     ("variable", "value", "mend"),
     [
-        ("XPLINEAR_KERNEL", "sse", "off, avx2, avx512, neon"),
+        ("XPLINEAR_KERNEL", "sse", ", ".join(["off", *sorted(_kernel.native.INSTRUCTION_SETS)])),
         ("XPLINEAR_KERNEL", "avx2" if _kernel.ISA == "neon" else "neon", "this CPU lacks"),
         ("XPLINEAR_NUM_THREADS", "0", "whole number"),
     ],

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from xplinear import Linear
-from xplinear._stored import FORMAT
+from xplinear._api.stored import FORMAT
 
 folder = Path(__file__).parent / f"format{FORMAT}"
 folder.mkdir()

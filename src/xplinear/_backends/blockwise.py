@@ -4,57 +4,83 @@ Only one block of scores exists at a time, and blocks that causality hides are n
 """
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from .. import _dtypes
-from .._calls import AttentionCall
-from .._typing import Array
-from .blocks import blocks
-from .softmax import split_shape, without_masked_junk
-
-if TYPE_CHECKING:
-    from .portable import Backend
+from .._core import dtypes
+from .._core.blocks import blocks
+from .._core.calls import AttentionCall, AttentionGradientCall, AttentionOperands
+from .._core.library import Library
+from .._core.routes import Route
+from .._core.typing import Array, Namespace
+from .._standard.attention import without_masked_junk
 
 _Index = tuple[slice, ...]
 _ALL = slice(None)
+_KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
+_REASON = "one block of scores exists at a time"
 
 
-class Blockwise:
-    """One attention call. `side` is the length of a square block of scores."""
+class Blockwise(NamedTuple):
+    """The offers of one library."""
 
-    def __init__(self, backend: "Backend", call: AttentionCall, side: int, *operands: Array):
-        self.backend, self.call, self.side = backend, call, side
-        self.shape = split_shape(call, call.shape)
-        self.wide = _dtypes.accumulator(call.dtype)
-        self.operands = operands
-        self.Q, self.K, self.V, self.mask, self.bias = (self._aligned(a) for a in operands)
+    module: Namespace  # with NumPy's functions, `out=` and `copyto` among them
+    matmul: Callable[[Array, Array], Array]
+    side: int  # the length of a square block of scores
+
+    def attention(self, library: Library, call: AttentionCall) -> Route | str:
+        def run(operands: AttentionOperands) -> Array:
+            with library.computing(call.device):
+                return _Pass(self, library, call, operands).attention()
+
+        return call.beyond(_KEYWORDS) or Route("blocks", run, _REASON)
+
+    def gradients(self, library: Library, call: AttentionGradientCall) -> Route | str:
+        def run(operands: AttentionOperands, dY: Array) -> dict[str, Array]:
+            with library.computing(call.forward.device):
+                return _Pass(self, library, call.forward, operands).gradients(dY, call.wanted)
+
+        return call.forward.beyond(_KEYWORDS) or Route("blocks", run, _REASON)
+
+
+class _Pass:
+    """One run of one call."""
+
+    def __init__(
+        self, means: Blockwise, library: Library, call: AttentionCall, operands: AttentionOperands
+    ) -> None:
+        self.xp, self.matmul, self.side = means
+        self.library, self.call, self.operands = library, call, operands
+        self.shape = call.split_heads(call.shape)
+        self.wide = dtypes.accumulator(call.dtype)
+        aligned = operands.map(self._aligned)
+        self.Q, self.K, self.V = aligned.Q, aligned.K, aligned.V
+        self.mask, self.bias = aligned.mask, aligned.bias
 
     def attention(self) -> Array:
-        Y = self.backend.zeros(self.call.shape, self.call.dtype, self.call.device)
+        Y = self.library.zeros(self.call.shape, self.call.dtype, self.call.device)
         split = Y.reshape(self.shape)
         for rows in self._query_blocks():
             split[rows] = self._attend(rows, self._queries(rows))[0]
         return Y
 
-    def gradients(self, dY: Array, wanted: list[bool]) -> tuple[Any, ...]:
-        backend = self.backend
-        operands = (*self.operands[:3], self.operands[4])
-        sums = [
-            backend.zeros(operand.shape, self.wide, self.call.device) if is_wanted else None
-            for operand, is_wanted in zip(operands, wanted, strict=True)
-        ]
-        dY, aligned = self._aligned(dY), [self._aligned(total) for total in sums]
+    def gradients(self, dY: Array, wanted: tuple[str, ...]) -> dict[str, Array]:
+        library, operands = self.library, self.operands.named()
+        sums = {
+            name: library.zeros(operands[name].shape, self.wide, self.call.device)
+            for name in wanted
+        }
+        dY, aligned = self._aligned(dY), {name: self._aligned(sums[name]) for name in sums}
         for rows in self._query_blocks():
-            self._pull_back(rows, self._block(dY, rows), *aligned)
-        return tuple(
-            None if total is None else backend.astype(total, backend.dtype_name(operand))
-            for total, operand in zip(sums, operands, strict=True)
-        )
+            self._pull_back(rows, self._block(dY, rows), aligned)
+        return {
+            name: library.astype(total, library.dtype_name(operands[name]))
+            for name, total in sums.items()
+        }
 
     def _attend(self, rows: _Index, Q: Array) -> tuple[Array, Array, Array, Array]:
         """A block of the result, its softmax's shift and total, and the last keys' weights."""
-        xp, zeros, device = self.backend.xp, self.backend.zeros, self.call.device
+        xp, zeros, device = self.xp, self.library.zeros, self.call.device
         Y = zeros((*Q.shape[:-1], self.call.value_depth), self.wide, device)
         total = shift = zeros((*Q.shape[:-1], 1), self.wide, device)
         peak, weights = total - math.inf, None
@@ -67,14 +93,14 @@ class Blockwise:
             fade = xp.exp(previous - shift)
             total = total * fade + weights.sum(axis=-1, keepdims=True)
             Y *= fade
-            Y += self.backend.matmul(weights, self._block(self.V, (*rows[:-1], keys)))
+            Y += self.matmul(weights, self._block(self.V, (*rows[:-1], keys)))
         total = xp.where(total == 0, xp.ones_like(total), total)  # nothing to attend
         Y /= total
         return Y, shift, total, weights
 
-    def _pull_back(self, rows: _Index, dY: Array, *sums: Array) -> None:
-        dQ, dK, dV, dbias = sums
-        xp, matmul, transposed = self.backend.xp, self.backend.matmul, self.backend.transposed
+    def _pull_back(self, rows: _Index, dY: Array, sums: dict[str, Array]) -> None:
+        dQ, dK, dV, dbias = (sums.get(name) for name in ("Q", "K", "V", "bias"))
+        xp, matmul, transposed = self.xp, self.matmul, self.library.transposed
         Q = self._queries(rows)
         # The forward pass is repeated because its result belongs to the caller, who may change it.
         Y, shift, total, P = self._attend(rows, Q)
@@ -103,16 +129,16 @@ class Blockwise:
                 self._add(dbias, (*rows, keys), dS)
 
     def _scores(self, rows: _Index, keys: slice, Q: Array) -> Array:
-        backend, diagonal, queries = self.backend, self.call.diagonal, rows[-1]
-        scores = backend.matmul(Q, backend.transposed(self._block(self.K, (*rows[:-1], keys))))
+        library, diagonal, queries = self.library, self.call.diagonal, rows[-1]
+        scores = self.matmul(Q, library.transposed(self._block(self.K, (*rows[:-1], keys))))
         if self.bias is not None:
             scores += self._block(self.bias, (*rows, keys))
         if self.mask is not None:
-            backend.xp.copyto(scores, -math.inf, where=~_part(self.mask, (*rows, keys)))
+            self.xp.copyto(scores, -math.inf, where=~_part(self.mask, (*rows, keys)))
         if diagonal is not None and keys.stop - 1 > queries.start + diagonal:
-            last_seen = backend.xp.arange(queries.start, queries.stop)[:, None] + diagonal
-            hidden = backend.xp.arange(keys.start, keys.stop) > last_seen
-            backend.xp.copyto(scores, -math.inf, where=hidden)
+            last_seen = self.xp.arange(queries.start, queries.stop)[:, None] + diagonal
+            hidden = self.xp.arange(keys.start, keys.stop) > last_seen
+            self.xp.copyto(scores, -math.inf, where=hidden)
         return scores
 
     def _query_blocks(self) -> Iterator[_Index]:
@@ -134,21 +160,19 @@ class Blockwise:
     def _queries(self, rows: _Index) -> Array:
         """Scaled, and broadcast so that the scores have every leading axis."""
         shape = (*(part.stop - part.start for part in rows), self.call.depth)
-        return self.backend.xp.broadcast_to(self._block(self.Q, rows) * self.call.scale, shape)
+        return self.xp.broadcast_to(self._block(self.Q, rows) * self.call.scale, shape)
 
     def _aligned(self, array: Array) -> Array:
         """A view with the result's rank, in which grouped heads broadcast."""
-        if array is None:
-            return None
-        shape = split_shape(self.call, array.shape)
+        shape = self.call.split_heads(array.shape)
         return array.reshape((1,) * (len(self.shape) - len(shape)) + shape)
 
     def _block(self, array: Array, index: _Index) -> Array:
-        return self.backend.astype(_part(array, index), self.wide)
+        return self.library.astype(_part(array, index), self.wide)
 
     def _add(self, total: Array, index: _Index, term: Array) -> None:
         part = _part(total, index)
-        part += term if term.shape == part.shape else self.backend.sum_to(term, part.shape)
+        part += term if term.shape == part.shape else self.library.sum_to(term, part.shape)
 
 
 def _part(array: Array, index: _Index) -> Array:

@@ -7,11 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._typing import Array
-from .portable import Backend
+from .._core.calls import LinearCall
+from .._core.library import Library
+from .._core.routes import Backend, Route
+from .._core.typing import Array, Namespace
+from .._standard.routes import linear_route
+
+# Donating the matrix lets XLA update it where it lies.
+_update_rows = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
 
 
-class JaxBackend(Backend):
+class JaxLibrary(Library):
     accepts_numpy = True
 
     def device(self, array: Array) -> Any:
@@ -45,8 +51,12 @@ class JaxBackend(Backend):
     def copy(self, array: Array) -> Array:
         return jax.lax.stop_gradient(jnp.array(array))
 
-    def normal_cdf(self, Z: Array) -> Array:
-        return 0.5 * jax.lax.erfc(Z * -math.sqrt(0.5))
+    def can_fill(self, like: Array) -> bool:
+        return not isinstance(like, jax.core.Tracer) and not isinstance(self.device(like), tuple)
+
+    def fill_rows(self, matrix: Array, start: int, block: Array) -> Array:
+        # Waiting keeps JAX from queueing every block at once.
+        return jax.block_until_ready(_update_rows(matrix, block, (start, 0)))
 
     def _placed(self, array: Array, device: Any) -> Array:
         # Beside sharded operands an array stays uncommitted, and JAX replicates it.
@@ -55,4 +65,13 @@ class JaxBackend(Backend):
         )
 
 
-BACKEND: Backend = JaxBackend("jax", jnp)
+def _gelu(xp: Namespace, z: Array) -> Array:
+    return z * (0.5 * jax.lax.erfc(z * -math.sqrt(0.5)))
+
+
+def _with_own_erf(library: Library, call: LinearCall) -> Route | str:
+    """The standard has no erf, and its stand-in takes thirty operations."""
+    return linear_route(library, call, _gelu) if call.activation == "gelu" else ""
+
+
+BACKEND = Backend(JaxLibrary("jax", jnp), {LinearCall: (_with_own_erf,)})

@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from .. import _dtypes
-from .._calls import LinearCall, Route
-from .._typing import Array, Shape
+from .._core import calls, dtypes
+from .._core.calls import LinearCall
+from .._core.library import Library
+from .._core.routes import Backend, Route
+from .._core.typing import Array, Shape
 from .numpy import BACKEND as NUMPY
-from .numpy import NumPyBackend
-from .numpy_blas import epilogue
-from .portable import Backend
-from .weights import Compressed, Weights
+from .numpy.blas import epilogue
+from .numpy.library import NumPyLibrary
 
 
-class SparseBackend(NumPyBackend):
+class SparseLibrary(NumPyLibrary):
     accepts_numpy = True
+    is_dense_in_memory = False
 
     def adopt(self, argument: str, value: Any) -> Array:
         if argument not in ("X", "W", "Y", "weight", "like"):
@@ -31,10 +32,13 @@ class SparseBackend(NumPyBackend):
         return not sparse.issparse(array) and super().is_differentiable(array)
 
     def detached(self, array: Array) -> Array:
-        return array.toarray() if sparse.issparse(array) else array
+        return array.tocsr() if sparse.issparse(array) else array  # whose rows can be sliced
+
+    def rows(self, matrix: Array, rows: slice | None) -> Array:
+        return _dense(super().rows(matrix, rows))
 
     def copy(self, array: Array) -> Array:
-        return np.array(self.detached(array), order="C")
+        return np.array(_dense(array), order="C")
 
     def reshape(self, array: Array, shape: Shape) -> Array:
         if array.shape == shape:
@@ -46,34 +50,37 @@ class SparseBackend(NumPyBackend):
             return array
         return array.T if order == (1, 0) else array.transpose(order)
 
-    def route(self, call: LinearCall) -> Route:
-        if call.batch_ndim:
-            raise TypeError(
-                "A scipy.sparse operand cannot have batch axes, indices that X, W and the output "
-                "all have. Pass it with .toarray(), or loop over the batch."
-            )
-        wide = _dtypes.accumulator(call.dtype)
-        rows = math.prod(call.x_shape[:-1])
-        finish = epilogue(NUMPY, call)
 
-        def run(X: Array, W: Array, b: Any) -> Array:
-            X = self.reshape(X, (rows, call.n)).astype(wide, copy=False)
-            W = self.reshape(W, (1, call.n)) if len(call.w_shape) == 1 else W
-            W = W.astype(wide, copy=False)
-            product = self.detached(X @ (W.T if call.layout == "out_in" else W))
-            Z = np.ascontiguousarray(product).reshape(call.shape)
-            Y = Z if wide == call.dtype else np.empty(call.shape, call.dtype)
-            with np.errstate(all="ignore"):
-                finish(Z, b if call.b_shape is None else b.reshape(call.flat_bias_shape), Y)
-            return Y
-
-        return Route("sparse", "scipy.sparse multiplies without densifying an operand", run)
-
-    def arrange(self, compressed: Compressed) -> Weights:
-        return NUMPY.arrange(compressed)
-
-    def frozen_route(self, call: LinearCall, weights: Weights) -> Route:
-        return Backend.frozen_route(self, call, weights)
+def _dense(array: Array) -> Array:
+    return array.toarray() if sparse.issparse(array) else array
 
 
-BACKEND: Backend = SparseBackend("numpy", np, "scipy.sparse")
+def _product(library: Library, call: LinearCall) -> Route:
+    if call.batch_ndim:
+        raise TypeError(
+            "A scipy.sparse operand cannot have batch axes, indices that X, W and the output "
+            "all have. Pass it with .toarray(), or loop over the batch."
+        )
+    wide = dtypes.accumulator(call.dtype)
+    rows = math.prod(call.x_shape[:-1])
+    finish = epilogue(library, call)
+
+    def run(X: Array, W: Array, b: Any) -> Array:
+        X = library.reshape(X, (rows, call.n)).astype(wide, copy=False)
+        W = library.reshape(W, (1, call.n)) if len(call.w_shape) == 1 else W
+        W = W.astype(wide, copy=False)
+        product = _dense(X @ (W.T if call.layout == "out_in" else W))
+        Z = np.ascontiguousarray(product).reshape(call.shape)
+        Y = Z if wide == call.dtype else np.empty(call.shape, call.dtype)
+        with np.errstate(all="ignore"):
+            finish(Z, b if call.b_shape is None else b.reshape(call.flat_bias_shape), Y)
+        return Y
+
+    return Route("sparse", run, "scipy.sparse multiplies without densifying an operand")
+
+
+BACKEND = Backend(
+    SparseLibrary("numpy", title="scipy.sparse"),
+    # All but the products are on dense arrays.
+    {**NUMPY.offers, LinearCall: (_product,), calls.FrozenCall: ()},
+)

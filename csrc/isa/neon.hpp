@@ -1,0 +1,53 @@
+// 64-bit Arm's NEON. simd.hpp says what each name means.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "isa/bytes.hpp"
+
+namespace xplinear {
+namespace {
+
+constexpr int kVectorBytes = 16, kRegisters = 32;
+constexpr bool kMultipliesPairs = false;
+
+// Chosen from the number of registers, and not yet tuned on hardware.
+constexpr Index kOnePassRows = 6, kUnsplitRows = 8;
+constexpr Index kManyRowsKiB = 384, kLeastPanels = 2;
+
+using F32 = Vector<float, kVectorBytes>;
+using F64 = Vector<double, kVectorBytes>;
+using U32 = Vector<std::uint32_t, kVectorBytes>;
+
+XPLINEAR_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+XPLINEAR_INLINE F64 fma(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }
+XPLINEAR_INLINE F32 load_f16(const void* p) { return vcvt_f32_f16(read<float16x4_t>(p)); }
+XPLINEAR_INLINE U32 load_u16(const void* p) { return vmovl_u16(read<uint16x4_t>(p)); }
+XPLINEAR_INLINE F32 load_i8(const void* p) {
+  const int8x8_t bytes = vreinterpret_s8_u32(vdup_n_u32(read<std::uint32_t>(p)));
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+}
+XPLINEAR_INLINE void store_f16(void* p, F32 v) { write(p, vcvt_f16_f32(v)); }
+XPLINEAR_INLINE void store_u16(void* p, U32 v) { write(p, vmovn_u32(v)); }
+XPLINEAR_INLINE F32 load_bytes(const void* p, Index bytes) {
+  F32 v{};
+  copy_short<kVectorBytes>(&v, p, bytes);
+  return v;
+}
+XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) {
+  copy_short<kVectorBytes>(p, &v, bytes);
+}
+XPLINEAR_INLINE float load_one_f16(const void* p) { return read<__fp16>(p); }
+
+template <class V>
+XPLINEAR_INLINE void accumulate(V& sum, V a, V b) {
+  sum = fma(a, b, sum);
+}
+
+template <class V>
+XPLINEAR_INLINE V in_register(V value) {
+  return value;
+}
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,30 @@
+// Compiled once for each instruction set; XPLINEAR_KERNELS names that set's table.
+
+#include "runtime/kernels.hpp"
+
+#include "ops/attention/attend.hpp"
+#include "ops/elementwise.hpp"
+#include "ops/product/multiply.hpp"
+
+namespace xplinear {
+namespace {
+
+template <class Call, Outcome (*InFloat)(const Call&, const Control&),
+          Outcome (*InDouble)(const Call&, const Control&)>
+Outcome by_precision(const Call& call, const Control& control) {
+  return (call.y.type == Type::f64 ? InDouble : InFloat)(call, control);
+}
+
+}  // namespace
+
+extern const Kernels XPLINEAR_KERNELS = {
+    by_precision<Product, multiply<float>, multiply<double>>,
+    by_precision<Elementwise, map<float>, map<double>>,
+    by_precision<Attention, attend<float>, attend<double>>,
+    Formats::infos,
+    Formats::count,
+    Activations::infos,
+    Activations::count,
+};
+
+}  // namespace xplinear

@@ -1,0 +1,73 @@
+// Rows of X as the tiles need them: in place where they can be, else staged in scratch.
+#pragma once
+
+#include "ops/product/strip.hpp"
+#include "tiles/dot_tiles.hpp"
+
+namespace xplinear {
+namespace {
+
+// Staged rows of X serve all of a thread's tasks in their block if they fit an L2 cache.
+constexpr Index kMostStagedBytes = 1 << 20;
+
+struct InputWishes {
+  bool aligned;  // worth a copy, if that is made only once for a block
+  bool paired;   // as bfloat16, for bf16_pairs
+};
+
+template <class T>
+class Inputs {
+ public:
+  Inputs(const Product& p, const Blocking& block, InputWishes wishes, ScratchLayout& scratch)
+      : p_(p), paired_(wishes.paired) {
+    whole_rows_ = block.rows * p.n * Index{sizeof(T)} <= kMostStagedBytes;
+    stride_ = padded_stride<T>(whole_rows_ ? p.n : block.depth);
+    staged_ = !can_be_read_in_place() || (wishes.aligned && whole_rows_);
+    const Index rows = whole_rows_ ? block.rows : smaller(kStrip, block.rows);
+    x_ = scratch.reserve<T>(staged_ ? rows * stride_ : 0);
+  }
+
+  void begin_task(const Region& y, Index row_block, Worker& worker) const {
+    if (!staged_ || !whole_rows_ || worker.staged == row_block) return;
+    gather(p_.x, {y.batch, y.row, y.rows, 0, p_.n}, x_.in(worker), stride_);
+    if (paired_) narrow_to_pairs(x_.in(worker), stride_, y.rows, p_.n);
+    worker.staged = row_block;
+  }
+
+  Strip<T> strip(const Region& y, const Slice& slice, Index row, Index rows, Worker& worker) const {
+    if (!staged_) {
+      const Block x = matrix_of(p_.x, y.batch).from(y.row + row, slice.k);
+      return {y,
+              slice,
+              row,
+              rows,
+              reinterpret_cast<const T*>(x.data),
+              x.row_stride / Index{sizeof(T)},
+              false};
+    }
+    T* x = x_.in(worker);
+    if (whole_rows_)
+      x += row * stride_ + slice.k;
+    else
+      gather(p_.x, {y.batch, y.row + row, rows, slice.k, slice.depth}, x, stride_);
+    return {y, slice, row, rows, x, stride_, true};
+  }
+
+ private:
+  bool can_be_read_in_place() const {
+    const Operand& x = p_.x;
+    if (x.rows.count > 1 || x.step != sizeof(T) || !matrix_of(x, 0).template holds<T>())
+      return false;
+    for (int axis = 0; axis < x.batch.count; ++axis)
+      if (x.batch.stride[axis] % Index{sizeof(T)}) return false;
+    return true;
+  }
+
+  const Product& p_;
+  bool paired_, staged_, whole_rows_;
+  Index stride_;
+  Buffer<T> x_;
+};
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,30 @@
+// activation(x wᵀ + b), on the first path that serves it.
+#pragma once
+
+#include "ops/product/dot.hpp"
+#include "ops/product/in_place.hpp"
+#include "ops/product/narrow.hpp"
+#include "ops/product/staged.hpp"
+#include "ops/product/streamed.hpp"
+
+namespace xplinear {
+namespace {
+
+template <class T, class Path, class... Others>
+Outcome multiply_on_first(const Product& p, const Control& control) {
+  if constexpr (sizeof...(Others) > 0) {
+    if (!Path::serves(p)) return multiply_on_first<T, Others...>(p, control);
+  }
+  const Blocking blocking = choose_blocking<T, Path>(p, control);
+  const bool backwards = !blocking.weights_are_far && p.rows <= 2 * kDotRows && next_direction();
+  return launch(ProductPlan<T, Path>(p, blocking), blocking.work, control, backwards);
+}
+
+template <class T>
+Outcome multiply(const Product& p, const Control& control) {
+  return multiply_on_first<T, StreamedPath<T>, NarrowPath<T>, DotPath<T>, InPlacePath<T>,
+                           StagedPath<T>>(p, control);
+}
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,86 @@
+// What the two paths that use panel tiles share.
+#pragma once
+
+#include "ops/product/loop_nest.hpp"
+#include "tiles/panel_tiles.hpp"
+
+namespace xplinear {
+namespace {
+
+// Up to here X stays in the L2 cache and the weights pass by; beyond, the other way round.
+constexpr Index kFewRows = 192;
+
+// A block of weights takes well under half an L2 cache, and less where X stays there too. If they
+// are read only once, whole panels make the longest stream.
+template <class T>
+BlockLimits panel_limits(const Product& p, Index least_rows, bool read_once) {
+  const bool few = p.rows <= kFewRows;
+  const Index weights = (read_once ? 4096 : few ? 128 : kManyRowsKiB) * kKiB<T>;
+  const Index narrowest = few || p.m <= kPanel ? kPanel : kLeastPanels * kPanel;
+  const Index depth =
+      p.n * narrowest <= weights ? larger(p.n, 1) : even_block(p.n, weights / narrowest, kChain);
+  return {least_rows, 22 * kStrip, kPanel, clamped(weights / depth / kPanel * kPanel, kPanel, 1024),
+          depth};
+}
+
+// Memory to fetch while a panel is multiplied: the weights that take its place in the next block.
+struct Upcoming {
+  std::uintptr_t address;
+  Index bytes;
+};
+
+template <class Format>
+Upcoming upcoming_packed(const Product& p, const Region& block, const Slice& slice,
+                         const PanelCursor& panel) {
+  constexpr Part values = Format::parts[0];
+  const auto bytes_of = [&](Index inputs) {
+    return items_in_row(values, inputs) * values.item_bytes;
+  };
+  const Index bytes = kPanel * bytes_of(slice.depth);
+  Index distance = bytes;
+  if (p.rows <= kOnePassRows)  // one tile, so nothing to spread them over
+    distance = kNear;
+  else if (slice.k + slice.depth >= p.n)
+    distance = block.columns * bytes_of(p.n) - kPanel * bytes_of(slice.k);
+  return {address_of(panel.values) + distance, bytes};
+}
+
+// Multiplies a strip by each panel of its block. `aim(tile, part, left)` points the tile at the
+// weights of the panel that starts `left` columns into the block, and returns what is Upcoming.
+template <class T, class Aim>
+void multiply_by_panels(const PathBase<T>& path, const Strip<T>& strip, Worker& worker, Aim aim) {
+  const auto& [p, blocking, sums] = path;
+  const Region y = strip.region();
+  const bool only_adds_bias = sums.bias_is_one_row && p.activation == kIdentity;
+  // With enough rows the fetches are spread so thinly that they cost nothing.
+  const bool fetches_weights =
+      p.rows <= kFewRows && (blocking.weights_are_far || (p.rows >= 32 && y.columns != p.m));
+  PanelTile<T> tile{};
+  strip.describe(tile);
+  if (p.rows > kFewRows) {
+    const Index advances = panel_advances<T>(y.rows, smaller(kPanel, y.columns), tile.depth);
+    tile.ahead = strip.next_inputs(advances * ceil_div(y.columns, kPanel));
+  }
+  for (Index left = 0; left < y.columns; left += kPanel) {
+    const Region part{y.batch, y.row, y.rows, y.column + left, smaller(kPanel, y.columns - left)};
+    const Index stride = round_up(part.columns, kLanes<T>);
+    const Upcoming next = aim(tile, part, left);
+    if (fetches_weights && next.bytes > 0)
+      tile.ahead = strip.share(next.address, next.bytes,
+                               panel_advances<T>(y.rows, part.columns, tile.depth));
+    tile.sums =
+        sums.start(worker) + (sums.are_kept ? left * blocking.rows + strip.row * stride : 0);
+    tile.sums_stride = stride;
+    tile.y = nullptr, tile.bias = nullptr;
+    if (strip.slice.ends && p.y.type == kTypeOf<T> && p.m >= kLanes<T> && p.rows > kMostRows) {
+      tile.y = reinterpret_cast<T*>(p.y.data) + (y.batch * p.rows + y.row) * p.m + part.column;
+      tile.y_stride = p.m;
+      if (only_adds_bias && stride == part.columns) tile.bias = sums.bias_row(worker) + left;
+    }
+    sweep_panel(tile, y.rows, part.columns);
+    if (strip.slice.ends && !tile.bias) sums.write_out(tile, part, left, worker);
+  }
+}
+
+}  // namespace
+}  // namespace xplinear

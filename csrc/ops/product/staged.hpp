@@ -1,0 +1,77 @@
+// Panel tiles on a block of weights that is first decoded or packed into scratch.
+#pragma once
+
+#include "formats/expand.hpp"
+#include "ops/product/panels.hpp"
+
+namespace xplinear {
+namespace {
+
+template <class T>
+class StagedPath : public PathBase<T> {
+  using PathBase<T>::p, PathBase<T>::blocking, PathBase<T>::sums;
+
+ public:
+  static constexpr const char* kName = "staged";
+  static constexpr bool kSumsAcrossLanes = false;
+
+  // Staging is repeated for each block of rows, so it wants tall ones.
+  static BlockLimits limits(const Product& p, bool) {
+    return panel_limits<T>(p, 2 * kStrip, false);
+  }
+
+  StagedPath(const PathBase<T>& base, ScratchLayout& scratch)
+      : PathBase<T>(base),
+        weights_(scratch.reserve<T>(round_up(blocking.columns, kPanel) * blocking.depth)) {}
+
+  void begin_slice(const Region& y, const Slice& slice, Worker& worker) const {
+    for (Index left = 0; left < y.columns; left += kPanel) {
+      const Index column = y.column + left, width = smaller(kPanel, y.columns - left);
+      T* panel = panel_at(left, worker);
+      if (p.packed)
+        Formats::with(p.format, [&](auto format) {
+          using Format = decltype(format);
+          expand_panel<Format>(locate_panel<Format>(p.packed, p.m, p.n, column, slice.k),
+                               slice.depth, panel);
+        });
+      else
+        gather(weights_at(p, y.batch, slice.k, column), slice.depth, width, panel,
+               round_up(width, kLanes<T>));
+    }
+  }
+
+  void multiply(const Strip<T>& strip, Worker& worker) const {
+    multiply_by_panels(
+        *this, strip, worker, [&](PanelTile<T>& tile, const Region& part, Index left) {
+          tile.read_staged(panel_at(left, worker), round_up(part.columns, kLanes<T>));
+          return upcoming(strip.block, strip.slice, part.column);
+        });
+  }
+
+ private:
+  T* panel_at(Index left, const Worker& worker) const {
+    return weights_.in(worker) + left * blocking.depth;
+  }
+
+  Upcoming upcoming(const Region& block, const Slice& slice, Index column) const {
+    Upcoming next{};
+    if (p.packed) {
+      Formats::with(p.format, [&](auto format) {
+        using Format = decltype(format);
+        next = upcoming_packed<Format>(p, block, slice,
+                                       locate_panel<Format>(p.packed, p.m, p.n, column, slice.k));
+      });
+    } else if (rows_of_w_adjoin(p)) {
+      // The next block is one run, of which each slice takes its part.
+      const Index distance = (block.columns * p.n + slice.k * (kPanel - 1)) * p.w.step;
+      next = {address_of(weights_at(p, block.batch, slice.k, column).data) + distance,
+              slice.depth * kPanel * p.w.step};
+    }
+    return next;
+  }
+
+  Buffer<T> weights_;
+};
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,68 @@
+// A block's sums, from the first product to the result.
+#pragma once
+
+#include "ops/product/strip.hpp"
+#include "tiles/dot_tiles.hpp"
+#include "tiles/epilogue.hpp"
+
+namespace xplinear {
+namespace {
+
+template <class T>
+class Sums {
+ public:
+  // A row has room for `columns`.
+  Sums(const Product& p, const Blocking& block, Index columns, ScratchLayout& scratch) : p_(p) {
+    const Index strip = smaller(kStrip, block.rows);
+    are_kept = p.n > block.depth;
+    stride = padded_stride<T>(columns);
+    size_ = round_up(are_kept ? block.rows : strip, kDotColumns) * stride;
+    sums_ = scratch.reserve<T>(size_);
+    totals_ = scratch.reserve<T>(p.n > kFold ? size_ : 0);
+    bias_is_one_row = !p.b.data || (p.b.rows.count == 1 && p.b.rows.stride[0] == 0);
+    bias_ = scratch.reserve<T>((bias_is_one_row ? 1 : strip) * round_up(block.columns, kPanel));
+  }
+
+  bool are_kept;  // from one slice to the next, for all rows of a block
+  bool bias_is_one_row;
+  Index stride;
+
+  T* start(const Worker& worker) const { return sums_.in(worker); }
+  const T* bias_row(const Worker& worker) const { return bias_.in(worker); }
+
+  // Points a tile at a strip's sums, laid out as whole rows of the block.
+  void describe(Tile<T>& tile, const Strip<T>& strip, const Worker& worker) const {
+    tile.sums = start(worker) + (are_kept ? strip.row * stride : 0);
+    tile.sums_stride = stride;
+  }
+
+  void begin_task(const Region& y, Worker& worker) const {
+    if (bias_is_one_row) gather(p_.b, {y.batch, 0, 1, y.column, y.columns}, bias_.in(worker), 0);
+  }
+
+  // Adds a fold's sums to those of the folds before it. The last leaves the totals in the sums.
+  void fold(bool first, bool last, Worker& worker) const {
+    T *sums = sums_.in(worker), *totals = totals_.in(worker);
+    for (Index i = 0; i < size_; i += kLanes<T>)
+      write((last ? sums : totals) + i,
+            load<T>(sums + i) + (first ? Vec<T>{} : load<T>(totals + i)));
+  }
+
+  // Writes the result for a tile's sums, which start `left` columns into their block.
+  void write_out(const Tile<T>& tile, const Region& y, Index left, Worker& worker) const {
+    Rows<T> bias{bias_.in(worker) + left, 0};
+    if (!bias_is_one_row) {
+      bias = {bias_.in(worker), round_up(y.columns, kLanes<T>)};
+      gather(p_.b, y, bias_.in(worker), bias.stride);
+    }
+    finish<T>({tile.sums, tile.sums_stride}, bias, p_.activation, p_.y, p_.rows, p_.m, y);
+  }
+
+ private:
+  const Product& p_;
+  Index size_;
+  Buffer<T> sums_, totals_, bias_;
+};
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,55 @@
+// The Python module. docs/kernel.md describes its functions.
+#include <Python.h>
+#include <pthread.h>
+
+#include "python/operations.hpp"
+
+namespace xplinear {
+namespace {
+
+PyMethodDef fast(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t),
+                 const char* doc) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
+          METH_FASTCALL, doc};
+}
+
+PyMethodDef methods[] = {
+    fast("multiply", multiply, "(spec, X, W, b, Y[, threads]): Y = activation(X W' + b)"),
+    fast("multiply_packed", multiply_packed, "(spec, X, packed, b, Y[, threads])"),
+    fast("finish", map<false>, "(spec, Z, b, Y): Y = activation(Z + b)"),
+    fast("pull_back", map<true>, "(spec, Z, dY, dZ): dZ = dY * activation'(Z)"),
+    fast("attend", attend, "(types, Q, K, V, mask, bias, Y, scale, diagonal[, threads])"),
+    fast("packed_size", packed_size, "(format, m, n): the bytes of a buffer for packed weights"),
+    fast("pack", transfer_rows<true>, "(format, packed, m, n, first_row, *parts)"),
+    fast("unpack", transfer_rows<false>, "(format, packed, m, n, first_row, *parts)"),
+    {"last_path", last_path, METH_NOARGS, "That of this thread's last product or attention."},
+    {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this CPU runs, best first."},
+    {"select", select, METH_O, "Use one of instruction_sets() from now on."},
+    {"cpu_multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, nullptr},
+    {"get_threads", get_threads, METH_NOARGS, nullptr},
+    {"set_threads", set_threads, METH_O, nullptr},
+    {"limit_this_thread", limit_this_thread, METH_O, "0 lifts the limit. Returns the last one."},
+    {"set_main_thread", set_main_thread, METH_O, "Name the thread that handles signals."},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT,
+                          "_xplinear_kernel",
+                          nullptr,
+                          -1,
+                          methods,
+                          nullptr,
+                          nullptr,
+                          nullptr,
+                          nullptr};
+
+}  // namespace
+}  // namespace xplinear
+
+PyMODINIT_FUNC PyInit__xplinear_kernel() {
+  // The thread that forks is the child's main thread.
+  pthread_atfork(nullptr, nullptr, [] { xplinear::main_thread = PyThread_get_thread_ident(); });
+  PyObject* module = PyModule_Create(&xplinear::definition);
+  if (module && !xplinear::add_tables(module)) Py_CLEAR(module);
+  return module;
+}

@@ -1,0 +1,158 @@
+// The functions that compute.
+#pragma once
+
+#include <sys/mman.h>
+
+#include "python/packing.hpp"
+#include "python/threads.hpp"
+
+namespace xplinear {
+namespace {
+
+thread_local const char* path_of_this_thread = nullptr;
+
+// A fresh result in 4 KiB pages spends longer in page faults than in a short product. NumPy
+// asks for huge pages itself.
+void ask_for_huge_pages([[maybe_unused]] const View& y) {
+#if defined(MADV_HUGEPAGE)
+  const Index bytes = product_of(y.shape, 0, y.shape.ndim) * size_of(y.type);
+  const Index skipped = -reinterpret_cast<std::intptr_t>(y.data) & 0xffff;
+  if (bytes >= 1 << 22) madvise(y.data + skipped, (bytes - skipped) & ~0xffff, MADV_HUGEPAGE);
+#endif
+}
+
+struct Expected {
+  PyObject* object;
+  Type type;
+  Role role;
+};
+
+// Parses arrays, of which the last is the result, and calls `compute` unless that is empty.
+template <int Count, class Compute>
+PyObject* with_views(const Expected (&arrays)[Count], Compute compute) {
+  Argument arguments[Count];
+  bool fine = true;
+  for (int i = 0; fine && i < Count; ++i)
+    fine = arguments[i].parse(arrays[i].object, arrays[i].type, arrays[i].role);
+  if (const Argument& y = arguments[Count - 1]; fine && !y.is_empty()) {
+    if (!y.has_buffer()) ask_for_huge_pages(y.view);
+    fine = compute(arguments);
+  }
+  for (Argument& argument : arguments) argument.release();
+  return fine ? Py_NewRef(Py_None) : nullptr;
+}
+
+// The optional last argument, at `position`.
+bool parse_threads(PyObject* const* args, Py_ssize_t count, Py_ssize_t position, Index& threads) {
+  threads = 0;
+  return count <= position || parse_integer(args[position], threads);
+}
+
+bool note_path(Outcome outcome) {
+  path_of_this_thread = outcome.path;
+  return outcome.status == Status::done;
+}
+
+bool run_product(const Kernels& kernels, const Product& call, Index threads) {
+  const double work = (call.n + 16.0) * call.batches * call.rows * call.m;
+  return note_path(run(kernels.multiply, call, work, threads));
+}
+
+PyObject* multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  const Kernels* kernels = selected_kernels();
+  Spec spec;
+  Index threads;
+  if (!kernels || !has_arguments(count, 5, 6) || !parse_spec(args[0], *kernels, false, spec) ||
+      !parse_threads(args, count, 5, threads))
+    return nullptr;
+  const Expected arrays[] = {{args[1], spec.x, Role::operand},
+                             {args[2], Type{spec.w}, Role::operand},
+                             {args[3], spec.b, Role::optional_operand},
+                             {args[4], spec.y, Role::result}};
+  return with_views(arrays, [&](Argument* a) {
+    View& w = a[1].view;
+    if (const int last = w.shape.ndim - 1; spec.is_in_out && last > 0) {
+      std::swap(w.shape.length[last], w.shape.length[last - 1]);
+      std::swap(w.stride[last], w.stride[last - 1]);
+    }
+    Product call;
+    call.activation = spec.activation;
+    call.pairs =
+        spec.may_pair && spec.x == Type::bf16 && w.type == Type::bf16 && cpu_multiplies_bfloat16();
+    return fits(describe(a[0].view, w, a[2].view, a[3].view, spec.batch_ndim, call)) &&
+           run_product(*kernels, call, threads);
+  });
+}
+
+PyObject* multiply_packed(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  const Kernels* kernels = selected_kernels();
+  Spec spec;
+  Index threads;
+  if (!kernels || !has_arguments(count, 5, 6) || !parse_spec(args[0], *kernels, true, spec) ||
+      !parse_threads(args, count, 5, threads) ||
+      !require(spec.batch_ndim == 0, "packed weights have no batch axes"))
+    return nullptr;
+  Argument packed;
+  const auto compute = [&](Argument* a) {
+    Product call;
+    call.packed = packed.view.data, call.format = FormatCode{spec.w};
+    call.activation = spec.activation, call.pairs = false;
+    return fits(describe_inputs(a[0].view, a[1].view, a[2].view, 0, call)) &&
+           holds(packed, {kernels->formats + spec.w, call.m, call.n}) &&
+           run_product(*kernels, call, threads);
+  };
+  const Expected arrays[] = {{args[1], spec.x, Role::operand},
+                             {args[3], spec.b, Role::optional_operand},
+                             {args[4], spec.y, Role::result}};
+  PyObject* result = parse_packed(args[2], false, packed) ? with_views(arrays, compute) : nullptr;
+  packed.release();
+  return result;
+}
+
+template <bool Gradient>
+PyObject* map(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  const Kernels* kernels = selected_kernels();
+  Spec spec;
+  if (!kernels || !has_arguments(count, 4, 4) || !parse_spec(args[0], *kernels, false, spec))
+    return nullptr;
+  const Expected arrays[] = {{args[1], spec.x, Role::operand},
+                             {args[2], spec.b, Gradient ? Role::operand : Role::optional_operand},
+                             {args[3], spec.y, Role::result}};
+  return with_views(arrays, [&](Argument* a) {
+    Elementwise call;
+    call.activation = spec.activation, call.gradient = Gradient;
+    return fits(describe(a[0].view, a[1].view, a[2].view, call)) &&
+           run(kernels->map, call, 16.0 * call.rows * call.columns, 0).status == Status::done;
+  });
+}
+
+PyObject* attend(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  const Kernels* kernels = selected_kernels();
+  Type types[6];
+  Attention call;
+  Index threads;
+  if (!kernels || !has_arguments(count, 9, 10) || !parse_types(args[0], types) ||
+      !parse_integer(args[8], call.diagonal) || !parse_threads(args, count, 9, threads))
+    return nullptr;
+  call.scale = PyFloat_AsDouble(args[7]);
+  if (PyErr_Occurred()) return nullptr;
+  const Expected arrays[] = {
+      {args[1], types[0], Role::operand},          {args[2], types[1], Role::operand},
+      {args[3], types[2], Role::operand},          {args[4], types[3], Role::mask},
+      {args[5], types[4], Role::optional_operand}, {args[6], types[5], Role::result}};
+  return with_views(arrays, [&](Argument* a) {
+    if (!fits(describe(a[0].view, a[1].view, a[2].view, a[3].view, a[4].view, a[5].view, call)))
+      return false;
+    call.diagonal = clamped(call.diagonal, -call.queries, call.keys);
+    const double work =
+        (call.keys + 1.0) * call.batches * call.queries * (call.depth + call.value_depth);
+    return note_path(run(kernels->attend, call, work, threads));
+  });
+}
+
+PyObject* last_path(PyObject*, PyObject*) {
+  return path_of_this_thread ? PyUnicode_FromString(path_of_this_thread) : Py_NewRef(Py_None);
+}
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,87 @@
+// The calls that the kernel takes, in terms of batches of strided matrices.
+#pragma once
+
+#include "runtime/types.hpp"
+
+namespace xplinear {
+
+// Axes longer than 1; more would not fit in memory.
+constexpr int kMostAxes = 64;
+
+// Several strided axes that are counted as one, the innermost last. There is at least one.
+struct Axes {
+  int count;
+  Index length[kMostAxes];
+  Index stride[kMostAxes];  // in bytes
+};
+
+static inline Index offset_of(const Axes& axes, Index position) {
+  Index offset = 0;
+  for (int axis = axes.count - 1; axis > 0; --axis) {
+    offset += position % axes.length[axis] * axes.stride[axis];
+    position /= axes.length[axis];
+  }
+  return offset + position * axes.stride[0];
+}
+
+// A batch of matrices with any strides and alignment. `data` is null where it is absent.
+struct Operand {
+  const char* data;
+  Type type;
+  Index step;  // bytes from one column to the next
+  Axes batch, rows;
+};
+
+// A C-contiguous result. Sums are kept in double for f64, and in float otherwise.
+struct Output {
+  char* data;
+  Type type;
+};
+
+// y = activation(x wᵀ + b), with x (rows, n), w (m, n) and b (rows, m) in each batch.
+struct Product {
+  Index batches, rows, n, m;
+  Operand x, w, b;
+  Output y;
+  ActivationCode activation;
+  // If set, it takes the place of w: packed weights, as runtime/packing.hpp lays them out.
+  const char* packed;
+  FormatCode format;
+  // Whether x and w are bfloat16 that the CPU may multiply unwidened, taking subnormals as zero.
+  bool pairs;
+};
+
+// y = activation(z + other), or y = other · activation'(z) for a gradient.
+struct Elementwise {
+  Index rows, columns;
+  Operand z, other;
+  Output y;
+  ActivationCode activation;
+  bool gradient;
+};
+
+// y = softmax(q kᵀ · scale + bias) v. Query i sees key j where j <= i + diagonal and mask is set.
+struct Attention {
+  Index batches, queries, keys, depth, value_depth;
+  Operand q, k, v, mask, bias;
+  Output y;
+  double scale;
+  Index diagonal;
+};
+
+enum class Status { done, interrupted, out_of_memory };
+
+// The caller's terms for one call.
+struct Control {
+  int threads;
+  // If set, called on the calling thread about ten times a second; true stops the call.
+  bool (*should_stop)(void*);
+  void* context;
+};
+
+struct Outcome {
+  Status status;
+  const char* path;  // the name of the loop nest that served the call
+};
+
+}  // namespace xplinear

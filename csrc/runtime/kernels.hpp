@@ -1,0 +1,25 @@
+// What one instruction set offers to the bindings.
+#pragma once
+
+#include "runtime/calls.hpp"
+#include "runtime/packing.hpp"
+
+namespace xplinear {
+
+struct ActivationInfo {
+  const char* name;
+  int cost;  // in vector FMAs
+};
+
+// Constant data, so the tables can be read on a CPU that cannot run the functions.
+struct Kernels {
+  Outcome (*multiply)(const Product&, const Control&);
+  Outcome (*map)(const Elementwise&, const Control&);
+  Outcome (*attend)(const Attention&, const Control&);
+  const FormatInfo* formats;
+  int format_count;
+  const ActivationInfo* activations;
+  int activation_count;
+};
+
+}  // namespace xplinear

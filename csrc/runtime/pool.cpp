@@ -1,0 +1,293 @@
+#include "runtime/pool.hpp"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <mutex>
+#include <new>
+#include <utility>
+
+namespace xplinear {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Bridges the Python between two calls. While another pool wants the CPU, only the least of it.
+constexpr auto kSpin = std::chrono::microseconds(50);
+constexpr auto kContestedSpin = std::chrono::microseconds(10);
+// Bridges a few NumPy operations too, which saves a slow wake-up, but only on an uncontested CPU.
+constexpr auto kLinger = std::chrono::microseconds(250);
+constexpr auto kShortestTruce = std::chrono::milliseconds(2);
+constexpr auto kLongestTruce = std::chrono::milliseconds(256);
+constexpr auto kInterruptPeriod = std::chrono::milliseconds(100);
+constexpr Index kMostThreads = 256;
+
+struct alignas(64) Stretch {
+  std::atomic<Index> next;
+  Index first, end;
+};
+
+}  // namespace
+
+struct Run {
+  const Job& job;
+  const Control& control;
+  Stretch* stretches = nullptr;
+  Index threads = 1;
+  std::atomic<Status> status{Status::done};
+  Clock::time_point next_check{};
+  std::fenv_t environment{};
+};
+
+namespace {
+
+// Memory that a thread keeps between jobs.
+struct Scratch {
+  char* data = nullptr;
+  Index bytes = 0;
+  ~Scratch() { std::free(data); }
+  void swap(Scratch& other) {
+    std::swap(data, other.data);
+    std::swap(bytes, other.bytes);
+  }
+};
+thread_local Scratch kept_scratch;
+
+void work(Run& run, Index seat) {
+  // Taken out for the job's duration, since a signal handler may start another on this thread.
+  Scratch scratch;
+  scratch.swap(kept_scratch);
+  if (scratch.bytes < run.job.scratch_bytes) {
+    std::free(scratch.data);
+    scratch.bytes = round_up(run.job.scratch_bytes, 4096);
+    scratch.data = static_cast<char*>(std::aligned_alloc(4096, scratch.bytes));
+    if (!scratch.data) {
+      run.status = Status::out_of_memory;
+      return;
+    }
+  }
+  Worker worker{scratch.data, -1, &run, seat == 0};
+  const auto perform = [&](Index first, Index task, Index end) {
+    run.job.perform(run.job.plan, run.job.backwards ? first + end - 1 - task : task, worker);
+  };
+  if (!run.stretches) {
+    for (Index task = 0; task < run.job.tasks && !is_cancelled(worker); ++task)
+      perform(0, task, run.job.tasks);
+  }
+  for (Index turn = 0; run.stretches && turn < run.threads; ++turn) {
+    Stretch& stretch = run.stretches[(seat + turn) % run.threads];
+    while (stretch.next.load(std::memory_order_relaxed) < stretch.end && !is_cancelled(worker)) {
+      const Index task = stretch.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < stretch.end) perform(stretch.first, task, stretch.end);
+    }
+  }
+  scratch.swap(kept_scratch);
+}
+
+template <class Ready>
+bool spin_until(Ready ready, Clock::duration patience = kSpin) {
+  if (ready()) return true;
+  const auto deadline = Clock::now() + patience;
+  do {
+    for (int i = 0; i < 16; ++i) {
+      if (ready()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#else
+      asm volatile("yield");
+#endif
+    }
+  } while (Clock::now() < deadline);
+  return false;
+}
+
+// A worker thread. An offer that it has not taken up yet can be withdrawn, so a call never waits
+// for a worker that is slow to wake.
+class alignas(64) Seat {
+ public:
+  explicit Seat(Index number) : number_(number) {}
+
+  bool start() {
+    sigset_t all, previous;  // signals are for the application's own threads
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    const bool started = pthread_create(&thread_, nullptr, serve, this) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    if (started) pthread_detach(thread_);
+    return started;
+  }
+
+  void offer(Run& run) {
+    run_ = &run;
+    keep_off_this_cpu();
+    announce(offered);
+  }
+
+  // Returns once the worker no longer touches the run.
+  void dismiss(Worker& caller) {
+    State expected = offered;
+    if (state_.compare_exchange_strong(expected, idle)) return;
+    const auto is_idle = [this] { return state_ == idle; };
+    if (spin_until(is_idle)) return;
+    // Sleeping frees this core for the worker, should another pool have pushed it off its own.
+    while (!sleep([&](auto& lock) { return changed_.wait_for(lock, kInterruptPeriod, is_idle); }))
+      is_cancelled(caller);
+  }
+
+ private:
+  enum State { idle, offered, working };
+
+  static void* serve(void* argument) {
+    Seat& seat = *static_cast<Seat*>(argument);
+    for (;;) {
+      // One wait for each wake-up: after an offer that was withdrawn, the next call is likely
+      // near, and the worker should meet it spinning.
+      const auto patience = Clock::now() < seat.contested_until_ ? kContestedSpin : kSpin;
+      if (!spin_until([&] { return seat.state_ == offered; }, patience) && !seat.linger()) {
+        seat.sleep([&](auto& lock) {
+          if (seat.state_ != offered) seat.changed_.wait(lock);
+          return true;
+        });
+      }
+      State expected = offered;
+      if (!seat.state_.compare_exchange_strong(expected, working)) continue;
+      // The caller's rounding and flush-to-zero modes, or bits would depend on the thread.
+      std::fesetenv(&seat.run_->environment);
+      work(*seat.run_, seat.number_);
+      seat.announce(idle);
+    }
+  }
+
+  // Linux often wakes a worker on its waker's CPU, above all while another pool spins, and the
+  // two then take turns. The worker may run wherever the caller may, except there.
+  void keep_off_this_cpu() {
+#if defined(__linux__)
+    const int cpu = sched_getcpu();
+    if (cpu == std::exchange(avoided_cpu_, cpu) || cpu < 0 || cpu >= CPU_SETSIZE) return;
+    cpu_set_t cpus;
+    if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) return;
+    CPU_CLR(cpu, &cpus);
+    if (CPU_COUNT(&cpus) > 0) pthread_setaffinity_np(thread_, sizeof cpus, &cpus);
+#endif
+  }
+
+  // Waits for an offer while giving way to any other thread. Once one has taken the CPU, it does
+  // not try again for a while: a thread that has given way is slower to come back than a sleeper.
+  bool linger() {
+    auto now = Clock::now();
+    for (const auto end = now + kLinger; contested_until_ < now && now < end;) {
+      if (state_ == offered) return true;
+      sched_yield();
+      const auto before = std::exchange(now, Clock::now());
+      if (now - before <= kSpin) continue;
+      // A passing task costs one short truce; a rival that is still there, longer and longer ones.
+      const bool persists = before - contested_until_ < 4 * kShortestTruce;
+      truce_ = persists ? std::min(2 * truce_, kLongestTruce) : kShortestTruce;
+      contested_until_ = now + truce_;
+    }
+    return false;
+  }
+
+  template <class Wait>
+  bool sleep(Wait wait) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    ++sleepers_;
+    const bool result = wait(lock);
+    --sleepers_;
+    return result;
+  }
+
+  void announce(State state) {
+    state_ = state;
+    if (sleepers_ == 0) return;
+    {
+      std::lock_guard<std::mutex> until_it_really_waits(mutex_);
+    }
+    changed_.notify_all();
+  }
+
+  const Index number_;
+  pthread_t thread_{};
+  [[maybe_unused]] int avoided_cpu_ = -1;
+  Clock::time_point contested_until_{};
+  std::chrono::milliseconds truce_ = kShortestTruce;
+  Run* run_ = nullptr;
+  std::atomic<State> state_{idle};
+  std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
+// Seats are never destroyed: their threads may outlive the interpreter.
+struct {
+  std::atomic<bool> taken;
+  Index workers;
+  Seat* seats[kMostThreads];
+  Stretch stretches[kMostThreads];
+} pool;
+
+// A forked child has none of the threads.
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  pool.workers = 0;
+  pool.taken = false;
+});
+
+// How many workers there are, up to `wanted`. If the system refuses more, fewer do the job.
+Index hire(Index wanted) {
+  while (pool.workers < wanted) {
+    Seat* seat = new (std::nothrow) Seat(pool.workers + 1);
+    if (!seat || !seat->start()) {
+      delete seat;
+      break;
+    }
+    pool.seats[pool.workers++] = seat;
+  }
+  return smaller(pool.workers, wanted);
+}
+
+}  // namespace
+
+bool is_cancelled(Worker& worker) {
+  Run& run = *worker.run;
+  if (run.status.load(std::memory_order_relaxed) != Status::done) return true;
+  if (!worker.is_caller || !run.job.is_long || !run.control.should_stop) return false;
+  if (Clock::now() < run.next_check) return false;
+  if (run.control.should_stop(run.control.context)) run.status = Status::interrupted;
+  run.next_check = Clock::now() + kInterruptPeriod;
+  return run.status != Status::done;
+}
+
+Status execute(const Job& job, const Control& control) {
+  Run run{job, control};
+  if (job.is_long) run.next_check = Clock::now() + kInterruptPeriod;
+  const Index wanted = smaller(smaller(job.threads, job.tasks), kMostThreads);
+  // While another call has the pool the cores are busy, so this one works alone.
+  if (wanted <= 1 || pool.taken.exchange(true)) {
+    work(run, 0);
+    return run.status;
+  }
+  run.threads = 1 + hire(wanted - 1);
+  run.stretches = pool.stretches;
+  std::fegetenv(&run.environment);
+  for (Index seat = 0; seat < run.threads; ++seat) {
+    Stretch& stretch = run.stretches[seat];
+    stretch.first = job.tasks * seat / run.threads;
+    stretch.end = job.tasks * (seat + 1) / run.threads;
+    stretch.next.store(stretch.first, std::memory_order_relaxed);
+  }
+  for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->offer(run);
+  work(run, 0);
+  Worker caller{nullptr, -1, &run, true};
+  for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->dismiss(caller);
+  pool.taken = false;
+  return run.status;
+}
+
+}  // namespace xplinear

@@ -1,0 +1,36 @@
+// A thread pool that shares the machine with other pools: the caller works too, and idle workers
+// spin only briefly before they sleep.
+#pragma once
+
+#include "runtime/calls.hpp"
+
+namespace xplinear {
+
+struct Run;
+
+// One thread's part in one job.
+struct Worker {
+  char* scratch;  // aligned to a cache line
+  Index staged;   // for the job to note what it left in scratch; -1 at first
+  Run* run;
+  bool is_caller;
+};
+
+struct Job {
+  Index tasks;
+  Index threads;
+  Index scratch_bytes;
+  bool is_long;    // whether to look out for interrupts
+  bool backwards;  // whether each stretch is walked from its end
+  void (*perform)(const void* plan, Index task, Worker&);
+  const void* plan;
+};
+
+// Performs each task once. A thread starts on its own stretch of consecutive tasks, so that it
+// meets the same data in every call, and then helps with the others'.
+Status execute(const Job&, const Control&);
+
+// For long tasks to ask now and then; they should return if it is true.
+bool is_cancelled(Worker&);
+
+}  // namespace xplinear

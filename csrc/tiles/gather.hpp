@@ -1,0 +1,129 @@
+// Copy blocks of any type and strides into aligned rows of T: packing, staging and transposing.
+#pragma once
+
+#include "isa/simd.hpp"
+#include "runtime/calls.hpp"
+#include "runtime/dispatch.hpp"
+
+namespace xplinear {
+namespace {
+
+// A strided matrix; strides are in bytes.
+struct Block {
+  const char* data;
+  Type type;
+  Index row_stride, column_stride;
+
+  Block transposed() const { return {data, type, column_stride, row_stride}; }
+  Block from(Index row, Index column) const {
+    return {data + row * row_stride + column * column_stride, type, row_stride, column_stride};
+  }
+  // Whether a T* may address it.
+  template <class T>
+  bool holds() const {
+    const Index bits = reinterpret_cast<std::intptr_t>(data) | row_stride | column_stride;
+    return type == kTypeOf<T> && bits % Index{sizeof(T)} == 0;
+  }
+};
+
+// One matrix of an operand whose rows are a single axis.
+inline Block matrix_of(const Operand& operand, Index batch) {
+  return {operand.data + offset_of(operand.batch, batch), operand.type, operand.rows.stride[0],
+          operand.step};
+}
+
+template <class T, Type Stored>
+void gather_along_rows(const Block from, Index rows, Index columns, T* to, Index stride) {
+  constexpr Index lanes = kLanes<T>, size = size_of(Stored);
+  for (Index row = 0; row < rows; ++row, to += stride) {
+    const char* source = from.data + row * from.row_stride;
+    Index column = 0;
+    for (; column + lanes <= columns; column += lanes)
+      write(to + column, load<T, Stored>(source + column * size));
+    if (column < columns)
+      write(to + column, load_first<T, Stored>(source + column * size, columns - column));
+  }
+}
+
+template <class T, Type Stored>
+void gather_along_columns(const Block from, Index rows, Index columns, T* to, Index stride) {
+  constexpr Index lanes = kLanes<T>, size = size_of(Stored);
+  for (Index column = 0; column < columns; column += lanes) {
+    const Index width = smaller(lanes, columns - column);
+    for (Index row = 0; row < rows; row += lanes) {
+      const Index height = smaller(lanes, rows - row);
+      const char* source = from.data + column * from.column_stride + row * size;
+      T* target = to + row * stride + column;
+      Vec<T> square[lanes];
+      if (width == lanes && height == lanes) {
+        XPLINEAR_UNROLL
+        for (int i = 0; i < lanes; ++i)
+          square[i] = load<T, Stored>(source + i * from.column_stride);
+      } else {
+        XPLINEAR_UNROLL
+        for (int i = 0; i < lanes; ++i) {
+          const char* line = source + smaller(i, width - 1) * from.column_stride;
+          square[i] = i >= width        ? Vec<T>{}
+                      : height == lanes ? load<T, Stored>(line)
+                                        : load_first<T, Stored>(line, height);
+        }
+      }
+      transpose<T>(square);
+      XPLINEAR_UNROLL
+      for (int i = 0; i < lanes; ++i)
+        if (i < height) write(target + i * stride, square[i]);
+    }
+  }
+}
+
+template <class T, Type Stored>
+void gather_one_by_one(const Block from, Index rows, Index columns, T* to, Index stride) {
+  for (Index row = 0; row < rows; ++row, to += stride) {
+    if (columns % kLanes<T>) write(to + columns - columns % kLanes<T>, Vec<T>{});
+    for (Index column = 0; column < columns; ++column)
+      to[column] = load_one<T, Stored>(from.from(row, column).data);
+  }
+}
+
+// Rows of `to` are `stride` apart, and are padded with zeros to whole vectors.
+template <class T>
+void gather(const Block& from, Index rows, Index columns, T* to, Index stride) {
+  const Type type = from.type == Type::boolean ? Type::i8 : from.type;
+  with_constant<Type::f32, Type::f64, Type::f16, Type::bf16, Type::i8>(type, [&](auto stored) {
+    if (from.column_stride == size_of(stored))
+      gather_along_rows<T, stored>(from, rows, columns, to, stride);
+    else if (from.row_stride == size_of(stored))
+      gather_along_columns<T, stored>(from, rows, columns, to, stride);
+    else
+      gather_one_by_one<T, stored>(from, rows, columns, to, stride);
+  });
+}
+
+// A rectangle of one matrix in a batch.
+struct Region {
+  Index batch, row, rows, column, columns;
+};
+
+// The same for an operand whose rows may span several axes. An absent one gives zeros.
+template <class T>
+void gather(const Operand& from, const Region& region, T* to, Index stride) {
+  if (!from.data) {
+    for (Index row = 0; row < region.rows; ++row)
+      for (Index column = 0; column < region.columns; column += kLanes<T>)
+        write(to + row * stride + column, Vec<T>{});
+    return;
+  }
+  const char* matrix = from.data + offset_of(from.batch, region.batch) + region.column * from.step;
+  const int inner = from.rows.count - 1;
+  for (Index done = 0, run; done < region.rows; done += run) {
+    const Index row = region.row + done;
+    run = region.rows - done;
+    if (inner > 0) run = smaller(run, from.rows.length[inner] - row % from.rows.length[inner]);
+    const Block block{matrix + offset_of(from.rows, row), from.type, from.rows.stride[inner],
+                      from.step};
+    gather(block, run, region.columns, to + done * stride, stride);
+  }
+}
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,195 @@
+// A panel tile multiplies single elements of x by vectors of outputs, down a narrow panel of
+// weights. It is the fastest tile, where packing the weights is free or worth its cost.
+#pragma once
+
+#include "formats/table.hpp"
+#include "tiles/tile.hpp"
+
+namespace xplinear {
+namespace {
+
+// Inputs that a panel tile takes in one turn of its loop, and so between advances.
+constexpr Index kTurn = 4;
+
+// The weights are `panel`, in `format`; `w` and `w_stride` follow from them.
+template <class T>
+struct PanelTile : Tile<T> {
+  FormatCode format;
+  PanelCursor panel;
+  Index column;  // the tile's first output within the panel
+  // If `y` is set, the tile fetches its part of the result. If `bias` is too, it ends by writing
+  // its sums plus that row there, instead of to `sums`.
+  T* y;
+  Index y_stride;
+  const T* bias;
+
+  // Takes weights that lie as rows of `width` elements of T.
+  void read_staged(const T* weights, Index width) {
+    format = kFormatOf<T>;
+    panel.values = reinterpret_cast<const char*>(weights), panel.width = width;
+  }
+};
+
+// An output's bits depend on neither R nor V, which makes frozen layers batch-invariant.
+template <class T, class Format, int R, int V>
+void panel_tile(PanelTile<T>& tile) {
+  constexpr Index lanes = kLanes<T>, vector_bytes = lanes * Format::parts[0].item_bytes;
+  constexpr int positions = Format::parts[0].inputs_per_item;
+  static_assert(kTurn % positions == 0);
+  static_assert(Format::group == kUngrouped ||
+                (Format::group % kTurn == 0 && kChain % Format::group == 0));
+  const Index x_stride = tile.x_stride, x_step = tile.x_step, w_stride = tile.w_stride;
+  const T* x = tile.x;
+  const char* w = tile.w;
+  Lookahead ahead = tile.ahead;
+  Index k = 0;
+  do {
+    const bool fresh = tile.fresh && k == 0;
+    const Index chain_end = smaller(k + kChain, tile.depth);
+    if (chain_end == tile.depth && tile.y) {
+      // Stores that miss the cache would hold up the next tile's.
+      std::uintptr_t row = address_of(tile.y);
+      _Pragma("GCC unroll 1") for (int r = 0; r < R; ++r, row += tile.y_stride * sizeof(T)) {
+        XPLINEAR_UNROLL
+        for (int offset = 0; offset < V * kVectorBytes; offset += 64) prefetch(row + offset);
+        prefetch(row + V * kVectorBytes - 1);
+      }
+    }
+    Vec<T> sums[R][V];
+    XPLINEAR_UNROLL
+    for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Vec<T>{};
+    while (k < chain_end) {
+      const Index end =
+          Format::group == kUngrouped ? chain_end : smaller(k + Format::group, chain_end);
+      typename Format::Shared shared[V];
+      XPLINEAR_UNROLL
+      for (int v = 0; v < V; ++v) {
+        shared[v] = shared_at<Format>(tile.panel, k, tile.column + v * lanes);
+        for (int i = 0; i + 1 < Format::info.part_count; ++i)
+          prefetch(address_of(shared_item<Format>(tile.panel, i, k, tile.column + v * lanes)) +
+                   kNear / 2);
+      }
+      const auto step = [&](int position) __attribute__((always_inline)) {
+        Vec<T> weights[V];
+        XPLINEAR_UNROLL
+        for (int v = 0; v < V; ++v)
+          weights[v] = Format::decode(w + v * vector_bytes, shared[v], position);
+        XPLINEAR_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const Vec<T> input = splat(x[r * x_stride]);
+          XPLINEAR_UNROLL
+          for (int v = 0; v < V; ++v) accumulate(sums[r][v], input, weights[v]);
+        }
+        x += x_step;
+        if (position == positions - 1) w += w_stride;
+        asm("" : "+r"(x), "+r"(w));
+      };
+      Index left = end - k;
+      for (; left >= kTurn; left -= kTurn) {
+        ahead.advance();
+        XPLINEAR_UNROLL
+        for (int i = 0; i < kTurn; ++i) step(i % positions);
+      }
+      _Pragma("GCC unroll 1") for (int i = 0; left > 0; --left, ++i) step(i % positions);
+      k = end;
+    }
+    T* totals = tile.sums;
+    const Index stride = tile.sums_stride;
+    if (k == tile.depth && tile.bias) {
+      T* y = tile.y;
+      const T* const bias = tile.bias;
+      const Index y_stride = tile.y_stride;
+      XPLINEAR_UNROLL
+      for (int r = 0; r < R; ++r, totals += stride, y += y_stride) {
+        asm("" : "+r"(totals), "+r"(y));
+        XPLINEAR_UNROLL
+        for (int v = 0; v < V; ++v) {
+          const Vec<T> total = fresh ? sums[r][v] : load<T>(totals + v * lanes) + sums[r][v];
+          write(y + v * lanes, total + load<T>(bias + v * lanes));
+        }
+      }
+      break;
+    }
+    XPLINEAR_UNROLL
+    for (int r = 0; r < R; ++r, totals += stride) {
+      asm("" : "+r"(totals));  // or GCC works out every address first, and spills them
+      XPLINEAR_UNROLL
+      for (int v = 0; v < V; ++v)
+        write(totals + v * lanes, fresh ? sums[r][v] : load<T>(totals + v * lanes) + sums[r][v]);
+    }
+  } while (k < tile.depth);
+  tile.ahead.address = ahead.address;
+}
+
+// Registers hold R · V sums, V vectors of weights and one input. One row needs none for weights.
+constexpr int kMostRows = 8, kMostVectors = 8;
+template <class T>
+constexpr int most_vectors(int rows) {
+  const int fitting = rows == 1 ? kMostVectors : (kRegisters - 1) / (rows + 1);
+  return static_cast<int>(smaller(smaller(fitting, kMostVectors), kPanel / kLanes<T>));
+}
+
+// Six rows give the most sums for each load; a narrow panel needs more to hide the FMA's latency,
+// and a few more rows in all may be better not split, which would read the weights twice.
+template <class T>
+constexpr Index panel_tile_rows(Index rows, Index vectors) {
+  return rows <= kUnsplitRows || vectors <= most_vectors<T>(kMostRows) ? kMostRows : 6;
+}
+
+template <class T, class Format, int... I>
+auto panel_tile_for(Index rows, Index vectors, std::integer_sequence<int, I...>) {
+  static constexpr void (*table[])(PanelTile<T>&) = {
+      panel_tile<T, Format, I / kMostVectors + 1,
+                 smaller(I % kMostVectors + 1, most_vectors<T>(I / kMostVectors + 1))>...};
+  return table[(rows - 1) * kMostVectors + vectors - 1];
+}
+
+// How often sweep_panel advances its lookahead.
+template <class T>
+Index panel_advances(Index rows, Index columns, Index depth) {
+  const Index vectors = ceil_div(columns, kLanes<T>), most = panel_tile_rows<T>(rows, vectors);
+  const int height = static_cast<int>(next_height(rows, most));
+  return ceil_div(rows, most) * ceil_div(vectors, most_vectors<T>(height)) * (depth / kTurn);
+}
+
+// Whether panel tiles of T decode the format in registers. Others must be expanded first.
+template <class T, class Format>
+constexpr bool kPanelTilesRead = std::is_same_v<typename Format::Decoded, T>;
+
+template <class T, class Format>
+void sweep_panel_of(PanelTile<T>& block, Index rows, Index columns) {
+  constexpr Index size = Format::parts[0].item_bytes;
+  const Index vectors = ceil_div(columns, kLanes<T>), most = panel_tile_rows<T>(rows, vectors);
+  PanelTile<T> tile = block;
+  tile.w_stride = block.panel.width * size;
+  for (Index row = 0, height; row < rows; row += height) {
+    height = next_height(rows - row, most);
+    tile.x = block.x + row * block.x_stride;
+    const Index widest = most_vectors<T>(static_cast<int>(height));
+    for (Index vector = 0, width; vector < vectors; vector += width) {
+      width = next_height(vectors - vector, widest);
+      const Index column = tile.column = vector * kLanes<T>;
+      tile.w = block.panel.values + column * size;
+      tile.sums = block.sums + row * block.sums_stride + column;
+      if (block.y) tile.y = block.y + row * block.y_stride + column;
+      if (block.bias) tile.bias = block.bias + column;
+      panel_tile_for<T, Format>(height, width,
+                                std::make_integer_sequence<int, kMostRows * kMostVectors>{})(tile);
+    }
+  }
+  block.ahead = tile.ahead;
+}
+
+// Covers rows x columns. Rows of the weights and of the sums must extend to whole vectors.
+template <class T>
+void sweep_panel(PanelTile<T>& block, Index rows, Index columns) {
+  Formats::with(block.format, [&](auto format) {
+    if constexpr (kPanelTilesRead<T, decltype(format)>)
+      sweep_panel_of<T, decltype(format)>(block, rows, columns);
+    else
+      __builtin_trap();
+  });
+}
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,131 @@
+"""`attention` and its gradients."""
+
+from collections.abc import Iterable
+from typing import Any, overload
+
+from .._core.calls import AttentionGradientCall, AttentionOperands
+from .._core.typing import ArrayT, Causal, Pullback
+from .._dispatch import route
+from .._plan.attention import AttentionOptions, plan_attention
+from .._plan.pullbacks import checked_cotangent, wanted_gradients
+
+
+@overload
+def attention(
+    Q: ArrayT,
+    K: Any,
+    V: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> ArrayT: ...
+@overload
+def attention(
+    Q: Any,
+    K: Any,
+    V: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> Any: ...
+def attention(
+    Q: Any,
+    K: Any,
+    V: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> Any:
+    """``softmax(Q Kᵀ · scale + bias) V``.
+
+    Parameters
+    ----------
+    Q, K, V : arrays of shapes (..., L, D), (..., S, D) and (..., S, E)
+        Leading axes broadcast.
+    mask : boolean array, optional
+        True attends. It has the scores' rank, or is (S,) or (L, S). Masked `V` must be finite.
+    bias : floating array, optional
+        Added to the scores; shaped like `mask`.
+    causal : bool, "lower_right" or "upper_left"
+        True needs L == S. "lower_right" takes the queries as the last L positions (a key-value
+        cache), "upper_left" as the first L (torch's meaning).
+    scale : float, optional
+        1/√D by default.
+    grouped : bool
+        Axis -3 is heads, `K` and `V` have fewer, and consecutive query heads share one.
+
+    Returns
+    -------
+    array, shape (..., L, E)
+        A row with nothing to attend is zeros.
+    """
+    given = AttentionOperands(Q, K, V, mask=mask, bias=bias)
+    plan, operands = plan_attention(given, AttentionOptions(causal, scale, grouped))
+    return plan.route.run(operands)
+
+
+@overload
+def attention_vjp(
+    Q: ArrayT,
+    K: Any,
+    V: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> tuple[ArrayT, Pullback]: ...
+@overload
+def attention_vjp(
+    Q: Any,
+    K: Any,
+    V: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> tuple[Any, Pullback]: ...
+def attention_vjp(
+    Q: Any,
+    K: Any,
+    V: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    grouped: bool = False,
+) -> tuple[Any, Pullback]:
+    """``(Y, pullback)`` for `attention`.
+
+    ``pullback(dY, wrt=None)`` returns ``(dQ, dK, dV, dbias)``; `wrt` is as in `linear_vjp`.
+    Operands are held by reference: pull back before updating them.
+    """
+    given = AttentionOperands(Q, K, V, mask=mask, bias=bias)
+    (backend, call, forward), operands = plan_attention(
+        given, AttentionOptions(causal, scale, grouped)
+    )
+    Y = forward.run(operands)
+    differentiable = {"Q": operands.Q, "K": operands.K, "V": operands.V, "bias": operands.bias}
+
+    def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
+        wanted = wanted_gradients(backend.library, differentiable, wrt)
+        dY = checked_cotangent(backend.library, dY, Y, call.shape)
+        found = (
+            route(backend, AttentionGradientCall(call, wanted)).run(operands, dY) if wanted else {}
+        )
+        return tuple(found.get(name) for name in differentiable)
+
+    return Y, pullback

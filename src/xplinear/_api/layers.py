@@ -1,0 +1,336 @@
+"""The two kinds of layer, each of which makes the other."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn, Self, cast, overload
+
+import numpy as np
+
+from .._core import dtypes
+from .._core.typing import Array, ArrayT, Layout, Pullback
+from .._core.weights import Weights
+from .._dispatch import backend_of
+from .._plan import array_likes, shapes
+from .._plan.cache import find
+from .._plan.frozen import (
+    FrozenState,
+    format_of,
+    frozen_weights,
+    plan_frozen,
+    thawed,
+)
+from .._plan.layer import checked_arrays, checked_count, kept, weight_and_bias
+from .._plan.linear import check_activation, weight_labels
+from .._plan.operands import gather
+from .._standard.activations import Activation
+from .._standard.formats import Storage
+from . import stored
+from .linear import linear, linear_vjp
+
+
+class Linear:
+    """``activation(X Wᵀ + b)`` over existing arrays, held by reference.
+
+    `W` is (m, n), or (n, m) with ``layout="in_out"``; `b` is (m,) or (1, m). Updates in place are
+    seen. This is neither a torch module nor a JAX pytree: inside those, call `linear`.
+    """
+
+    __module__ = "xplinear"  # pickles name the public path
+    # With slots, `vars(layer)` is just what a user or a subclass added, and pickles keep that.
+    __slots__ = (
+        "_W",
+        "__dict__",
+        "__weakref__",
+        "_activation",
+        "_b",
+        "_features",
+        "_labels",
+        "_layout",
+        "_library",
+    )
+
+    def __init__(
+        self,
+        W: Any,
+        b: Any = None,
+        *,
+        activation: Activation | None = None,
+        layout: Layout = "out_in",
+    ) -> None:
+        check_activation(activation)
+        shapes.check_layout(layout)
+        self._activation = activation
+        self._hold(W, b, layout)
+        self._labels = weight_labels(W, layout)
+
+    @classmethod
+    def init(
+        cls,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        activation: Activation | None = None,
+        like: Any = None,
+        rng: "int | np.random.Generator | None" = None,
+    ) -> Self:
+        """A layer with values uniform in ±1/√in_features, as in torch.
+
+        `like` gives the library, dtype and device (by default NumPy float32). One seed gives the
+        same values on every library.
+        """
+        check_activation(activation)
+        n, m = (
+            checked_count("in_features", in_features),
+            checked_count("out_features", out_features),
+        )
+        backend, device, (like,) = gather({"like": np.float32(0) if like is None else like})
+        library = backend.library
+        dtype = library.dtype_name(like)
+        if dtype in dtypes.INTEGERS:
+            raise TypeError(f"like has dtype {dtype}, but weights need a floating dtype.")
+        generator = np.random.default_rng(rng)
+        bound = 1 / math.sqrt(n) if n else 0.0
+
+        def draw(*shape: int) -> Array:
+            values = generator.uniform(-bound, bound, shape)
+            # Libraries differ in how they round float64 to half precision, but not float32.
+            rounded = values.astype(np.float32) if dtype in dtypes.HALVES else values
+            return library.from_numpy(rounded, dtype, device)
+
+        return cls(draw(m, n), draw(m) if bias else None, activation=activation)
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        tensors: Mapping[str, Any],
+        prefix: str = "",
+        *,
+        activation: Activation | None = None,
+        layout: Layout = "out_in",
+    ) -> Self:
+        """The layer over ``tensors[prefix + "weight"]`` and, if there, ``prefix + "bias"``."""
+        return cls(*weight_and_bias(tensors, prefix), activation=activation, layout=layout)
+
+    @overload
+    def __call__(self, X: ArrayT) -> ArrayT: ...
+    @overload
+    def __call__(self, X: Any) -> Any: ...
+    def __call__(self, X: Any) -> Any:
+        """``linear(X, ...)`` with the layer's arguments."""
+        if self._labels is not None:
+            array_likes.check_labels(array_likes.feature_labels(X, -1), self._labels)
+        return linear(X, self._W, self._b, activation=self._activation, layout=self._layout)
+
+    @overload
+    def vjp(self, X: ArrayT) -> tuple[ArrayT, Pullback]: ...
+    @overload
+    def vjp(self, X: Any) -> tuple[Any, Pullback]: ...
+    def vjp(self, X: Any) -> tuple[Any, Pullback]:
+        """`linear_vjp` with the layer's arguments; dW and db are shaped like weight and bias."""
+        array_likes.check_labels(array_likes.feature_labels(X, -1), self._labels)
+        Y, pull = linear_vjp(X, self._W, self._b, activation=self._activation, layout=self._layout)
+        library, layout, m = self._library, self._layout, self.out_features
+
+        def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
+            dX, dW, db = pull(dY, wrt=wrt)
+            if dW is not None and layout == "in_out":
+                dW = library.transposed(dW)
+            return dX, dW, None if db is None else library.reshape(db, (m,))
+
+        return Y, pullback
+
+    @property
+    def weight(self) -> Any:
+        """The weights, seen as (out_features, in_features) whatever the layout."""
+        return self._W if self._layout == "out_in" else self._library.transposed(self._W)
+
+    @weight.setter
+    def weight(self, value: Any) -> None:
+        if self._is_held(value, self.weight):
+            return
+        # Lists take the layer's library, device and dtype; an array brings its own.
+        beside = {"W": self._W} if backend_of(value) is None else {}
+        backend, _, (*_, array) = gather({**beside, "weight": value})
+        library, wanted = backend.library, (self.out_features, self.in_features)
+        if library.shape(array) != wanted:
+            raise ValueError(
+                f"weight must keep the shape {wanted}, (out_features, in_features), but the new "
+                f"one has shape {library.shape(array)}."
+            )
+        self._hold(kept(library, value, array), self._b, "out_in")
+        self._labels = weight_labels(value, "out_in") or self._labels
+
+    @property
+    def bias(self) -> Any:
+        """The bias, seen as (out_features,), or None."""
+        return self._b if self._b is None or self._b.ndim == 1 else self._b[0, :]
+
+    @bias.setter
+    def bias(self, value: Any) -> None:
+        if not self._is_held(value, self.bias):
+            self._hold(self._W, value, self._layout)
+
+    @property
+    def in_features(self) -> int:
+        return self._features[0]
+
+    @property
+    def out_features(self) -> int:
+        return self._features[1]
+
+    @property
+    def activation(self) -> Activation | None:
+        return self._activation
+
+    def state_dict(self, prefix: str = "", *, layout: Layout = "out_in") -> dict[str, Any]:
+        """C-contiguous copies of the weight and the bias, under torch's names."""
+        shapes.check_layout(layout)
+        W = self._W if layout == self._layout else self._library.transposed(self._W)
+        tensors = {prefix + "weight": self._library.copy(W)}
+        if self._b is not None:
+            tensors[prefix + "bias"] = self._library.copy(self.bias)
+        return tensors
+
+    def freeze(self, storage: Storage | None = None) -> "FrozenLinear":
+        """An immutable layer with its own copy of the weights, arranged for speed.
+
+        `storage` is how the weights are kept: None for their own dtype, "float16", "bfloat16" or
+        "int8". It never changes the dtype of results.
+        """
+        record = format_of(storage)
+        operands = gather({"W": self.weight, "b": self.bias})
+        library, (W, b) = operands.backend.library, operands.arrays
+        like = library.zeros((1, 1), library.dtype_name(W), operands.device)
+        weights = frozen_weights(operands, like, record)
+        frozen = object.__new__(FrozenLinear)
+        bias = None if b is None else library.copy(b)
+        frozen._hold(FrozenState(weights, like, bias, self._activation, self._labels))
+        return frozen
+
+    def __repr__(self) -> str:
+        return (
+            f"Linear(in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self._b is not None}, activation={self._activation!r})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stored.stamped(
+            W=self._W,
+            b=self._b,
+            activation=self._activation,
+            layout=self._layout,
+            labels=self._labels,
+            attributes=vars(self),
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored.check_linear(state)
+        self._activation = state["activation"]
+        self._hold(state["W"], state["b"], state["layout"])
+        self._labels = state["labels"]
+        vars(self).update(state["attributes"])
+
+    def _is_held(self, value: Any, seen: Array) -> bool:
+        """Whether `value` is what a property returned, as ``layer.weight -= g`` assigns it back."""
+        if value is seen or seen is None:
+            return value is seen
+        return backend_of(value) is backend_of(seen) and self._library.is_same_view(value, seen)
+
+    def _hold(self, W: Any, b: Any, layout: Layout) -> None:
+        """Check the arrays, and only then keep them."""
+        self._library, self._W, self._b = checked_arrays(W, b, layout)
+        self._features = shapes.features(self._library.shape(self._W), layout)
+        self._layout = layout
+
+
+class FrozenLinear:
+    """An immutable layer, made by `Linear.freeze` and called like the layer.
+
+    It is callable from many threads and picklable, across CPU types too. Gradients flow to `X`,
+    not to the weights.
+    """
+
+    __module__ = "xplinear"  # pickles name the public path
+    __slots__ = ("__weakref__", "_bias", "_key", "_like", "_state", "_weights")
+    _state: FrozenState
+    # Those of its fields that every call reads.
+    _bias: Array
+    _key: str
+    _like: Array
+    _weights: Weights
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("A FrozenLinear is made by freezing a layer: Linear(W, b).freeze().")
+
+    @overload
+    def __call__(self, X: ArrayT) -> ArrayT: ...
+    @overload
+    def __call__(self, X: Any) -> Any: ...
+    def __call__(self, X: Any) -> Any:
+        """``activation(X Wᵀ + b)`` with the frozen weights."""
+        # `plan_frozen` looks in the cache too, but a tiny product takes about a microsecond.
+        plan = find(self._key, X, self._like, None)
+        if plan is None:
+            plan, X = plan_frozen(X, self._state)
+        return plan.route.run(X, self._weights, self._bias)
+
+    @property
+    def in_features(self) -> int:
+        return self._weights.arrangement.shape[1]
+
+    @property
+    def out_features(self) -> int:
+        return self._weights.arrangement.shape[0]
+
+    @property
+    def activation(self) -> Activation | None:
+        return self._state.activation
+
+    @property
+    def storage(self) -> Storage | None:
+        """The `storage` that the layer was frozen with."""
+        return cast("Storage | None", self._weights.arrangement.format.name)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the weights, their scales and the bias take."""
+        arrangement = self._weights.arrangement
+        library = arrangement.backend.library
+        each = 0 if self._bias is None else library.itemsize(library.dtype_name(self._bias))
+        return arrangement.nbytes + each * self.out_features
+
+    def thaw(self) -> Linear:
+        """A `Linear` with copies of the values that this layer computes with.
+
+        The weights have their original dtype, or float32 if that cannot hold the values.
+        """
+        library = self._weights.arrangement.backend.library
+        b = None if self._bias is None else library.copy(self._bias)
+        layer = Linear(thawed(self._weights, self._like), b, activation=self.activation)
+        layer._labels = self._state.labels
+        return layer
+
+    def __repr__(self) -> str:
+        return (
+            f"FrozenLinear(in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self._bias is not None}, activation={self.activation!r}, "
+            f"storage={self.storage!r})"
+        )
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"A FrozenLinear is immutable. To change {name}, thaw() it.")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"A FrozenLinear is immutable. To remove {name}, thaw() it.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stored.of_frozen(self._state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._hold(stored.to_frozen(state))
+
+    def _hold(self, state: FrozenState) -> None:
+        object.__setattr__(self, "_state", state)
+        for name in ("bias", "key", "like", "weights"):
+            object.__setattr__(self, f"_{name}", getattr(state, name))

@@ -1,0 +1,25 @@
+"""CuPy: cuBLAS for the products, and CUDA kernels of our own around them."""
+
+import cupy
+
+from ..._core import calls
+from ..._core.routes import Backend
+from ..blockwise import Blockwise
+from . import routes
+from .library import CuPyLibrary
+
+# A block of float32 scores is 36 MiB. Each costs some twenty launches, so fewer are better.
+_BLOCKWISE = Blockwise(cupy, cupy.matmul, side=3072)
+
+BACKEND = Backend(
+    CuPyLibrary("cupy"),
+    {
+        calls.LinearCall: (routes.linear_route,),
+        calls.FrozenCall: (routes.frozen_route,),
+        calls.DecodeCall: (routes.decode_route,),
+        calls.ActivationCall: (routes.activation_route,),
+        calls.ActivationGradientCall: (routes.activation_gradient_route,),
+        calls.AttentionCall: (_BLOCKWISE.attention,),
+        calls.AttentionGradientCall: (_BLOCKWISE.gradients,),
+    },
+)

@@ -1,0 +1,77 @@
+"""CuPy's primitives.
+
+CuPy computes on the current device wherever its operands are, so every method that computes
+enters theirs. None of them synchronizes.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ..._core.library import Library
+from ..._core.typing import Array, Shape
+
+_ndarray = cupy.ndarray
+
+
+class CuPyLibrary(Library):
+    def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
+        if not isinstance(W, _ndarray):
+            return None
+        bias: Any = (b.shape, b.dtype, b.data.device_id) if isinstance(b, _ndarray) else type(b)
+        return X.shape, X.dtype, X.data.device_id, W.shape, W.dtype, W.data.device_id, bias
+
+    def computing(self, device: Any) -> Any:
+        return cupy.cuda.Device(device)  # None is the current one
+
+    def dtype(self, name: str) -> Any:
+        return np.dtype(name)  # "bfloat16" is known wherever an operand has it
+
+    def default_dtypes(self, device: Any) -> tuple[str, str]:
+        return "int64", "float64"
+
+    def offered(self, dtype: str, device: Any) -> str:
+        return dtype
+
+    def holder_of(self, half: str, device: Any) -> str:
+        return "uint16" if half == "bfloat16" else half  # so that ml_dtypes is not needed
+
+    def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
+        with np.errstate(all="ignore"):
+            host = np.asarray(array, dtype)
+        with self.computing(device):
+            return cupy.array(host)
+
+    def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
+        with self.computing(device):
+            return cupy.zeros(shape, dtype)
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        if array.dtype == dtype:
+            return array
+        with array.device:
+            # CuPy's bfloat16 converts to and from float; other casts of it may not compile.
+            if "bfloat16" in (dtype, array.dtype.type.__name__):
+                array = array.astype("float32", copy=False)
+            return array.astype(dtype, copy=False)
+
+    def copy(self, array: Array) -> Array:
+        with array.device:
+            return array.copy("C")
+
+    def fill_rows(self, matrix: Array, start: int, block: Array) -> Array:
+        with matrix.device:
+            return super().fill_rows(matrix, start, block)
+
+    def reshape(self, array: Array, shape: Shape) -> Array:
+        with array.device:  # strided input is copied
+            return array.reshape(shape)
+
+    def permute(self, array: Array, order: tuple[int, ...]) -> Array:
+        return array.transpose(order)
+
+    def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
+        with array.device:
+            return super().sum(array, axes)

@@ -1,0 +1,51 @@
+"""NumPy: the compiled kernel where it wins, BLAS elsewhere."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from ... import _kernel
+from ..._core import calls
+from ..._core.routes import Backend
+from ..._core.typing import Array, Shape
+from ..._kernel import routes as kernel
+from ..._kernel import specs
+from ..._kernel.access import Access
+from ..blockwise import Blockwise
+from . import blas
+from .library import NumPyLibrary
+
+_LIBRARY = NumPyLibrary("numpy")
+
+
+def _allocator(shape: Shape, dtype: str) -> Callable[[], Array]:
+    return partial(np.empty, shape, np.dtype(dtype))
+
+
+def _matmul_in_kernel(A: Array, B: Array) -> Array:
+    """``A @ B`` for matrices of one rank and dtype, whose batch axes broadcast."""
+    dtype = _LIBRARY.dtype_name(A)
+    batch = [b if a == 1 else a for a, b in zip(A.shape[:-2], B.shape[:-2], strict=True)]
+    Y = np.empty((*batch, A.shape[-2], B.shape[-1]), A.dtype)
+    spec = specs.spec(dtype, dtype, None, dtype, None, layout="in_out", batch_ndim=len(batch))
+    _kernel.native.multiply(spec, A, B, None, Y)
+    return Y
+
+
+ACCESS = Access(_allocator)
+# A 512 x 512 block of float32 scores is 1 MiB, about one core's L2 cache.
+BLOCKWISE = Blockwise(np, np.matmul if _kernel.ISA is None else _matmul_in_kernel, side=512)
+
+BACKEND = Backend(
+    _LIBRARY,
+    {
+        calls.LinearCall: (blas.integer_route, partial(kernel.linear, ACCESS), blas.floating_route),
+        calls.FrozenCall: (partial(kernel.frozen, ACCESS),),
+        calls.ArrangeCall: (partial(kernel.arrange, ACCESS),),
+        calls.ActivationCall: (partial(kernel.activation, ACCESS),),
+        calls.ActivationGradientCall: (partial(kernel.activation_gradient, ACCESS),),
+        calls.AttentionCall: (partial(kernel.attention, ACCESS), BLOCKWISE.attention),
+        calls.AttentionGradientCall: (BLOCKWISE.gradients,),
+    },
+)

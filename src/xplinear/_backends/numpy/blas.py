@@ -1,0 +1,118 @@
+"""NumPy's routes through BLAS: one flattened product, and no second array of the result's size."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ... import _kernel
+from ..._core import dtypes
+from ..._core.blocks import blocks
+from ..._core.calls import LinearCall
+from ..._core.library import Library
+from ..._core.routes import Route
+from ..._core.typing import Array
+from ..._kernel import routes as kernel
+from ..._kernel import specs
+from ..._standard.activations import ACTIVATIONS
+
+# Elements in a block of the epilogue: its dozen temporaries stay in the L2 cache.
+_EPILOGUE_BLOCK = 1 << 14
+# Elements in a block of X and Y that is multiplied in another dtype: enough rows for BLAS.
+_PRODUCT_BLOCK = 1 << 20
+# The largest whole numbers below which each float format is exact.
+_EXACT_UP_TO = {"float32": 1 << 24, "float64": 1 << 53}
+
+
+def floating_route(library: Library, call: LinearCall) -> Route:
+    wide = dtypes.accumulator(call.dtype)
+    finish = epilogue(library, call)
+
+    def run(X: Array, W: Array, b: Any) -> Array:
+        Y = np.empty(call.shape, call.dtype)
+        with np.errstate(all="ignore"):
+            for index, Z in _products(call, X, W, Y, wide):
+                finish(Z, _bias_block(call, b, index), Y[index])
+        return Y
+
+    return Route("blas", run)
+
+
+def integer_route(library: Library, call: LinearCall) -> Route | str:
+    if call.dtype not in dtypes.INTEGERS:
+        return "the result is not an integer"
+
+    def run(X: Array, W: Array, b: Any) -> Array:
+        # No partial sum, in any order, can pass this bound.
+        bound = call.n * _magnitude(X) * _magnitude(W)
+        exact = next((name for name, most in _EXACT_UP_TO.items() if bound <= most), call.dtype)
+        Y = np.empty(call.shape, call.dtype)
+        for index, Z in _products(call, X, W, Y, exact):
+            if exact != call.dtype:
+                Y[index] = Z
+        if b is not None:
+            Y += _bias_block(call, b, (...,))
+        return Y
+
+    reason = "integers go through floating BLAS where their magnitudes prove that exact"
+    return Route("integer", run, reason)
+
+
+def epilogue(library: Library, call: LinearCall) -> Callable[[Array, Any, Array], None]:
+    """``finish(Z, b, Y)`` writes ``activation(Z + b)`` to Y. It may change Z, which may be Y."""
+    wide = dtypes.accumulator(call.dtype)
+
+    def in_kernel(Z: Array, b: Any, Y: Array) -> None:
+        b = b.astype(wide) if call.b_dtype in dtypes.INTEGERS else b
+        b_dtype = wide if call.b_dtype in dtypes.INTEGERS else call.b_dtype
+        spec = specs.spec(wide, None, b_dtype, call.dtype, call.activation)
+        _kernel.native.finish(spec, Z, b, Y)
+
+    def in_numpy(Z: Array, b: Any, Y: Array) -> None:
+        if b is not None:
+            np.add(Z, b, out=Z, dtype=wide, casting="unsafe")
+        if call.activation == "relu":
+            np.maximum(Z, 0, out=Z)
+        elif call.activation is not None:
+            for index in blocks(Z.shape, _EPILOGUE_BLOCK):
+                Z[index] = ACTIVATIONS[call.activation].value(library.xp, Z[index])
+        if wide != call.dtype:
+            Y[...] = Z
+
+    has_work = call.bias != "none" or call.activation is not None or wide != call.dtype
+    usable = not kernel.why_not(call.dtype, call.activation)
+    return in_kernel if usable and has_work else in_numpy
+
+
+def _products(
+    call: LinearCall, X: Array, W: Array, Y: Array, dtype: str
+) -> Iterator[tuple[Any, Array]]:
+    """``X Wᵀ`` in `dtype`, as (index into Y, block). In Y's own dtype the block is part of Y."""
+    W = W.astype(dtype, copy=False)
+    W = W.mT if W.ndim > 1 and call.layout == "out_in" else W
+    whole = dtype == call.dtype == call.x_dtype
+    rows = _PRODUCT_BLOCK // max(call.n, call.m, 1)
+    for leading in [()] if whole else blocks(call.x_shape[:-1], max(rows, 128)):
+        index = (*leading, ...)
+        block = X[index].astype(dtype, copy=False)
+        out = Y[index]
+        Z = out if dtype == call.dtype else np.empty(out.shape, dtype)
+        if call.batch_ndim:
+            np.matmul(block, W[leading[:-1]], out=Z)
+        else:
+            count = math.prod(block.shape[:-1])
+            np.matmul(block.reshape(count, call.n), W, out=Z.reshape(count, *W.shape[1:]))
+        yield index, Z
+
+
+def _bias_block(call: LinearCall, b: Any, index: Any) -> Any:
+    if call.b_shape is None:
+        return b
+    if call.bias == "residual":
+        return np.broadcast_to(b, call.shape)[index]
+    return b.reshape(call.flat_bias_shape)
+
+
+def _magnitude(array: Array) -> int:
+    return max(int(array.max()), -int(array.min())) if array.size else 0

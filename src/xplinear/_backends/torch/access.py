@@ -1,0 +1,96 @@
+"""The kernel's access to CPU tensors, where torch cannot tell the difference."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from ..._core.typing import Array, Shape
+from ..._kernel.access import Access
+from .library import PLAIN
+
+# No public call sees functorch transforms or dispatch modes. Without these, stay on F.linear.
+_transforms_are_active: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
+_count_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
+
+
+class TorchAccess(Access):
+    may_pair = True
+
+    def __init__(self) -> None:
+        super().__init__(_allocator)
+        self.obstacle = obstacle
+
+    def adapt(self, function: Callable[..., None]) -> Callable[..., None]:
+        def adapted(*arguments: Any) -> None:
+            described = [
+                (a.data_ptr(), a.shape, a.stride(), a) if type(a) in PLAIN else a for a in arguments
+            ]
+            function(*described, torch.get_num_threads())
+
+        return adapted
+
+    def buffer(self, array: Array) -> Any:
+        # `numpy()` would forbid resizing the storage from then on. NumPy has no bfloat16.
+        array = array.detach().resolve_neg()
+        return np.from_dlpack(array.view(torch.int16) if array.dtype == torch.bfloat16 else array)
+
+
+def obstacle(*operands: Any) -> str | None:
+    """Why the kernel must not read these operands now, or None."""
+    if torch.jit.is_tracing():
+        return "torch.jit is tracing"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if torch.overrides.has_torch_function(operands):
+        return "a __torch_function__ override or mode must see the call"
+    if _transforms_are_active is None or _count_dispatch_modes is None:
+        return "this torch does not tell whether a transform or a dispatch mode is active"
+    if _transforms_are_active():
+        return "a torch.func transform is active"
+    if _count_dispatch_modes():
+        return "a dispatch mode must see the call"
+    for operand in operands:
+        if isinstance(operand, torch.Tensor):
+            problem = _tensor_obstacle(operand)
+            if problem is not None:
+                return problem
+    return None
+
+
+def _allocator(shape: Shape, dtype: str) -> Callable[[], Array]:
+    return partial(torch.empty, shape, dtype=getattr(torch, dtype), device=torch.device("cpu"))
+
+
+def _tensor_obstacle(tensor: Array) -> str | None:
+    if type(tensor) not in PLAIN:
+        return "an operand is a tensor subclass"
+    if tensor.is_nested:
+        return "an operand is nested"
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return "an operand needs a gradient"
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        return "an operand has a forward-mode tangent"
+    if tensor.is_neg():
+        return "an operand is a lazily negated view"
+    return None if _has_its_memory(tensor) else "an operand's elements are not in dense storage"
+
+
+def _has_its_memory(tensor: Array) -> bool:
+    """False for shrunken storage, as FSDP leaves it, and for sparse tensors and wrappers."""
+    try:
+        available = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
+    except RuntimeError:
+        return False
+    if tensor.is_contiguous():
+        extent = tensor.numel()
+    else:
+        pairs = zip(tensor.shape, tensor.stride(), strict=True)
+        extent = 1 + sum((length - 1) * stride for length, stride in pairs)
+    return bool((tensor.storage_offset() + extent) * tensor.itemsize <= available)
+
+
+ACCESS = TorchAccess()

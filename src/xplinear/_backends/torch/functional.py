@@ -1,0 +1,94 @@
+"""The routes through `torch.nn.functional`, on which every framework feature keeps working."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..._core import dtypes
+from ..._core.calls import ActivationCall, LinearCall
+from ..._core.library import Library
+from ..._core.routes import Route
+from ..._core.typing import Array
+from ..._standard.activations import ACTIVATIONS
+from .library import PLAIN
+
+_OWN_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": torch.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda Z: F.gelu(Z, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def linear_route(library: Library, call: LinearCall) -> Route:
+    uniform = call.x_dtype == call.w_dtype == (call.b_dtype or call.dtype) == call.dtype
+    # An operand of another dtype may not fit a half result's range, though the result does.
+    work = library.dtype(call.dtype if uniform else dtypes.accumulator(call.dtype))
+    fused = _fuses_bias(call)
+    bias_shape = (1,) if fused and call.bias == "scalar" else call.flat_bias_shape
+    transposes = call.layout == "in_out"
+    flattens = call.device.type == "cuda" and fused and len(call.x_shape) > 2
+    name = "matmul" if call.batch_ndim else "F.linear"
+    activate = _activation(library, call.activation)
+
+    plain_bias = call.bias == "none" or (call.bias == "vector" and len(call.b_shape or ()) == 1)
+    if uniform and plain_bias and not (transposes or flattens or call.batch_ndim):
+        if call.activation is None:
+            return Route(name, F.linear)
+        return Route(name, lambda X, W, b: activate(F.linear(X, W, b)))
+
+    def run(X: Array, W: Array, b: Any) -> Array:
+        if not uniform:
+            X, W = X.to(work), W.to(work)
+            b = b if call.b_shape is None else b.to(work)
+        if call.b_shape is not None and b.ndim != len(bias_shape):
+            b = b.reshape(bias_shape)
+        if flattens and type(X) in PLAIN and not X.is_nested and X.layout == torch.strided:
+            X = X.contiguous()  # F.linear then flattens it, and addmm fuses the bias
+        # F.linear refuses a bias beside some sparse operands that it can multiply.
+        joins = fused and W.layout == b.layout == torch.strided
+        if call.batch_ndim:
+            Y = X @ (W if transposes else W.mT)
+        else:
+            Y = F.linear(X, W.t() if transposes else W, b if joins else None)
+        if b is not None and not joins:
+            # The cast keeps the dtype that autocast gave the product.
+            Y = Y + (call.number_type(b) if call.b_shape is None else b.to(Y.dtype))
+        Y = activate(Y)
+        return Y if uniform or Y.dtype != work else library.astype(Y, call.dtype)
+
+    return Route(name, run)
+
+
+def activation_route(library: Library, call: ActivationCall) -> Route:
+    # Z has the result's dtype already, or the one that autocast chose.
+    return Route("torch", _activation(library, call.activation))
+
+
+def _activation(library: Library, name: str | None) -> Callable[[Array], Array]:
+    if name is None:
+        return lambda Z: Z
+    if name in _OWN_ACTIVATIONS:
+        return _OWN_ACTIVATIONS[name]
+
+    def defined(Z: Array) -> Array:
+        wide = library.astype(Z, dtypes.accumulator(library.dtype_name(Z)))
+        return ACTIVATIONS[name].value(library.xp, wide).to(Z.dtype)
+
+    return defined
+
+
+def _fuses_bias(call: LinearCall) -> bool:
+    """Whether b goes into `F.linear`, which adds it before a half-precision product is rounded."""
+    if call.bias == "vector":
+        return True
+    if call.b_shape is None or len(call.w_shape) != 2:
+        return False
+    if call.bias == "scalar" and call.m == 1:
+        return True
+    # Only for a matrix X does torch fuse a bias that it must broadcast.
+    return call.dtype in dtypes.HALVES and len(call.x_shape) == 2

@@ -1,0 +1,56 @@
+"""Which calls on tensors the compiled kernel is offered."""
+
+import torch
+
+from ... import _kernel
+from ..._core import dtypes
+from ..._core.calls import FrozenCall, LinearCall
+from ..._core.library import Library
+from ..._core.routes import Route
+from ..._kernel import routes
+from .access import ACCESS
+
+
+def linear_route(library: Library, call: LinearCall) -> Route | str:
+    if declined := _why_not(call):
+        return declined
+    if _is_too_small(call):
+        return "the product is too small to repay the kernel's checks"
+    if _suits_bfloat16_instructions(call):
+        return "torch uses this CPU's bfloat16 instructions, which win with many rows"
+    return routes.linear(ACCESS, library, call)
+
+
+def frozen_route(library: Library, call: FrozenCall) -> Route | str:
+    return _why_not(call.product) or routes.frozen(ACCESS, library, call)
+
+
+def _why_not(call: LinearCall) -> str:
+    if call.device.type == "cpu" and _kernel.ISA is None:
+        return _kernel.ABSENCE
+    is_eager = not torch.compiler.is_compiling()
+    # Symbolic and ragged lengths are not ints, and comparing them would constrain them.
+    is_eager = is_eager and all(type(length) is int for length in (*call.x_shape, *call.w_shape))
+    if is_eager and call.device.type == "cpu" and call.dtype in dtypes.REALS:
+        return ""
+    return "the kernel takes only real floating tensors on the CPU, in eager mode"
+
+
+def _is_too_small(call: LinearCall) -> bool:
+    """Whether F.linear takes less than about 12 µs: the checks and the allocation cost 8."""
+    rows = call.rows or 0
+    if call.dtype == "bfloat16" and _kernel.CPU_MULTIPLIES_BFLOAT16:
+        return rows * call.n * call.m <= 1 << 12  # beyond, torch starts oneDNN, which takes longer
+    if call.dtype in dtypes.HALVES:
+        return rows * call.n * call.m < 1 << 16
+    # Reading a weight takes as long as 8 rows do, and few outputs save BLAS no time.
+    return (rows + 8) * call.n * max(call.m, 32) < 3 << 19
+
+
+def _suits_bfloat16_instructions(call: LinearCall) -> bool:
+    """The kernel uses them only in its dot tiles; a small product does not repay torch's start."""
+    if call.dtype != "bfloat16" or not _kernel.CPU_MULTIPLIES_BFLOAT16:
+        return False
+    rows = call.rows or 0
+    most_rows = 32 if call.layout == "out_in" and call.n >= 384 else 12
+    return rows > most_rows and rows * call.n * call.m > 1 << 21

@@ -1,0 +1,146 @@
+"""torch's primitives."""
+
+import contextlib
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._core import dtypes
+from ..._core.library import Library
+from ..._core.typing import Array, Shape
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_DTYPE_NAMES = {getattr(torch, name): name for name in dtypes.SUPPORTED}
+
+
+class TorchLibrary(Library):
+    has_fixed_defaults = False
+
+    def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
+        if type(X) not in PLAIN or type(W) not in PLAIN:
+            return None
+        try:
+            if type(b) in PLAIN:
+                return (
+                    X.shape, X.dtype, X.device, W.shape, W.dtype, W.device,
+                    b.shape, b.dtype, b.device,
+                )  # fmt: skip
+            if isinstance(b, torch.Tensor):
+                return None
+            b_type: Any = type(b)
+            return X.shape, X.dtype, X.device, W.shape, W.dtype, W.device, b_type
+        except RuntimeError:  # a strided nested tensor has no shape
+            return None
+
+    def may_cache(self) -> bool:
+        return not torch.jit.is_tracing()
+
+    def shape(self, array: Array) -> Shape:
+        if array.is_nested:
+            return _nested_shape(array)
+        if not torch.compiler.is_compiling() and torch.jit.is_tracing():
+            with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+                return tuple(int(length) for length in array.shape)
+        return tuple(array.shape)
+
+    def dtype_name(self, array: Array) -> str:
+        dtype = array.dtype
+        return _DTYPE_NAMES[dtype] if dtype in _DTYPE_NAMES else str(dtype).rpartition(".")[2]
+
+    def dtype(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def default_dtypes(self, device: Any) -> tuple[str, str]:
+        return "int64", _DTYPE_NAMES[torch.get_default_dtype()]
+
+    def offered(self, dtype: str, device: Any) -> str:
+        if device.type == "mps":
+            return {"float64": "float32", "complex128": "complex64"}.get(dtype, dtype)
+        return dtype
+
+    def check_product(self, dtype: str, device: Any) -> None:
+        if device.type == "cuda" and dtype in dtypes.INTEGERS:
+            raise TypeError(
+                f"The operands are integers, and torch cannot multiply {dtype} on {device}. Cast "
+                "one of them to a floating dtype: float64 is exact up to 2**53."
+            )
+
+    def product_dtype(self, dtype: str, device: Any) -> str:
+        kind = device.type
+        casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        if casts and dtype in (*dtypes.HALVES, "float32"):
+            return _DTYPE_NAMES[torch.get_autocast_dtype(kind)]
+        return dtype
+
+    def preactivation_dtype(self, dtype: str) -> str:
+        return dtype
+
+    def is_dense(self, array: Array) -> bool:
+        if not isinstance(array, torch.Tensor):
+            return True
+        return array.layout == torch.strided and not (array.is_nested or _is_distributed(array))
+
+    def is_same_view(self, array: Array, view: Array) -> bool:
+        # A view of a Parameter made under no_grad would never receive a gradient.
+        return bool(
+            isinstance(array, torch.Tensor)
+            and array._base is not None
+            and array._base is view._base
+            and _view_of_base(array) == _view_of_base(view)
+        )
+
+    def computing(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def traced_list_dtype(self, numbers: Any) -> str | None:
+        return self.dtype_name(torch.tensor(numbers)) if torch.compiler.is_compiling() else None
+
+    def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
+        if not isinstance(array, np.ndarray):
+            return torch.tensor(array, dtype=self.dtype(dtype), device=device)
+        if not torch.compiler.is_compiling() and array.dtype.kind == "V":
+            array = array.astype(np.float32)  # torch does not know ml_dtypes' bfloat16
+        # The copy is writable and has positive strides, as torch needs.
+        host = torch.from_numpy(np.array(array, order="C"))
+        return host.to(device=device, dtype=self.dtype(dtype))
+
+    def arange(self, stop: int, device: Any) -> Array:
+        return torch.arange(stop, device=device)
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        return array if array.dtype == self.dtype(dtype) else array.to(self.dtype(dtype))
+
+    def detached(self, array: Array) -> Array:
+        return array.detach() if array.layout == torch.strided else array.detach().to_dense()
+
+    def copy(self, array: Array) -> Array:
+        return self.detached(array).clone(memory_format=torch.contiguous_format)
+
+    def can_fill(self, like: Array) -> bool:
+        return type(like) in PLAIN and not like.is_meta
+
+    def reshape(self, array: Array, shape: Shape) -> Array:
+        return array if self.shape(array) == shape else array.reshape(shape)
+
+    def permute(self, array: Array, order: tuple[int, ...]) -> Array:
+        return array if order == tuple(range(len(order))) else array.permute(order)
+
+
+def _is_distributed(array: Array) -> bool:
+    return hasattr(type(array), "device_mesh")
+
+
+def _view_of_base(view: Array) -> tuple[Any, ...]:
+    geometry = view.shape, view.stride(), view.storage_offset()
+    return *geometry, view.dtype, view.is_conj(), view.is_neg()
+
+
+def _nested_shape(array: Array) -> Shape:
+    if array.layout != torch.strided:
+        return tuple(array.shape)
+    parts = [part.shape for part in array.unbind()]
+    columns = zip(*parts, strict=True)
+    return (len(parts), *(lengths[0] if len(set(lengths)) == 1 else None for lengths in columns))

@@ -1,0 +1,1 @@
+"""What every layer shares: call records, dtypes, type names and the adapter's interface."""

@@ -1,0 +1,152 @@
+"""Checked descriptions of calls. A record's type names the operation that its routes compute."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from . import dtypes
+from .typing import Array, Shape
+from .weights import Arrangement
+
+
+class LinearCall(NamedTuple):
+    """``activation(X Wᵀ + b)`` with every rule applied. Dtypes are names, such as "float32".
+
+    Routes are ``run(X, W, b)``. A `w_shape` of more than two axes is a batched product: X is
+    (batch..., d, n) and W is (batch..., m, n), or its transpose, with equal batch axes.
+    """
+
+    x_shape: Shape
+    w_shape: Shape
+    b_shape: Shape | None  # None where b is absent or a Python number
+    x_dtype: str
+    w_dtype: str
+    b_dtype: str | None  # None where b_shape is
+    bias: str  # "none", "number", "scalar" (one element), "vector" (m) or "residual"
+    activation: str | None
+    layout: str
+    n: int
+    m: int  # 1 for a 1-D W
+    shape: Shape
+    dtype: str
+    device: Any
+
+    @property
+    def rows(self) -> int | None:
+        """The number of samples, or None where a length is unknown."""
+        count = 1
+        for length in self.x_shape[:-1]:
+            if length is None:
+                return None
+            count *= length
+        return count
+
+    @property
+    def number_type(self) -> type:
+        """What a Python number b is added as: libraries refuse a bool, or an int beyond theirs."""
+        if self.dtype in dtypes.INTEGERS:
+            return int
+        return complex if self.dtype in dtypes.COMPLEXES else float
+
+    @property
+    def batch_ndim(self) -> int:
+        return max(len(self.w_shape) - 2, 0)
+
+    @property
+    def flat_bias_shape(self) -> Shape:
+        """The shape in which an array b broadcasts against the result without enlarging it."""
+        if self.bias == "residual":
+            return self.b_shape or ()
+        return (self.m,) if self.bias == "vector" else ()
+
+
+class FrozenCall(NamedTuple):
+    """A `LinearCall` on frozen weights. Routes are ``run(X, weights, b)``."""
+
+    product: LinearCall  # its `w_dtype` is that of the decoded weights
+    weights: Arrangement
+
+
+class DecodeCall(NamedTuple):
+    """The (rows, n) values of frozen weights. Routes are ``run(**parts)``."""
+
+    weights: Arrangement
+
+
+class ArrangeCall(NamedTuple):
+    """A layer's own copy of its weights. Routes are ``run(blocks)``, for consecutive `Parts`."""
+
+    weights: Arrangement
+    example: Array  # of the parts' kind
+    may_keep: bool = False  # whether there is one block, which no one else will change
+
+
+class ActivationCall(NamedTuple):
+    """``activation(Z)``, rounded to `dtype`. Routes are ``run(Z)``, and do not change Z."""
+
+    activation: str
+    z_dtype: str
+    dtype: str
+    device: Any
+
+
+class ActivationGradientCall(NamedTuple):
+    """``dY * activation'(Z)``. Routes are ``run(Z, dY)``, for arrays of one shape and dtype."""
+
+    activation: str
+    dtype: str
+    device: Any
+
+
+class AttentionOperands(NamedTuple):
+    Q: Array
+    K: Array
+    V: Array
+    mask: Array = None
+    bias: Array = None
+
+    def named(self) -> dict[str, Array]:
+        return dict(zip(self._fields, self, strict=True))
+
+    def map(self, function: Callable[[Array], Array]) -> "AttentionOperands":
+        """`function` of each operand that is present."""
+        return AttentionOperands(*(None if array is None else function(array) for array in self))
+
+
+class AttentionCall(NamedTuple):
+    """``softmax(Q Kᵀ · scale + bias) V``. Routes are ``run(operands)``."""
+
+    leading: Shape  # the result's axes before (L, E)
+    queries: int  # L
+    keys: int  # S
+    depth: int  # D
+    value_depth: int  # E
+    group: int  # query heads for each head of K and V; 1 where they broadcast
+    diagonal: int | None  # query i sees key j where j <= i + diagonal; None where not causal
+    scale: float
+    keywords: tuple[str, ...]  # those that the caller gave, such as "mask" and "causal"
+    dtype: str
+    device: Any
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.leading, self.queries, self.value_depth)
+
+    def beyond(self, known: Collection[str]) -> str:
+        """Why a route that knows only these keywords must decline; empty if it need not."""
+        unknown = [keyword for keyword in self.keywords if keyword not in known]
+        return f"the faster route does not know {', '.join(unknown)}" if unknown else ""
+
+    def split_heads(self, shape: Shape) -> Shape:
+        """`shape` with its heads split into (shared heads, group), so that grouping broadcasts."""
+        if self.group == 1 or len(shape) < 3:
+            return shape
+        heads = shape[-3]
+        group = self.group if heads == self.leading[-1] else 1
+        return (*shape[:-3], heads // group, group, *shape[-2:])
+
+
+class AttentionGradientCall(NamedTuple):
+    """Routes are ``run(operands, dY)``, and return the `wanted` operands' gradients by name."""
+
+    forward: AttentionCall
+    wanted: tuple[str, ...]

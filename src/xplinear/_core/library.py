@@ -1,0 +1,194 @@
+"""The adapter's interface: array primitives, spelled as the array API standard has them.
+
+A backend subclasses `Library` where its library spells one differently. Operations on whole
+calls do not belong here: they are routes.
+"""
+
+import contextlib
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import array_api_compat
+import numpy as np
+
+from . import dtypes
+from .typing import Array, Namespace, Shape
+
+_NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32"}
+
+
+class Library:
+    """One array library. Dtypes cross this interface as names, such as "float32"."""
+
+    accepts_numpy = False  # whether NumPy operands may accompany this library's
+    has_fixed_defaults = True  # False where users can change the default dtypes
+    is_dense_in_memory = True  # False where no call can take the definition as it stands
+
+    def __init__(self, name: str, xp: Namespace = None, title: str | None = None) -> None:
+        self.name = name
+        self.title = title or name  # what messages call its arrays
+        self._xp = xp
+
+    @property
+    def xp(self) -> Namespace:
+        """The array API namespace. NumPy's is slow to import, so it waits until it is needed."""
+        if self._xp is None:
+            self._xp = array_api_compat.array_namespace(self.zeros((0,), "float32", None))
+        return self._xp
+
+    # Describing operands
+
+    def adopt(self, argument: str, value: Any) -> Array:
+        """`value` in the form that the routes take, or a refusal."""
+        return value
+
+    def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
+        """A key under which the plan for these operands may be cached, or None."""
+        return None
+
+    def may_cache(self) -> bool:
+        """False while a tracer makes shapes symbolic."""
+        return True
+
+    def shape(self, array: Array) -> Shape:
+        return tuple(array.shape)
+
+    def device(self, array: Array) -> Any:
+        """None where the array goes with any device."""
+        return array.device
+
+    def is_dense(self, array: Array) -> bool:
+        return True
+
+    def is_weak_scalar(self, array: Array) -> bool:
+        return False
+
+    def is_differentiable(self, array: Array) -> bool:
+        return self.dtype_name(array) in dtypes.REALS
+
+    def is_same_view(self, array: Array, view: Array) -> bool:
+        """Whether `array` is `view` again, where holding it in its base's place loses something."""
+        return False
+
+    # Dtypes
+
+    def dtype_name(self, array: Array) -> str:
+        dtype = array.dtype
+        if isinstance(dtype, np.dtype):
+            return dtype.name
+        for name in dtypes.SUPPORTED:
+            if hasattr(self.xp, name) and dtype == getattr(self.xp, name):
+                return name
+        return str(dtype).rpartition(".")[2]
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.xp, name)
+
+    def itemsize(self, dtype: str) -> int:
+        return int("".join(filter(str.isdigit, dtype)) or "8") // 8
+
+    def default_dtypes(self, device: Any) -> tuple[str, str]:
+        """The default integer and floating dtypes."""
+        integer, floating = (self.xp.asarray(value, device=device) for value in (0, 0.0))
+        return self.dtype_name(integer), self.dtype_name(floating)
+
+    def offered(self, dtype: str, device: Any) -> str:
+        """`dtype`, or its 32-bit kin on a device with no 64-bit types."""
+        if dtype not in _NARROWER or not hasattr(self.xp, "__array_namespace_info__"):
+            return dtype
+        on_device = self.xp.__array_namespace_info__().dtypes(device=device)
+        return dtype if dtype in on_device else _NARROWER[dtype]
+
+    def check_product(self, dtype: str, device: Any) -> None:
+        """Refuse a dtype that `device` cannot multiply."""
+
+    def product_dtype(self, dtype: str, device: Any) -> str:
+        """The dtype that a product of `dtype` has right now, which a library's mode may change."""
+        return dtype
+
+    def preactivation_dtype(self, dtype: str) -> str:
+        """The dtype in which the library's own product hands ``X Wᵀ + b`` to an activation."""
+        return dtypes.accumulator(dtype)
+
+    def holder_of(self, half: str, device: Any) -> str:
+        """The smallest dtype that holds "float16" or "bfloat16" values. uint16 holds their bits."""
+        return half if hasattr(self.xp, half) else "float32"
+
+    # Making and rearranging arrays
+
+    def computing(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        """The context in which calls on `xp` compute on `device`, and do not warn."""
+        return np.errstate(all="ignore")  # many libraries compute with NumPy
+
+    def traced_list_dtype(self, numbers: Any) -> str | None:
+        """While a compiler that cannot follow NumPy traces the call: the dtype of nested lists.
+
+        `from_numpy` then gets the lists themselves.
+        """
+        return None
+
+    def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
+        return self.xp.asarray(array, dtype=self.dtype(dtype), device=device)
+
+    def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
+        return self.xp.zeros(shape, dtype=self.dtype(dtype), device=device)
+
+    def arange(self, stop: int, device: Any) -> Array:
+        return self.from_numpy(np.arange(stop), self.offered("int64", device), device)
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        """`array` itself where it has that dtype already."""
+        if self.dtype_name(array) == dtype:
+            return array
+        with np.errstate(all="ignore"):
+            return self.xp.astype(array, self.dtype(dtype))
+
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        """The same bits as another dtype of their size. Needed only where `holder_of` says bits."""
+        return array.view(dtype)
+
+    def detached(self, array: Array) -> Array:
+        """An array of the same values, outside any autograd graph; may share memory."""
+        return array
+
+    def copy(self, array: Array) -> Array:
+        """A dense, C-contiguous copy outside any autograd graph."""
+        flat = self.xp.reshape(array, (math.prod(array.shape),))
+        return self.xp.reshape(self.xp.asarray(flat, copy=True), array.shape)
+
+    def rows(self, matrix: Array, rows: slice | None) -> Array:
+        """Some rows, or all, as a dense array outside any autograd graph; may share memory."""
+        matrix = self.detached(matrix)
+        return matrix if rows is None else matrix[rows, :]
+
+    def can_fill(self, like: Array) -> bool:
+        """Whether `fill_rows` works, with no copy, on new arrays of this one's kind."""
+        return bool(array_api_compat.is_writeable_array(like))
+
+    def fill_rows(self, matrix: Array, start: int, block: Array) -> Array:
+        """`matrix`, which is used up, with `block` as its rows from `start` on."""
+        matrix[start : start + block.shape[0], :] = block
+        return matrix
+
+    def reshape(self, array: Array, shape: Shape) -> Array:
+        return array if self.shape(array) == shape else self.xp.reshape(array, shape)
+
+    def permute(self, array: Array, order: tuple[int, ...]) -> Array:
+        return array if order == tuple(range(len(order))) else self.xp.permute_dims(array, order)
+
+    def transposed(self, array: Array) -> Array:
+        """The last two axes swapped."""
+        last = array.ndim - 1
+        return self.permute(array, (*range(last - 1), last, last - 1))
+
+    def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
+        """A new array in float32 or wider, also where there are no `axes`."""
+        wide = self.astype(array, dtypes.accumulator(self.dtype_name(array)))
+        return self.xp.sum(wide, axis=axes) if axes else wide * 1  # `copy` would detach
+
+    def sum_to(self, array: Array, shape: Shape) -> Array:
+        """Sum, in float32 or wider, over the axes along which `shape` was broadcast."""
+        padded, own = (1,) * (array.ndim - len(shape)) + shape, self.shape(array)
+        axes = tuple(axis for axis, length in enumerate(padded) if length != own[axis])
+        return self.reshape(self.sum(array, axes), shape)

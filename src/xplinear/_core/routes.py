@@ -1,0 +1,33 @@
+"""Routes: the ways to compute a call. A backend lists offers, and the first that takes it wins."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from .library import Library
+
+
+class Route(NamedTuple):
+    """One way to compute a call. `obstacle` and `details` take the arguments of `run`."""
+
+    name: str
+    run: Callable[..., Any]
+    # Why it is a good choice. If empty, the reason why the route before it declined.
+    reason: str = ""
+    # Why it must decline these very operands, or None: for state that no plan can hold, such as
+    # autograd's. The dispatcher then puts the next route in `otherwise`.
+    obstacle: Callable[..., str | None] | None = None
+    otherwise: "Route | None" = None
+    # What `explain` adds to the reason.
+    details: Callable[..., str] | None = None
+
+
+# From a library and a call to a route, or to the reason for declining.
+Offer: TypeAlias = Callable[[Library, Any], Route | str]
+
+
+class Backend:
+    """A library, and its offers for each type of call, the best first."""
+
+    def __init__(self, library: Library, offers: Mapping[type, Sequence[Offer]]) -> None:
+        self.library = library
+        self.offers = offers

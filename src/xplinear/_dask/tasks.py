@@ -1,0 +1,182 @@
+"""What a Dask worker runs: each function hands its blocks to the blocks' own library.
+
+Calls are described anew from the blocks, whose lengths may have been unknown to the graph.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backends.numpy.blas import epilogue
+from .._core import calls, dtypes
+from .._core.calls import AttentionCall, AttentionOperands, LinearCall
+from .._core.library import Library
+from .._core.routes import Backend
+from .._core.typing import Array, Shape
+from .._core.weights import Parts, Weights
+from .._dispatch import NUMPY, route
+from .._kernel import threads
+from .._plan.frozen import arrangement_of, format_of, loaded_weights
+from .._plan.operands import Operands, gather
+
+
+class FrozenBlock:
+    """Frozen NumPy weights as the one block of W. Each process arranges them for its own CPU."""
+
+    def __init__(self, weights: Weights, token: str) -> None:
+        self.weights, self.token = weights, token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        held = self.weights.arrangement
+        like = np.zeros((1, 1), held.decoded_dtype)
+        return _arranged, (like, held.format.name, held.shape, self.weights.parts(), self.token)
+
+    def __sizeof__(self) -> int:  # what the scheduler weighs a transfer by
+        return self.weights.arrangement.nbytes
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+
+def _arranged(
+    like: Array, storage: str | None, shape: tuple[int, int], parts: Parts, token: str
+) -> FrozenBlock:
+    return FrozenBlock(
+        loaded_weights(arrangement_of(like, format_of(storage), shape), parts), token
+    )
+
+
+def gather_blocks(**blocks: Any) -> Operands:
+    # The block of a 0-D array may be a NumPy scalar, which would pass for a number.
+    return gather(
+        {name: np.asarray(a) if isinstance(a, np.generic) else a for name, a in blocks.items()}
+    )
+
+
+def share_cpus(tasks: int, function: Callable[..., Any], *blocks: Any) -> Any:
+    """Run one of `tasks` that Dask may run side by side, on no more than its share of the CPUs."""
+    with threads.at_most(max(threads.usable_cpus() // tasks, 1)):
+        return function(*blocks)
+
+
+def product(call: LinearCall, X: Array, W: Any, b: Any) -> Array:
+    """`call` on blocks: of it only the options and the result's dtype are kept."""
+    if isinstance(W, FrozenBlock):
+        backend, device, (X, b) = gather_blocks(X=X, b=b)
+        arrangement = W.weights.arrangement
+        call = _on_blocks(call, backend.library, device, X, arrangement.shape, b)
+        return route(backend, calls.FrozenCall(call, arrangement)).run(X, W.weights, b)
+    backend, device, (X, W, b) = gather_blocks(X=X, W=W, b=b)
+    call = _on_blocks(call, backend.library, device, X, W.shape, b)
+    return route(backend, call._replace(w_dtype=backend.library.dtype_name(W))).run(X, W, b)
+
+
+def total(terms: Sequence[Array]) -> Array:
+    """A new array: other tasks, or a retry of this one, may read the terms again."""
+    with np.errstate(all="ignore"):
+        result = terms[0] + (terms[1] if len(terms) > 1 else 0)
+        for term in terms[2:]:
+            result += term
+    return result
+
+
+def finished_product(call: LinearCall, terms: Sequence[Array], b: Any) -> Array:
+    """``activation(Σ terms + b)``, rounded once."""
+    backend, device, (Z, b) = gather_blocks(Y=total(terms), b=b)
+    library, wide = backend.library, dtypes.accumulator(call.dtype)
+    if call.b_shape is not None:
+        b = library.astype(b, wide)
+    with library.computing(device):
+        if backend is NUMPY:
+            Y = Z if wide == call.dtype else np.empty(Z.shape, call.dtype)
+            epilogue(library, call._replace(b_dtype=call.b_dtype and wide))(Z, b, Y)
+            return Y
+        Z = Z if b is None else Z + b
+    if call.activation is None:
+        return library.astype(Z, call.dtype)
+    return route(backend, calls.ActivationCall(call.activation, wide, call.dtype, device)).run(Z)
+
+
+def rounded_total(dtype: str, terms: Sequence[Array], _: None) -> Array:
+    return primitive("astype", (dtype,), total(terms) if len(terms) > 1 else terms[0])
+
+
+def primitive(name: str, options: tuple[Any, ...], block: Array) -> Array:
+    """An elementwise method of the block's library."""
+    backend, _, (block,) = gather_blocks(Y=block)
+    return getattr(backend.library, name)(block, *options)
+
+
+def routed(call: calls.ActivationCall | calls.ActivationGradientCall, *blocks: Array) -> Array:
+    backend, device, arrays = gather_blocks(**dict(zip(("Y", "dY"), blocks, strict=False)))
+    if arrays[0].shape != arrays[-1].shape:
+        raise _mismatch(arrays[0].shape, arrays[-1].shape)
+    return route(backend, call._replace(device=device)).run(*arrays)
+
+
+def attention(call: AttentionCall, names: Sequence[str], *blocks: Array) -> Array:
+    backend, call, arrays = _attention_on_blocks(call, names, *blocks)
+    return route(backend, call).run(AttentionOperands(**arrays))
+
+
+def attention_gradients(
+    call: AttentionCall, wanted: tuple[str, ...], names: Sequence[str], *blocks: Array
+) -> tuple[Array, ...]:
+    """This block's terms of the `wanted` gradients, in float32 or wider."""
+    backend, call, arrays = _attention_on_blocks(call, names, *blocks)
+    wide, dY, mask = dtypes.accumulator(call.dtype), arrays.pop("dY"), arrays.pop("mask", None)
+    widened = {name: backend.library.astype(array, wide) for name, array in arrays.items()}
+    gradient_call = calls.AttentionGradientCall(call._replace(dtype=wide), wanted)
+    terms = route(backend, gradient_call).run(AttentionOperands(**widened, mask=mask), dY)
+    return tuple(terms[name] for name in wanted)
+
+
+def _on_blocks(
+    call: LinearCall, library: Library, device: Any, X: Array, w_shape: Shape, b: Any
+) -> LinearCall:
+    if len(w_shape) == 1:
+        n, columns = w_shape[0], w_shape[1:]
+    elif call.layout == "out_in":
+        n, columns = w_shape[-1], w_shape[-2:-1]
+    else:
+        n, columns = w_shape[-2], w_shape[-1:]
+    if X.shape[-1] != n:
+        raise _mismatch(X.shape, w_shape)
+    return call._replace(
+        x_shape=X.shape,
+        w_shape=w_shape,
+        b_shape=None if call.b_shape is None else b.shape,
+        x_dtype=library.dtype_name(X),
+        b_dtype=None if call.b_shape is None else library.dtype_name(b),
+        n=n,
+        m=columns[0] if columns else 1,
+        shape=(*X.shape[:-1], *columns),
+        device=device,
+    )
+
+
+def _attention_on_blocks(
+    call: AttentionCall, names: Sequence[str], positions: Array, *blocks: Array
+) -> tuple[Backend, AttentionCall, dict[str, Array]]:
+    """`positions` are those of this block's queries, or None where they start at 0."""
+    backend, device, gathered = gather_blocks(**dict(zip(names, blocks, strict=True)))
+    arrays = dict(zip(names, gathered, strict=True))
+    diagonal = call.diagonal
+    if diagonal is not None and positions is not None and len(positions):
+        diagonal += int(positions[0])
+    call = call._replace(
+        leading=np.broadcast_shapes(*(arrays[name].shape[:-2] for name in "QKV")),
+        queries=arrays["Q"].shape[-2],
+        group=1,  # the graph has split the heads, so that they broadcast
+        diagonal=diagonal,
+        device=device,
+    )
+    return backend, call, arrays
+
+
+def _mismatch(first: Shape, second: Shape) -> ValueError:
+    return ValueError(
+        f"Two blocks that belong together have shapes {first} and {second}: their Dask arrays are "
+        "not cut alike. Call compute_chunk_sizes() on the operands first."
+    )

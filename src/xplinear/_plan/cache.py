@@ -1,0 +1,59 @@
+"""The plan cache. A plan depends only on types, shapes, dtypes and options, and holds no array.
+
+That keeps the checks complete and a tiny call cheap. Under `torch.compile` nothing is cached.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from .._core import dtypes
+from .._dispatch import backend_of, signature
+from .operands import Operands
+
+# A decoder meets a new shape at every step, so the cache must not grow without end.
+_MOST_PLANS = 4096
+
+PLANS: dict[Hashable, Any] = {}
+
+
+def find(options: Hashable, X: Any, W: Any, b: Any) -> Any:
+    """The plan that was kept for operands like these, or None.
+
+    `options` is all else that it depends on, and differs between operations.
+    """
+    key = signature(X, W, b)
+    if key is None:
+        return None
+    try:
+        return PLANS.get((key, options))
+    except TypeError:  # symbolic lengths have no hash, nor do some options that will be refused
+        return None
+
+
+def keep(
+    plan: Any, options: Hashable, signed: tuple[Any, Any, Any], given: Sequence[Any], used: Operands
+) -> None:
+    """Let ``find(options, *signed)`` give `plan`, if the `given` operands were `used` unchanged."""
+    key = signature(*signed)
+    if key is None or not _is_reusable(used, given):
+        return
+    if len(PLANS) >= _MOST_PLANS:
+        PLANS.clear()
+    try:
+        PLANS[key, options] = plan
+    except TypeError:
+        return
+
+
+def _is_reusable(used: Operands, given: Sequence[Any]) -> bool:
+    if any(array is not passed for array, passed in zip(used.arrays, given, strict=True)):
+        return False
+    # A signature describes one library's arrays: of a Dask b beside NumPy it holds only the type.
+    if any(backend_of(operand) not in (None, used.backend) for operand in given):
+        return False
+    library = used.backend.library
+    # With two integer operands the dtype may be a default, which the user can change.
+    return library.may_cache() and (
+        library.has_fixed_defaults
+        or any(library.dtype_name(array) not in dtypes.INTEGERS for array in given[:2])
+    )

@@ -1,0 +1,76 @@
+"""The rules for what a layer is made of."""
+
+import difflib
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._core.library import Library
+from .._core.typing import Array, Shape
+from .._dispatch import backend_of
+from . import shapes
+from .operands import gather, is_python_number
+
+
+def checked_arrays(W: Any, b: Any, layout: str) -> tuple[Library, Array, Array]:
+    """The library, and W and b as a layer holds them."""
+    backend, _, (weight, bias) = gather({"W": W, "b": b})
+    library = backend.library
+    shape = library.shape(weight)
+    if len(shape) != 2:
+        mend = "For stacked weights use einlinear." if len(shape) > 2 else "Pass W[None, :]."
+        raise ValueError(f"W has shape {shape}, but a layer's must have 2 axes. {mend}")
+    if None in shape:
+        raise ValueError(shapes.unknown_length("W", shape))
+    if bias is not None:
+        _check_bias(() if is_python_number(bias) else library.shape(bias), shape, layout)
+    return library, kept(library, W, weight), kept(library, b, bias)
+
+
+def weight_and_bias(tensors: Mapping[str, Any], prefix: str) -> tuple[Any, Any]:
+    """Those of the layer under `prefix` in a state dict."""
+    if not hasattr(tensors, "keys"):
+        raise TypeError(
+            f"tensors is a {type(tensors).__name__}, but must map names to arrays. Pass a "
+            "module's state_dict(), or what safetensors' load_file returns."
+        )
+    key = prefix + "weight"
+    if key not in tensors:
+        keys = [str(name) for name in tensors]
+        nearest = difflib.get_close_matches(key, keys, n=5, cutoff=0)
+        raise KeyError(f"There is no tensor {key!r}. The nearest keys are {nearest}.")
+    return tensors[key], tensors.get(prefix + "bias")
+
+
+def kept(library: Library, given: Any, converted: Array) -> Array:
+    """A library's own array as it came, even where a call must convert it; else its conversion."""
+    if given is None or backend_of(given) is not None:
+        return given
+    # pandas lends read-only memory, on which ``layer.weight -= g`` would fail.
+    read_only = isinstance(converted, np.ndarray) and not converted.flags.writeable
+    return library.copy(converted) if read_only else converted
+
+
+def _check_bias(b: Shape, w: Shape, layout: str) -> None:
+    n, m = shapes.features(w, layout)
+    if b in ((m,), (1, m)):
+        return
+    if b == (m, 1):
+        raise ValueError(shapes.column_bias(b))
+    other = "in_out" if layout == "out_in" else "out_in"
+    raise ValueError(
+        f"b has shape {b}, but a layer with W of shape {w} needs {(m,)} or {(1, m)}."
+        + (f' If W is stored transposed, pass layout="{other}".' if b in ((n,), (1, n)) else "")
+    )
+
+
+def checked_count(argument: str, value: Any) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{argument} is {value!r}, but must be an integer.") from None
+    if count < 0:
+        raise ValueError(f"{argument} is {count}, but must be 0 or more.")
+    return count

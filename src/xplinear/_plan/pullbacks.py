@@ -1,0 +1,54 @@
+"""The rules that every pullback shares."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._core import dtypes
+from .._core.library import Library
+from .._core.typing import Array, Shape
+from .._dispatch import backend_of, signature
+from .operands import gather, is_python_number
+
+
+def refuse_complex(function: str, dtype: str) -> None:
+    if dtype in dtypes.COMPLEXES:
+        raise TypeError(
+            f"{function} is not defined for complex operands (the result is {dtype}). Pass real "
+            "operands, or use a library with autograd."
+        )
+
+
+def wanted_gradients(
+    library: Library, operands: dict[str, Any], wrt: Iterable[str] | None
+) -> tuple[str, ...]:
+    """The names of those `operands` whose gradient exists, and which `wrt` asks for."""
+    if wrt is None:
+        wrt = operands
+    names = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
+    if not all(isinstance(name, str) and name in operands for name in names):
+        raise ValueError(f"wrt is {wrt!r}. Valid names: {tuple(operands)}.")
+    return tuple(n for n in operands if n in names and _has_gradient(library, operands[n]))
+
+
+def checked_cotangent(library: Library, dY: Any, like: Array, shape: Shape) -> Array:
+    """`dY` as an array of the library and device of `like`, with the result's `shape`."""
+    usual = signature(like, like, None)
+    if usual is not None and usual == signature(like, dY, None):
+        return dY  # just like Y, so there is nothing to convert or refuse
+    common, _, (_, dY) = gather({"Y": like, "dY": dY})
+    if common is not backend_of(like):
+        title = common.library.title
+        raise TypeError(
+            f"dY is a {title} array, but Y is a {library.name} array. Convert dY, or pass a "
+            f"{title} operand to the forward call."
+        )
+    if library.shape(dY) != shape:
+        raise ValueError(f"dY has shape {library.shape(dY)}, but must have Y's shape {shape}.")
+    refuse_complex("A pullback", library.dtype_name(dY))
+    return dY
+
+
+def _has_gradient(library: Library, operand: Any) -> bool:
+    if operand is None or is_python_number(operand):
+        return isinstance(operand, float)
+    return library.is_differentiable(operand)

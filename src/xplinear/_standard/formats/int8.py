@@ -1,0 +1,60 @@
+"""``W = levels · scale``, with levels from -127 to 127 and a scale for each group of inputs."""
+
+from typing import Any
+
+from ..._core.library import Library
+from ..._core.typing import Array
+from ..._core.weights import Format, Part, Parts, cannot_hold
+
+# Inputs that share a scale: an outlier blurs only 31 neighbours, for 1/8 more bytes. Pickles and
+# the kernels depend on this number.
+GROUP = 32
+
+
+def _parts(library: Library, device: Any, dtype: str, n: int) -> dict[str, Part]:
+    return {"values": Part("int8", n), "scales": Part("float32", -(-n // GROUP))}
+
+
+def _encode(library: Library, W: Array) -> Parts:
+    xp = library.xp
+    groups = _grouped(library, W)
+    peak = xp.sum if 0 in library.shape(groups) else xp.max  # Dask's max fails on an empty array
+    scales = _shortened(peak(xp.abs(groups), axis=-1) / 127)
+    if not (bool(xp.all(xp.isfinite(groups))) and bool(xp.all(xp.isfinite(scales * 127)))):
+        raise cannot_hold("int8", "NaN, infinite values, or values that overflow float32", "None")
+    divisors = xp.where(scales == 0, xp.ones_like(scales), scales)
+    levels = xp.clip(xp.round(groups / divisors[:, :, None]), -127.0, 127.0)
+    values = _ungrouped(library, library.astype(levels, "int8"), W.shape[1])
+    return {"values": values, "scales": scales}
+
+
+def _decode(library: Library, n: int, values: Array, scales: Array) -> Array:
+    return _ungrouped(library, _grouped(library, values) * scales[:, :, None], n)
+
+
+def _shortened(scales: Array) -> Array:
+    """Rounded to 17 bits (Veltkamp's split), so that a scale times a level is exact in float32.
+
+    The weights are then the same numbers whichever precision a route multiplies them out in.
+    """
+    half = scales / 2  # the product below must not overflow
+    spread = half * (2**7 + 1)
+    return (spread - (spread - half)) * 2
+
+
+def _grouped(library: Library, matrix: Array) -> Array:
+    """(m, n) as float32 (m, groups, GROUP), padded with zeros."""
+    m, n = library.shape(matrix)
+    matrix = library.astype(matrix, "float32")
+    if n % GROUP:
+        padding = library.zeros((m, -n % GROUP), "float32", library.device(matrix))
+        matrix = library.xp.concat([matrix, padding], axis=1)
+    return library.reshape(matrix, (m, -(-n // GROUP), GROUP))
+
+
+def _ungrouped(library: Library, groups: Array, n: int) -> Array:
+    m, count, _ = library.shape(groups)
+    return library.reshape(groups, (m, count * GROUP))[:, :n]
+
+
+INT8 = Format("int8", _parts, _encode, _decode)

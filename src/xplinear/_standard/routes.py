@@ -1,0 +1,179 @@
+"""The last route of each operation: widen and align the operands, and call the definition."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._core import dtypes
+from .._core.calls import (
+    ActivationCall,
+    ActivationGradientCall,
+    ArrangeCall,
+    AttentionCall,
+    AttentionGradientCall,
+    AttentionOperands,
+    DecodeCall,
+    LinearCall,
+)
+from .._core.library import Library
+from .._core.routes import Route
+from .._core.typing import Array, Namespace
+from .._core.weights import Parts, Weights, joined
+from .activations import ACTIVATIONS
+from .attention import attention, attention_gradients
+from .linear import linear
+
+
+def linear_route(
+    library: Library,
+    call: LinearCall,
+    activation: Callable[[Namespace, Array], Array] | None = None,
+) -> Route:
+    """`activation` may be the library's own spelling of the call's."""
+    wide = dtypes.accumulator(call.dtype)
+    if activation is None and call.activation is not None:
+        activation = ACTIVATIONS[call.activation].value
+
+    def run(X: Array, W: Array, b: Any) -> Array:
+        with library.computing(call.device):
+            X, W = library.astype(X, wide), library.astype(W, wide)
+            W = library.transposed(W) if call.layout == "in_out" else W
+            if call.b_shape is not None:
+                b = library.astype(b, wide)
+                b = b if call.bias == "residual" else library.reshape(b, call.flat_bias_shape)
+                b = with_rank(b, len(call.shape)) if b.ndim else b
+            elif b is not None:
+                b = call.number_type(b)
+            Y = linear(library.xp, X, W, b, activation)
+            return library.astype(Y, library.product_dtype(call.dtype, call.device))
+
+    return _portable(run)
+
+
+def activation_route(library: Library, call: ActivationCall) -> Route:
+    activate, wide = ACTIVATIONS[call.activation].value, dtypes.accumulator(call.z_dtype)
+
+    def run(Z: Array) -> Array:
+        with library.computing(call.device):
+            Y = activate(library.xp, library.astype(Z, wide))
+            return library.astype(Y, library.product_dtype(call.dtype, call.device))
+
+    return _portable(run)
+
+
+def activation_gradient_route(library: Library, call: ActivationGradientCall) -> Route:
+    pull_back, wide = ACTIVATIONS[call.activation].pull_back, dtypes.accumulator(call.dtype)
+
+    def run(Z: Array, dY: Array) -> Array:
+        with library.computing(call.device):
+            dZ = pull_back(library.xp, library.astype(Z, wide), library.astype(dY, wide))
+            return library.astype(dZ, library.dtype_name(Z))
+
+    return _portable(run)
+
+
+def decode_route(library: Library, call: DecodeCall) -> Route:
+    def run(**parts: Array) -> Array:
+        with library.computing(call.weights.device):
+            return call.weights.format.decode(library, call.weights.shape[1], **parts)
+
+    return _portable(run)
+
+
+def arrange_route(library: Library, call: ArrangeCall) -> Route:
+    def run(blocks: Iterable[Parts]) -> Weights:
+        if call.may_keep:
+            (parts,) = blocks
+            return Weights(call.weights, {name: library.detached(parts[name]) for name in parts})
+        return Weights(call.weights, joined(library, blocks, call.weights.shape[0]))
+
+    return _portable(run)
+
+
+def attention_route(library: Library, call: AttentionCall) -> Route:
+    def run(operands: AttentionOperands) -> Array:
+        dtype = library.product_dtype(call.dtype, call.device)
+        if _is_empty(call):
+            return library.zeros(call.shape, dtype, call.device)
+        with library.computing(call.device):
+            Y = attention(library.xp, _aligned(library, call, operands), call.scale)
+            return library.astype(library.reshape(Y, call.shape), dtype)
+
+    return _portable(run)
+
+
+def attention_gradient_route(library: Library, gradient_call: AttentionGradientCall) -> Route:
+    call, wanted = gradient_call
+
+    def run(operands: AttentionOperands, dY: Array) -> dict[str, Array]:
+        given = {name: getattr(operands, name) for name in wanted}
+        if _is_empty(call):
+            return {
+                name: library.zeros(library.shape(array), library.dtype_name(array), call.device)
+                for name, array in given.items()
+            }
+        with library.computing(call.device):
+            aligned = _aligned(library, call, operands)
+            dY = library.astype(split_heads(library, call, dY), dtypes.accumulator(call.dtype))
+            terms = attention_gradients(library.xp, aligned, call.scale, dY, wanted)
+            return {name: fitted(terms[name], array) for name, array in given.items()}
+
+    def fitted(terms: Array, operand: Array) -> Array:
+        shape = library.shape(operand)
+        total = library.reshape(library.sum_to(terms, call.split_heads(shape)), shape)
+        return library.astype(total, library.dtype_name(operand))
+
+    return _portable(run)
+
+
+DEFINITIONS: dict[type, Callable[[Library, Any], Route]] = {
+    LinearCall: linear_route,
+    ActivationCall: activation_route,
+    ActivationGradientCall: activation_gradient_route,
+    DecodeCall: decode_route,
+    ArrangeCall: arrange_route,
+    AttentionCall: attention_route,
+    AttentionGradientCall: attention_gradient_route,
+}
+
+
+def split_heads(library: Library, call: AttentionCall, array: Array) -> Array:
+    if call.group == 1:
+        return array
+    return library.reshape(array, call.split_heads(library.shape(array)))
+
+
+def causal_mask(library: Library, call: AttentionCall) -> Array:
+    """(L, S), True where a query sees a key."""
+    queries, keys = (library.arange(count, call.device) for count in (call.queries, call.keys))
+    return keys[None, :] <= queries[:, None] + call.diagonal
+
+
+def with_rank(array: Array, rank: int) -> Array:
+    """With leading axes of length 1: JAX can be told to refuse operands of unequal rank."""
+    return array if array.ndim >= rank else array[(*[None] * (rank - array.ndim), ...)]
+
+
+def _portable(run: Callable[..., Any]) -> Route:
+    return Route("portable", run, "the array API standard serves this library")
+
+
+def _is_empty(call: AttentionCall) -> bool:
+    return call.keys == 0 or math.prod(call.shape) == 0
+
+
+def _aligned(
+    library: Library, call: AttentionCall, operands: AttentionOperands
+) -> AttentionOperands:
+    """The operands as the definition takes them."""
+    wide, rank = dtypes.accumulator(call.dtype), len(call.split_heads(call.shape))
+
+    def align(array: Array) -> Array:
+        return with_rank(split_heads(library, call, array), rank)
+
+    mask = None if operands.mask is None else align(operands.mask)
+    if call.diagonal is not None:
+        causal = with_rank(causal_mask(library, call), rank)
+        mask = causal if mask is None else mask & causal
+    numbers = operands._replace(mask=None).map(lambda array: align(library.astype(array, wide)))
+    return numbers._replace(mask=mask)

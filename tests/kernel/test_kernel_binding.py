@@ -1,0 +1,203 @@
+"""The binding: its tables, its packing, and its refusal of whatever does not fit."""
+
+import ctypes
+import itertools
+import random
+import threading
+
+import numpy as np
+import pytest
+from binding import DTYPES, FLOATING, aligned_zeros, packed, random_parts, spec
+
+from xplinear._kernel import ISA, native
+
+INT8 = native.FORMATS.index("int8")
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+def valid_calls():
+    """For each function, arguments that it takes."""
+    parts, _ = random_parts("int8", 5, 40)
+    types = bytes(map(native.TYPES.index, 3 * ["float32"] + ["bool"] + 2 * ["float32"]))
+    weights = packed("int8", 5, 40, parts)
+    X, b = ones(3, 40), ones(5)
+    attended = ones(3, 4), ones(5, 4), ones(5, 2), ones(3, 5, dtype=bool), ones(3, 5), ones(3, 2)
+    return {
+        "multiply": [spec(), X, ones(5, 40), b, ones(3, 5), 2],
+        "multiply_packed": [spec(w="int8", packed=True), X, weights, b, ones(3, 5), 2],
+        "finish": [spec(), ones(3, 5), b, ones(3, 5)],
+        "pull_back": [spec(), ones(3, 5), ones(3, 5), ones(3, 5)],
+        "attend": [types, *attended, 1.0, 5, 2],
+        "packed_size": [INT8, 5, 40],
+        "pack": [INT8, weights, 5, 40, 0, *parts],
+        "unpack": [INT8, weights, 5, 40, 0, *parts],
+    }
+
+
+def with_byte(original, position, value):
+    return original[:position] + bytes([value]) + original[position + 1 :]
+
+
+def misaligned(*shape):
+    return np.zeros(4 * np.prod(shape) + 1, np.uint8)[1:].view(np.float32).reshape(shape)
+
+
+def test_the_tables():
+    assert native.TYPES == ("float32", "float64", "float16", "bfloat16", "int8", "bool")
+    assert native.ACTIVATIONS[0] == "identity"
+    assert ISA in native.instruction_sets()
+    usable = [name for name in native.INSTRUCTION_SETS if name in native.instruction_sets()]
+    assert native.instruction_sets() == tuple(usable)
+
+
+def test_only_a_usable_instruction_set_can_be_selected():
+    for name in {*native.INSTRUCTION_SETS, "", "sse", None, 3} - {*native.instruction_sets()}:
+        with pytest.raises(ValueError, match="instruction_sets"):
+            native.select(name)
+
+
+def test_each_thread_has_its_own_last_path():
+    native.attend(*valid_calls()["attend"])
+    seen = []
+
+    def multiply():
+        seen.append(native.last_path())
+        native.multiply_packed(*valid_calls()["multiply_packed"])
+        seen.append(native.last_path())
+
+    thread = threading.Thread(target=multiply)
+    thread.start()
+    thread.join()
+    assert [*seen, native.last_path()] == [None, "streamed", "few_queries"]
+
+
+@pytest.mark.parametrize("storage", native.FORMATS)
+@pytest.mark.parametrize(("m", "n"), [(0, 3), (3, 0), (1, 1), (17, 33), (64, 64), (150, 531)])
+def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m, n):
+    code, (parts, _) = native.FORMATS.index(storage), random_parts(storage, m, n)
+    whole = packed(storage, m, n, parts)
+    layouts = (
+        np.asfortranarray,
+        lambda part: np.repeat(part, 2, axis=1)[:, ::2],
+        lambda part: part[::-1].copy()[::-1],
+    )
+    for layout in layouts:
+        buffer = aligned_zeros(whole.size)
+        for first, end in itertools.pairwise([0, m // 7, m // 2, m]):
+            native.pack(code, buffer, m, n, first, *(layout(part[first:end]) for part in parts))
+        assert buffer.tobytes() == whole.tobytes()
+    for first, end in [(0, m), (m // 7, m // 2), (m // 2, m)]:
+        again = [np.full_like(part[first:end], 9) for part in parts]
+        native.unpack(code, whole, m, n, first, *again)
+        assert [part.tobytes() for part in again] == [part[first:end].tobytes() for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("function", "position", "value", "cause"),
+    [
+        ("multiply", 0, b"", "length"),
+        *[("multiply", 0, with_byte(spec(), i, len(native.TYPES)), "dtype") for i in range(4)],
+        ("multiply", 0, with_byte(spec(), 4, len(native.ACTIVATIONS)), "activation"),
+        ("multiply", 0, with_byte(spec(), 5, 2), "flag"),
+        ("multiply", 0, with_byte(spec(), 7, 2), "flag"),
+        ("multiply", 0, spec(batch_ndim=2), "shapes"),
+        ("multiply", 0, spec(w="int8"), "floating"),
+        ("multiply", 0, spec(y="bool"), "floating"),
+        *[("multiply", position, None, "None") for position in (1, 2, 4)],
+        ("multiply", 1, ones(3, 40, dtype=np.float16), "dtype"),
+        ("multiply", 1, (0, (3, 40), (40, 1)), "no address"),
+        ("multiply", 1, (64, (3, -40), (40, 1)), "impossible shape"),
+        ("multiply", 1, (64, (3, 40), (1 << 62, 1)), "stride"),
+        ("multiply", 1, (64, (3, 40), (1,)), "tuple"),
+        ("multiply", 2, ones(5, 1), "shapes"),
+        ("multiply", 2, ones(4, 40), "shapes"),
+        ("multiply", 3, ones(4), "shapes"),
+        ("multiply", 4, ones(5, 3).T, "contiguous"),
+        ("multiply", 4, misaligned(3, 5), "aligned"),
+        ("multiply", 4, np.broadcast_to(ones(3, 5), (3, 5)), "read-only"),
+        ("multiply_packed", 0, with_byte(spec(), 1, len(native.FORMATS)), "format"),
+        ("multiply_packed", 0, spec(w="float16", packed=True), "packed_size"),
+        ("multiply_packed", 0, spec(w="int8", packed=True, batch_ndim=1), "batch"),
+        ("multiply_packed", 2, aligned_zeros(200), "packed_size"),
+        ("multiply_packed", 2, aligned_zeros(native.packed_size(INT8, 5, 40) + 1)[1:], "aligned"),
+        ("finish", 1, None, "None"),
+        ("pull_back", 2, None, "None"),
+        ("attend", 0, bytes(6), "mask must be bool"),
+        ("attend", 0, bytes([0, 0, 0, 5, 0, 6]), "unknown dtype"),
+        *[("attend", position, None, "None") for position in (1, 2, 3, 6)],
+        ("attend", 3, ones(4, 2), "shapes"),
+        ("packed_size", 0, -1, "format"),
+        ("packed_size", 1, 1 << 62, "impossible shape"),
+        ("pack", 1, aligned_zeros(64), "packed_size"),
+        ("pack", 4, 1, "outside"),
+        ("pack", 4, -1, "outside"),
+        ("pack", 6, ones(5, 1), r"scales are not \(5, 2\)"),
+        ("unpack", 5, ones(40, 5, dtype=np.int8).T, "contiguous"),
+    ],
+)
+def test_refusals_name_their_cause(function, position, value, cause):
+    arguments = valid_calls()[function]
+    getattr(native, function)(*arguments)
+    arguments[position] = value
+    with pytest.raises(ValueError, match=cause):
+        getattr(native, function)(*arguments)
+
+
+def test_a_buffer_without_strides_is_contiguous():
+    Z, Y = np.arange(6, dtype=np.float32).reshape(2, 3), ones(2, 3)
+    native.finish(spec(), (ctypes.c_float * 3 * 2).from_buffer(Z), 1.0, Y)
+    np.testing.assert_array_equal(Y, Z + 1)
+
+
+def damaged(rng, value):
+    """Something else in the place of an argument, most often much like it."""
+    if isinstance(value, bytes) and value and rng.random() < 0.9:
+        return with_byte(value, rng.randrange(len(value)), rng.choice([*range(8), 11, 64, 255]))
+    if isinstance(value, np.ndarray) and value.ndim and rng.random() < 0.8:
+        shape = [rng.choice([length, length, 0, 1, length + 1, 70]) for length in value.shape]
+        return rng.choice(
+            [
+                lambda: np.ones(shape, value.dtype),
+                lambda: np.ones(shape[1:], value.dtype),
+                lambda: np.ones([rng.randrange(3), *shape], value.dtype),
+                lambda: np.ones(value.shape, rng.choice(list(DTYPES.values()))),
+                lambda: np.broadcast_to(value.dtype.type(1), shape),
+                lambda: value[1:],
+                lambda: value[:-1],
+                lambda: value[::-1],
+                lambda: value.T,
+                lambda: value.reshape((1,) * (64 - value.ndim) + value.shape),
+                lambda: misaligned(*value.shape[-2:]),
+            ]
+        )()
+    numbers = [-1, 0, 1, 2, 4, 39, 64, 1 << 40, (1 << 63) - 1, -(1 << 63), 1 << 70, 0.5, np.nan]
+    return rng.choice([None, (), (0, (), ()), (0, 0, 0), "", b"", bytearray(64), *numbers])
+
+
+@pytest.mark.parametrize("function", valid_calls())
+def test_damaged_arguments_are_taken_or_refused_and_never_crash(function):
+    rng, outcomes = random.Random(function), set()
+    for _ in range(1500):
+        arguments = valid_calls()[function]
+        for position in rng.sample(range(len(arguments)), k=rng.choice([1, 1, 2, 3])):
+            arguments[position] = damaged(rng, arguments[position])
+        try:
+            getattr(native, function)(*arguments[: rng.choice([None] * 20 + [-1, 2])])
+            outcomes.add("taken")
+        except (ValueError, TypeError, OverflowError, BufferError):
+            outcomes.add("refused")
+    assert outcomes == {"taken", "refused"}
+
+
+def test_any_mix_of_floating_types_is_computed():
+    X, W = np.arange(40).reshape(2, 20) % 3, np.arange(100).reshape(5, 20) % 4
+    for names in itertools.product(FLOATING, repeat=4):
+        operands = [
+            array.astype(DTYPES[name])
+            for array, name in zip((X, W, ones(5), ones(2, 5)), names, strict=True)
+        ]
+        native.multiply(spec(*names), *operands)
+        np.testing.assert_array_equal(operands[3].astype(int), X @ W.T + 1)
