@@ -1,5 +1,5 @@
 // The table of activations. An entry has its name and cost, its `value`, and `times_slope`, which
-// is dy · activation'(z).
+// is dy · activation'(z). At an infinity both give their limits.
 #pragma once
 
 #include "runtime/dispatch.hpp"
@@ -40,7 +40,7 @@ struct Gelu {
   static constexpr ActivationInfo info{"gelu", kExponential};
   template <class T>
   static XPLINEAR_INLINE Vec<T> value(Vec<T> z) {
-    return z * normal_cdf<T>(z);
+    return finite_below<T>(z) * normal_cdf<T>(z);
   }
   template <class T>
   static XPLINEAR_INLINE Vec<T> times_slope(Vec<T> z, Vec<T> dy) {
@@ -57,7 +57,7 @@ struct GeluTanh {
   template <class T>
   static XPLINEAR_INLINE Vec<T> value(Vec<T> z) {
     // If the cube overflows, the sigmoid of that infinity is still right.
-    return z * sigmoid<T>(z * fma(z * z, splat(T(kCubic)), splat(T(kLinear))));
+    return finite_below<T>(z) * sigmoid<T>(z * fma(z * z, splat(T(kCubic)), splat(T(kLinear))));
   }
   template <class T>
   static XPLINEAR_INLINE Vec<T> times_slope(Vec<T> z, Vec<T> dy) {
@@ -72,11 +72,11 @@ struct Silu {
   static constexpr ActivationInfo info{"silu", kExponential};
   template <class T>
   static XPLINEAR_INLINE Vec<T> value(Vec<T> z) {
-    return z * sigmoid<T>(z);
+    return finite_below<T>(z) * sigmoid<T>(z);
   }
   template <class T>
   static XPLINEAR_INLINE Vec<T> times_slope(Vec<T> z, Vec<T> dy) {
-    return dy * (sigmoid<T>(z) * (1 + z * sigmoid<T>(-z)));
+    return dy * (sigmoid<T>(z) * (1 + finite<T>(z) * sigmoid<T>(-z)));
   }
 };
 

@@ -1,6 +1,8 @@
 // Elementary functions on vectors. Each keeps NaN and cannot overflow.
 #pragma once
 
+#include <limits>
+
 #include "isa/simd.hpp"
 
 namespace xplinear {
@@ -95,6 +97,19 @@ XPLINEAR_INLINE Vec<T> bounded(Vec<T> z) {
   const Vec<T> limit = splat(Constants<T>::saturated);
   z = limit < z ? limit : z;
   return -limit > z ? -limit : z;
+}
+
+// The nearest finite value, for a factor beside one that vanishes faster than it grows.
+template <class T>
+XPLINEAR_INLINE Vec<T> finite_below(Vec<T> z) {
+  constexpr T lowest = std::numeric_limits<T>::lowest();
+  return splat(lowest) > z ? splat(lowest) : z;
+}
+
+template <class T>
+XPLINEAR_INLINE Vec<T> finite(Vec<T> z) {
+  constexpr T highest = std::numeric_limits<T>::max();
+  return finite_below<T>(splat(highest) < z ? splat(highest) : z);
 }
 
 template <class T>

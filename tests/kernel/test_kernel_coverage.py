@@ -27,6 +27,13 @@ FORMULAS = {
     "sigmoid": sigmoid,
     "tanh": np.tanh,
 }
+# The values at -inf and +inf, then the slopes.
+LIMITS = {
+    "identity": (-np.inf, np.inf, 1, 1),
+    "sigmoid": (0, 1, 0, 0),
+    "tanh": (-1, 1, 0, 0),
+}
+RECTIFIER_LIMITS = (0, np.inf, 0, 1)
 # (rows, n, m, whether W is (n, m))
 UNPACKED = {
     "dot": (3, 150, 21, False),
@@ -98,3 +105,24 @@ def test_values_and_slopes_on_their_own(activation, dtype):
 
     native.finish(options, np.full_like(Z, np.nan), None, Y)
     assert np.isnan(Y).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATING)
+@pytest.mark.parametrize("activation", native.ACTIVATIONS)
+def test_infinities_give_the_limits(activation, dtype):
+    Z, got = np.array([-np.inf, np.inf], DTYPES[dtype]), np.empty(4, DTYPES[dtype])
+    options = spec(dtype, dtype, dtype, dtype, activation)
+    native.finish(options, Z, None, got[:2])
+    native.pull_back(options, Z, np.ones_like(Z), got[2:])
+    wanted = np.array(LIMITS.get(activation, RECTIFIER_LIMITS)).astype(got.dtype)
+    assert got.tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("activation", [name for name in native.ACTIVATIONS if name != "relu2"])
+def test_the_largest_numbers_do_not_overflow(activation, dtype):
+    Z, got = np.array([-1, 1], dtype) * np.finfo(dtype).max, np.empty(4, dtype)
+    options = spec(dtype, dtype, dtype, dtype, activation)
+    native.finish(options, Z, None, got[:2])
+    native.pull_back(options, Z, np.ones_like(Z), got[2:])
+    assert np.isfinite(got).all()
