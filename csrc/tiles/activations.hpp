@@ -104,8 +104,66 @@ struct Tanh {
   }
 };
 
-using Activations =
-    Table<ActivationCode, ActivationInfo, Identity, Relu, Gelu, GeluTanh, Silu, Sigmoid, Tanh>;
+struct Relu2 {
+  static constexpr ActivationInfo info{"relu2", kCheap};
+  template <class T>
+  static XPLINEAR_INLINE Vec<T> value(Vec<T> z) {
+    return z < 0 ? Vec<T>{} : z * z;
+  }
+  template <class T>
+  static XPLINEAR_INLINE Vec<T> times_slope(Vec<T> z, Vec<T> dy) {
+    return z <= 0 ? Vec<T>{} : 2 * (dy * z);
+  }
+};
+
+struct QuickGelu {
+  static constexpr ActivationInfo info{"quick_gelu", kExponential};
+  static constexpr double kSharpness = 1.702;
+  template <class T>
+  static XPLINEAR_INLINE Vec<T> value(Vec<T> z) {
+    return finite_below<T>(z) * sigmoid<T>(T(kSharpness) * z);
+  }
+  template <class T>
+  static XPLINEAR_INLINE Vec<T> times_slope(Vec<T> z, Vec<T> dy) {
+    return Silu::times_slope<T>(T(kSharpness) * z, dy);
+  }
+};
+
+struct LeakyRelu {
+  static constexpr ActivationInfo info{"leaky_relu", kCheap};
+  static constexpr double kLeak = 0.01;
+  template <class T>
+  static XPLINEAR_INLINE Vec<T> value(Vec<T> z) {
+    return z > 0 ? z : T(kLeak) * z;
+  }
+  template <class T>
+  static XPLINEAR_INLINE Vec<T> times_slope(Vec<T> z, Vec<T> dy) {
+    return z > 0 ? dy : T(kLeak) * dy;
+  }
+};
+
+// max(z, 0) + log(1 + e), where e = exp(-|z|). The logarithm is 2 atanh(s) for s = e / (2 + e),
+// which is at most 1/3, so each term of its series is under a ninth of the last.
+struct Softplus {
+  static constexpr ActivationInfo info{"softplus", 2 * kExponential};
+  template <class T>
+  static XPLINEAR_INLINE Vec<T> value(Vec<T> z) {
+    constexpr int terms = sizeof(T) == 4 ? 7 : 16;
+    const Vec<T> e = exp_of_negative<T>(-magnitude<T>(z)), twice_s = e / (1 + T(0.5) * e),
+                 square = T(0.25) * twice_s * twice_s;
+    Vec<T> series = splat(T(1) / (2 * terms + 1));
+    XPLINEAR_UNROLL
+    for (int i = terms - 1; i > 0; --i) series = fma(series, square, splat(T(1) / (2 * i + 1)));
+    return Relu::value<T>(z) + fma(twice_s * square, series, twice_s);
+  }
+  template <class T>
+  static XPLINEAR_INLINE Vec<T> times_slope(Vec<T> z, Vec<T> dy) {
+    return dy * sigmoid<T>(z);
+  }
+};
+
+using Activations = Table<ActivationCode, ActivationInfo, Identity, Relu, Gelu, GeluTanh, Silu,
+                          Sigmoid, Tanh, Relu2, QuickGelu, LeakyRelu, Softplus>;
 
 constexpr ActivationCode kIdentity = Activations::code_of<Identity>();
 

@@ -124,6 +124,11 @@ Function reference_for(const Kernels& kernels, ActivationCode activation) {
   if (name == "silu") return [](double z) { return z * sigmoid(z); };
   if (name == "sigmoid") return sigmoid;
   if (name == "tanh") return [](double z) { return std::tanh(z); };
+  if (name == "relu2") return [](double z) { return z > 0 ? z * z : 0; };
+  if (name == "quick_gelu") return [](double z) { return z * sigmoid(1.702 * z); };
+  if (name == "leaky_relu") return [](double z) { return std::fmax(z, 0.01 * z); };
+  if (name == "softplus")
+    return [](double z) { return std::fmax(z, 0) + std::log1p(std::exp(-std::fabs(z))); };
   std::printf("The activation %s has no reference.\n", name.c_str());
   std::exit(1);
 }
@@ -201,6 +206,7 @@ class PackedWeights {
 
 // `magnitude` bounds the terms that were summed.
 bool is_close(double got, double wanted, double magnitude, Type type) {
+  if (type == Type::f16) wanted = std::fmin(wanted, 65536);  // as `at` reads an infinity
   const double roundings[] = {0x1p-24, 0x1p-53, 0x1p-11, 0x1p-8};
   const double summing = 16 * roundings[type == Type::f64] * (1 + magnitude);
   return std::fabs(got - wanted) <= summing + roundings[static_cast<int>(type)] * std::fabs(wanted);
@@ -267,6 +273,8 @@ bool product_is_right(const Kernels& kernels, const ProductCase& c) {
           const double term = inputs[row * n + k] * weights[k];
           sum += term, magnitude += std::fabs(term);
         }
+        // The steep slope of relu2 magnifies the error of the sum.
+        magnitude *= std::fmax(1, (activated(sum + 0.5) - activated(sum - 0.5)) / 2);
         if (!is_close(y.at({batch, row, column}), activated(sum), magnitude, y.view.type))
           return false;
       }

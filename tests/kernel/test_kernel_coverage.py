@@ -26,12 +26,18 @@ FORMULAS = {
     "silu": lambda z: z * sigmoid(z),
     "sigmoid": sigmoid,
     "tanh": np.tanh,
+    "relu2": lambda z: np.maximum(z, 0) ** 2,
+    "quick_gelu": lambda z: z * sigmoid(1.702 * z),
+    "leaky_relu": lambda z: np.maximum(z, 0.01 * z),
+    "softplus": lambda z: np.logaddexp(0, z),
 }
 # The values at -inf and +inf, then the slopes.
 LIMITS = {
     "identity": (-np.inf, np.inf, 1, 1),
     "sigmoid": (0, 1, 0, 0),
     "tanh": (-1, 1, 0, 0),
+    "relu2": (0, np.inf, 0, np.inf),
+    "leaky_relu": (-np.inf, np.inf, 0.01, 1),
 }
 RECTIFIER_LIMITS = (0, np.inf, 0, 1)
 # (rows, n, m, whether W is (n, m))
@@ -126,3 +132,10 @@ def test_the_largest_numbers_do_not_overflow(activation, dtype):
     native.finish(options, Z, None, got[:2])
     native.pull_back(options, Z, np.ones_like(Z), got[2:])
     assert np.isfinite(got).all()
+
+
+@pytest.mark.parametrize(("activation", "slope"), [("relu", 0), ("relu2", 0), ("leaky_relu", 0.01)])
+def test_slopes_at_the_kink(activation, slope):
+    dZ = np.empty(2)
+    native.pull_back(spec(*4 * ["float64"], activation), np.array([0.0, -0.0]), np.ones(2), dZ)
+    assert dZ.tolist() == [slope, slope]
