@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+ACTIVATIONS += ("relu2", "quick_gelu", "leaky_relu", "softplus")
 HALVES = ("float16", "bfloat16")
 # Over fewer values than this, an error norm is luck: the terms of a sum may happen to cancel.
 _FEWEST_FOR_A_NORM = 64
@@ -47,6 +48,10 @@ def activate(Z, activation):
         "silu": lambda: Z / (1 + np.exp(-Z)),
         "sigmoid": lambda: 1 / (1 + np.exp(-Z)),
         "tanh": lambda: np.tanh(Z),
+        "relu2": lambda: np.maximum(Z, 0) ** 2,
+        "quick_gelu": lambda: Z / (1 + np.exp(-1.702 * Z)),
+        "leaky_relu": lambda: np.maximum(Z, 0.01 * Z),
+        "softplus": lambda: np.logaddexp(Z, 0),
     }
     with np.errstate(all="ignore"):
         return np.asarray(formulas[activation]())
@@ -87,6 +92,9 @@ def error_bound(X, W, b=None, *, dtype, activation=None, layout="out_in", own=No
     bound = 4 * max(own_error, rounding(dtype) * size)
     if activation is None:
         return bound
+    if activation == "relu2":  # its slope is 2z, and its value z²
+        steepest = 2 * np.abs(Z[np.isfinite(Z)]).max(initial=0)
+        return steepest * bound + 4 * rounding(dtype) * _norm(np.maximum(1, Z * Z))
     steepest = 1.13  # GELU's slope
     return steepest * bound + 4 * rounding(dtype) * _norm(np.maximum(1, np.abs(Z)))
 

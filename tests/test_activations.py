@@ -20,22 +20,24 @@ def activated(xp, z, activation):
     return reference.widen(values[:, 0])
 
 
-def preactivations(dtype):
-    """A dense sweep, and magnitudes from the smallest to just under half the maximum."""
+def preactivations(dtype, power):
+    """A dense sweep, and magnitudes whose `power` goes up to just under half the maximum."""
     limits = ml_dtypes.finfo(dtype)
-    sizes = np.geomspace(float(limits.smallest_subnormal), 0.49 * float(limits.max), 500)
+    largest = (0.49 * float(limits.max)) ** (1 / power)
+    sizes = np.geomspace(float(limits.smallest_subnormal), largest, 500)
     return np.concatenate([np.linspace(-20, 20, 2001), sizes, -sizes, [0, np.nan]]).astype(dtype)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_accurate_finite_and_silent_over_the_whole_range(xp, activation):
     for dtype in (name for name in REALS if name in xp.dtypes):
-        z = preactivations(dtype)
+        z = preactivations(dtype, power=2 if activation == "relu2" else 1)
         values = activated(xp, z, activation)
         assert np.isnan(values[-1]), dtype
         z, values = reference.widen(z[:-1]), values[:-1]
-        error = np.abs(values - reference.activate(z, activation))
-        roundings = error / np.maximum(1, np.abs(z)) / reference.rounding(dtype)
+        expected = reference.activate(z, activation)
+        size = np.maximum(1, expected if activation == "relu2" else np.abs(z))
+        roundings = np.abs(values - expected) / size / reference.rounding(dtype)
         assert roundings.max() <= 4, f"{dtype}: {roundings.max()} at {z[roundings.argmax()]}"
 
 
@@ -48,6 +50,10 @@ def test_accurate_finite_and_silent_over_the_whole_range(xp, activation):
         ("silu", [-0.26894142, 0, 1.76159416]),
         ("sigmoid", [0.26894142, 0.5, 0.88079708]),
         ("tanh", [-0.76159416, 0, 0.96402758]),
+        ("relu2", [0, 0, 4]),
+        ("quick_gelu", [-0.15420423, 0, 1.93565862]),
+        ("leaky_relu", [-0.01, 0, 2]),
+        ("softplus", [0.31326169, 0.69314718, 2.12692801]),
     ],
 )
 def test_known_values(xp, activation, expected):

@@ -62,9 +62,14 @@ def test_float64(xp, activation):
 def test_slopes_at_zero_and_far_out(xp, activation):
     Z = np.float32([[0], [-1e30], [1e30], [-200], [200]])
     _, pullback = linear_vjp(xp.asarray(Z), xp.asarray(np.float32([[1]])), activation=activation)
-    at_zero = {"relu": 0, "sigmoid": 0.25, "tanh": 1}.get(activation, 0.5)
-    far_right = 0 if activation in ("sigmoid", "tanh") else 1
-    expected = np.array([[at_zero], [0], [far_right], [0], [far_right]])
+    slopes = {
+        "relu": [0, 0, 1, 0, 1],
+        "sigmoid": [0.25, 0, 0, 0, 0],
+        "tanh": [1, 0, 0, 0, 0],
+        "relu2": [0, 0, 2 * Z[2, 0], 0, 400],
+        "leaky_relu": [0.01, 0.01, 1, 0.01, 1],
+    }
+    expected = np.array(slopes.get(activation, [0.5, 0, 1, 0, 1]))[:, None]
     dX = pullback(xp.asarray(np.ones_like(Z)), wrt="X")[0]
     assert_close(xp, dX, expected, "float32", bound=2e-7)
 

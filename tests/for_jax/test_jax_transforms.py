@@ -19,6 +19,10 @@ OWN = {
     "silu": jax.nn.silu,
     "sigmoid": jax.nn.sigmoid,
     "tanh": jnp.tanh,
+    "relu2": lambda Z: jax.nn.relu(Z) ** 2,
+    "quick_gelu": lambda Z: Z * jax.nn.sigmoid(1.702 * Z),
+    "leaky_relu": jax.nn.leaky_relu,
+    "softplus": jax.nn.softplus,
 }
 
 
@@ -47,6 +51,9 @@ def test_jit_and_grad(xp, activation):
         ("silu", [0, 0.5, 1]),
         ("sigmoid", [0, 0.25, 0]),
         ("tanh", [0, 1, 0]),
+        ("quick_gelu", [0, 0.5, 1]),
+        ("leaky_relu", [0.01, 0.01, 1]),
+        ("softplus", [0, 0.5, 1]),
     ],
 )
 def test_slopes_at_zero_and_far_out(xp, activation, slopes):

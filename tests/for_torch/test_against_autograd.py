@@ -19,6 +19,10 @@ ACTIVATIONS = {
     "silu": F.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "relu2": lambda Z: Z.clamp(min=0) ** 2,
+    "quick_gelu": lambda Z: F.silu(1.702 * Z) / 1.702,
+    "leaky_relu": F.leaky_relu,
+    "softplus": lambda Z: torch.logaddexp(Z, torch.zeros_like(Z)),
 }
 activations = pytest.mark.parametrize("activation", ACTIVATIONS)
 precisions = pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 2e-6), ("f8", 1e-14)])

@@ -27,6 +27,10 @@ OWN = {
     "silu": F.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "relu2": lambda Z: Z.clamp(min=0) ** 2,
+    "quick_gelu": lambda Z: F.silu(1.702 * Z) / 1.702,
+    "leaky_relu": F.leaky_relu,
+    "softplus": lambda Z: torch.logaddexp(Z, torch.zeros_like(Z)),
 }
 # Large enough that an eager call takes the kernel.
 N, M = 400, 390

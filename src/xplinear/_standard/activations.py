@@ -1,6 +1,6 @@
 """The definitions of the activations and their derivatives.
 
-Each keeps NaN, cannot overflow, and is written so that autograd finds the right slope at 0.
+Each keeps NaN, and is written so that autograd finds the right slope at 0. Only relu2 can overflow.
 """
 
 import math
@@ -9,13 +9,26 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from .._core.typing import Array, Namespace
 
-Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"]
+Activation: TypeAlias = Literal[
+    "relu",
+    "gelu",
+    "gelu_tanh",
+    "silu",
+    "sigmoid",
+    "tanh",
+    "relu2",
+    "quick_gelu",
+    "leaky_relu",
+    "softplus",
+]
 
 # gelu_tanh(z) = z · sigmoid(z · (_LINEAR + _CUBIC · z²)), since (1 + tanh u) / 2 = sigmoid(2u).
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
-# Beyond this both GELUs' gates are exactly 0 or 1 in float64, and powers of z cannot overflow.
-_SATURATED = 40.0
+_QUICK = 1.702
+_LEAK = 0.01
+# Beyond this every gate is exactly 0 or 1 in float64, and powers of z cannot overflow.
+_SATURATED = 1024.0
 
 # The standard has no erf. For a ≥ 0, Φ(-a) = exp(-a²/2) · t · P(2t - 1) with t = 4 / (4 + a).
 # P, highest power first, is mpmath.chebyfit of that equation over a ≤ 15 (error 2e-8) for
@@ -98,6 +111,40 @@ def pull_back_tanh(xp: Namespace, z: Array, dy: Array) -> Array:
     return dy * (1 - y * y)
 
 
+def relu2(xp: Namespace, z: Array) -> Array:
+    positive = relu(xp, z)
+    return positive * positive
+
+
+def pull_back_relu2(xp: Namespace, z: Array, dy: Array) -> Array:
+    return pull_back_relu(xp, z, dy * z * 2)
+
+
+def quick_gelu(xp: Namespace, z: Array) -> Array:
+    return z * sigmoid(xp, _QUICK * z)
+
+
+def pull_back_quick_gelu(xp: Namespace, z: Array, dy: Array) -> Array:
+    return pull_back_silu(xp, _QUICK * _bounded(xp, z), dy)
+
+
+def leaky_relu(xp: Namespace, z: Array) -> Array:
+    return xp.where(z <= 0, _LEAK * z, z)
+
+
+def pull_back_leaky_relu(xp: Namespace, z: Array, dy: Array) -> Array:
+    return xp.where(z <= 0, _LEAK * dy, dy)
+
+
+def softplus(xp: Namespace, z: Array) -> Array:
+    negative = z < 0
+    return xp.where(negative, xp.zeros_like(z), z) + xp.log1p(xp.exp(xp.where(negative, z, -z)))
+
+
+def pull_back_softplus(xp: Namespace, z: Array, dy: Array) -> Array:
+    return dy * sigmoid(xp, z)
+
+
 ACTIVATIONS: dict[str, Definition] = {
     "relu": Definition(relu, pull_back_relu),
     "gelu": Definition(gelu, pull_back_gelu),
@@ -105,6 +152,10 @@ ACTIVATIONS: dict[str, Definition] = {
     "silu": Definition(silu, pull_back_silu),
     "sigmoid": Definition(sigmoid, pull_back_sigmoid),
     "tanh": Definition(tanh, pull_back_tanh),
+    "relu2": Definition(relu2, pull_back_relu2),
+    "quick_gelu": Definition(quick_gelu, pull_back_quick_gelu),
+    "leaky_relu": Definition(leaky_relu, pull_back_leaky_relu),
+    "softplus": Definition(softplus, pull_back_softplus),
 }
 
 

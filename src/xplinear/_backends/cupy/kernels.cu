@@ -45,8 +45,10 @@ typedef Element::Real Real;
 
 __device__ inline Real logistic(Real z) { return 1 / (1 + exp(-z)); }
 
-// Beyond this both GELUs' slopes are exactly 0 or 1, and powers of z cannot overflow.
-__device__ inline Real bounded(Real z) { return z < -40 ? Real(-40) : z > 40 ? Real(40) : z; }
+// Beyond this every gate is exactly 0 or 1, and powers of z cannot overflow.
+__device__ inline Real bounded(Real z) {
+  return z < -1024 ? Real(-1024) : z > 1024 ? Real(1024) : z;
+}
 
 struct Identity {
   __device__ static Real value(Real z) { return z; }
@@ -101,6 +103,28 @@ struct Tanh {
     Real y = tanh(z);
     return dy * (1 - y * y);
   }
+};
+
+struct Relu2 {
+  __device__ static Real value(Real z) { return z <= 0 ? Real(0) : z * z; }
+  __device__ static Real pull_back(Real z, Real dy) { return z <= 0 ? Real(0) : dy * z * 2; }
+};
+
+struct QuickGelu {
+  __device__ static Real value(Real z) { return z / (1 + exp(Real(-1.702) * z)); }
+  __device__ static Real pull_back(Real z, Real dy) {
+    return Silu::pull_back(Real(1.702) * bounded(z), dy);
+  }
+};
+
+struct LeakyRelu {
+  __device__ static Real value(Real z) { return z <= 0 ? Real(0.01) * z : z; }
+  __device__ static Real pull_back(Real z, Real dy) { return z <= 0 ? Real(0.01) * dy : dy; }
+};
+
+struct Softplus {
+  __device__ static Real value(Real z) { return Relu::value(z) + log1p(exp(-fabs(z))); }
+  __device__ static Real pull_back(Real z, Real dy) { return dy * logistic(z); }
 };
 
 typedef ACTIVATION Activation;

@@ -21,6 +21,10 @@ _OWN_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": F.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "relu2": lambda Z: torch.relu(Z).square(),
+    "quick_gelu": lambda Z: Z * torch.sigmoid(1.702 * Z),
+    "leaky_relu": F.leaky_relu,
+    "softplus": lambda Z: F.softplus(Z, threshold=40),  # torch's 20 is too early for float64
 }
 
 
