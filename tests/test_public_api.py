@@ -3,10 +3,14 @@
 import inspect
 import tomllib
 from pathlib import Path
+from typing import get_args
 
 import pytest
+import reference
 
 import xplinear
+from xplinear._standard.activations import ACTIVATIONS
+from xplinear._standard.formats import FORMATS
 
 LINEAR = "(X, W, b=None, *, activation=None, layout='out_in')"
 EINLINEAR = "(spec, X, W, b=None, *, activation=None)"
@@ -33,7 +37,14 @@ def public(thing):
 
 
 def test_the_package_exports_only_these_names():
-    assert public(xplinear) == set(xplinear.__all__) == {*FUNCTIONS, "Linear", "FrozenLinear"}
+    others = {"Linear", "FrozenLinear", "Activation", "Layout", "Storage"}
+    assert public(xplinear) == set(xplinear.__all__) == {*FUNCTIONS, *others}
+
+
+def test_the_aliases_list_the_valid_values():
+    assert get_args(xplinear.Activation) == tuple(ACTIVATIONS) == reference.ACTIVATIONS
+    assert (None, *get_args(xplinear.Storage)) == tuple(FORMATS)
+    assert get_args(xplinear.Layout) == ("out_in", "in_out")
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -5,12 +5,18 @@ from ._api.einlinear import einlinear, einlinear_vjp
 from ._api.explain import explain
 from ._api.layers import FrozenLinear, Linear
 from ._api.linear import linear, linear_vjp
+from ._core.typing import Layout
+from ._standard.activations import Activation
+from ._standard.formats import Storage
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
     "FrozenLinear",
+    "Layout",
     "Linear",
+    "Storage",
     "attention",
     "attention_vjp",
     "einlinear",

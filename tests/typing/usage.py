@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 import xplinear
-from xplinear import FrozenLinear, Linear
+from xplinear import Activation, FrozenLinear, Layout, Linear, Storage
 
 
 def on_numpy(X: NDArray[np.float32], W: NDArray[np.float32], layer: Linear) -> None:
@@ -42,6 +42,12 @@ def layers() -> None:
     frozen = assert_type(layer.freeze(), FrozenLinear)
     assert_type(frozen.thaw(), Linear)
     assert_type(frozen.nbytes, int)
+
+
+def options(
+    W: NDArray[np.float32], activation: Activation, layout: Layout, storage: Storage
+) -> None:
+    assert_type(Linear(W, activation=activation, layout=layout).freeze(storage), FrozenLinear)
 
 
 def mistakes(X: NDArray[np.float32], layer: Linear) -> None:
