@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from reference import random
 
-from xplinear import _kernel, explain, linear
+from xplinear import Linear, _kernel, explain, linear
 
 
 @pytest.mark.parametrize(
@@ -61,6 +61,33 @@ def test_a_layer_on_the_cpu_takes_the_kernel_where_there_is_one(xp):
 def test_numpy_routes_outside_the_kernel():
     assert explain(random((4, 3), "complex64"), random((5, 3))).route == "blas"
     assert explain(random((4, 3), "int8"), random((5, 3), "bool")).route == "integer"
+
+
+@pytest.mark.parametrize("layout", ["out_in", "in_out"])
+def test_a_layer_explains_its_own_call(xp, layout):
+    X, W, b = (xp.asarray(random(shape)) for shape in ((8, 3), (3, 3), 3))
+    options = {"activation": "relu", "layout": layout}
+    assert str(Linear(W, b, **options).explain(X)) == str(explain(X, W, b, **options))
+
+
+@pytest.mark.parametrize("storage", [None, "int8"])
+def test_a_frozen_layer_explains_its_own_call(xp, storage):
+    X, W, b = (xp.asarray(random(shape)) for shape in ((8, 3), (5, 3), 5))
+    frozen = Linear(W, b, activation="relu").freeze(storage)
+    record, plain = frozen.explain(X), explain(X, W, b, activation="relu")
+    assert str(record).splitlines()[:3] == str(plain).splitlines()[:3]
+    is_packed = xp.name in ("numpy", "torch") and _kernel.ISA is not None
+    assert record.route == ("kernel" if is_packed else plain.route)
+    with pytest.raises(ValueError, match=r"X\.T"):
+        frozen.explain(xp.asarray(random((3, 8))))
+
+
+@pytest.mark.only("torch")
+def test_a_frozen_layer_says_why_it_leaves_the_kernel(xp):
+    X = xp.asarray(random((8, 3))).requires_grad_()
+    record = Linear.init(3, 5, like=X).freeze("int8").explain(X)
+    assert record.route == "F.linear"
+    assert ("needs a gradient" if _kernel.ISA else _kernel.ABSENCE) in str(record)
 
 
 def test_nothing_is_computed():

@@ -60,6 +60,7 @@ def test_linear_layers():
         "state_dict": "(prefix='', *, layout='out_in')",
         "freeze": "(storage=None)",
         "vjp": "(X)",
+        "explain": "(X)",
     }
     assert {name: signature(getattr(LAYER, name)) for name in methods} == methods
     assert signature(LAYER) == "(X)"
@@ -71,7 +72,7 @@ def test_frozen_layers():
     frozen = LAYER.freeze()
     assert (signature(frozen), signature(frozen.thaw)) == ("(X)", "()")
     properties = {"in_features", "out_features", "activation", "storage", "nbytes"}
-    assert public(frozen) == {"thaw", *properties}
+    assert public(frozen) == {"thaw", "explain", *properties}
 
 
 def test_pullbacks():

@@ -25,6 +25,7 @@ from .._plan.operands import gather
 from .._standard.activations import Activation
 from .._standard.formats import Storage
 from . import stored
+from .explain import Explanation, explain, explanation
 from .linear import linear, linear_vjp
 
 
@@ -139,6 +140,11 @@ class Linear:
             return dX, dW, None if db is None else library.reshape(db, (m,))
 
         return Y, pullback
+
+    def explain(self, X: Any) -> Explanation:
+        """`explain` with the layer's arguments."""
+        array_likes.check_labels(array_likes.feature_labels(X, -1), self._labels)
+        return explain(X, self._W, self._b, activation=self._activation, layout=self._layout)
 
     @property
     def weight(self) -> Any:
@@ -274,6 +280,11 @@ class FrozenLinear:
         if plan is None:
             plan, X = plan_frozen(X, self._state)
         return plan.route.run(X, self._weights, self._bias)
+
+    def explain(self, X: Any) -> Explanation:
+        """Describe ``layer(X)`` without computing it, as `explain` does."""
+        plan, X = plan_frozen(X, self._state)
+        return explanation(plan, X, self._weights, self._bias)
 
     @property
     def in_features(self) -> int:
