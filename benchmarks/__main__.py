@@ -1,95 +1,93 @@
-"""Time xplinear beside its peers, and print each target beside its measured figure.
+"""Time xplinear beside its peers, and save the figures.
 
 Every contender gets all the CPUs that this process may use; `taskset` narrows them. The exit status
-is 1 if a contender fails or gives a wrong result. A missed target is only reported.
+is 1 if a contender fails or gives a wrong result.
 """
 
 import argparse
+import functools
 import sys
-from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
 from tqdm import tqdm
 
-from . import catalog, catalog_gpu
-from .cases import Case, Linear
+from . import catalog, catalog_gpu, results
+from .cases import Linear
 from .comparison import Comparison
 from .libraries import BACKENDS, GPU_BACKENDS
-from .measure import QUICK, Effort, Heat, measure
+from .measure import Effort, measure
+from .publish import publish
 from .report import present
-from .summary import save, summarize
+from .worker import ROOT
 
-_MOST_QUICK_FLOPS = 2e10
-
-
-def shape(text: str) -> Linear:
-    *leading, n, m = lengths = [int(length) for length in text.split(",")]
-    if not leading or min(lengths) < 1:
-        raise ValueError(text)
-    return Linear(tuple(leading), n, m)
+_QUICK, _MOST_QUICK_FLOPS = Effort(0.01, 0.06, 3), 1e10
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add = parser.add_argument
-    add("--backend", choices=list(BACKENDS), default="numpy")
-    add("--only", nargs="+", default=["*"], metavar="COMPARISON", help="names, or 'frozen-*'")
+    add, sets = parser.add_argument, ", ".join(catalog.SETS)
+    add("--backend", choices=list(BACKENDS), help="its comparisons; default: numpy")
+    add("--only", nargs="+", metavar="NAME", help=f"comparisons, 'frozen-*', or a set: {sets}")
     add("--case", nargs="+", default=["*"], metavar="LABEL", help="labels, or '16, 768*'")
-    add("--shape", nargs="+", type=shape, metavar="ROWS,N,M", help="run these instead of the suite")
-    add("--quick", action="store_true", help="few rounds, and none of the longest cases")
+    add("--shape", nargs="+", type=catalog.shape, metavar="ROWS,N,M", help="in place of the cases")
+    add("--quick", action="store_true", help="few rounds, no long case, and never published")
+    add("--longer", type=float, default=1, metavar="FACTOR", help="time each case this much longer")
     add("--list", action="store_true", help="print the comparisons and their cases, and stop")
+    add("--publish", action="store_true", help="run nothing: put DIR's runs in docs/performance.md")
     add("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     return parser
 
 
-def _chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[Comparison]:
-    shapes = {"given": options.shape} if options.shape else catalog.SHAPES
-    offered = catalog.comparisons(options.backend, shapes)
-    if options.backend in GPU_BACKENDS:
-        offered += catalog_gpu.comparisons(options.backend)
-    names = [comparison.name for comparison in offered]
-    for pattern in options.only:
-        if not any(fnmatch(name, pattern) for name in names):
-            parser.error(f"{options.backend} has no comparison {pattern}. It has {' '.join(names)}")
-
-    def is_wanted(case: Case) -> bool:
-        is_too_long = options.quick and case.flops > _MOST_QUICK_FLOPS
-        return not is_too_long and any(fnmatch(case.label, pattern) for pattern in options.case)
-
-    chosen = [
-        comparison.keeping(is_wanted)
-        for comparison in offered
-        if any(fnmatch(comparison.name, pattern) for pattern in options.only)
-        and (not options.shape or "given" in comparison.groups)
-    ]
-    if not any(comparison.cases for comparison in chosen):
-        parser.error("these options leave no case to run. --list alone shows every case.")
-    return [comparison for comparison in chosen if comparison.cases]
+def _chosen(options: argparse.Namespace) -> list[Comparison]:
+    offered, chosen = [], []
+    if backend := options.backend or (None if options.only or options.list else "numpy"):
+        offered = catalog.on_backend(backend)
+        offered += catalog_gpu.comparisons(backend) if backend in GPU_BACKENDS else []
+    for each in catalog.named(options.only or ["*"], offered):
+        cases, first = each.cases, each.cases[0]
+        if options.shape:
+            like = {"dtype": first.dtype, "activation": getattr(first, "activation", None)}
+            cases = [replace(shape, **like) for shape in options.shape if type(first) is Linear]
+        cases = [case for case in cases if any(fnmatch(case.label, p) for p in options.case)]
+        if cases := [case for case in cases if not options.quick or case.flops < _MOST_QUICK_FLOPS]:
+            chosen.append(replace(each, cases=cases))
+    if not chosen:
+        raise LookupError("these options leave no case to run. --list alone shows every case.")
+    return chosen
 
 
-def _progress(heats: list[Heat]) -> Iterator[Heat]:
-    with tqdm(heats, unit="case", leave=False) as bar:
-        for heat in bar:
-            bar.set_postfix_str(heat[0].label)
-            yield heat
+def _publish(folder: Path) -> None:
+    if not (runs := list(map(results.load, folder.glob("run-*.json")))):
+        raise LookupError(f"{folder} has no run to publish. Run with --only page, without --quick.")
+    publish(runs, catalog.named(["page"]), page := ROOT / "docs/performance.md")
+    print(f"Wrote {page}")
 
 
 def main() -> int:
-    parser = _parser()
-    options = parser.parse_args()
-    comparisons = _chosen(parser, options)
+    options = (parser := _parser()).parse_args()
+    try:
+        if options.publish:
+            _publish(options.out)
+            return 0
+        comparisons = _chosen(options)
+    except LookupError as error:
+        parser.error(str(error))
     if options.list:
-        for comparison in comparisons:
-            print(comparison.name, *(case.label for case in comparison.cases), sep="\n    ")
+        for each in comparisons:
+            print(f"{each.name}: {each.title}", *(case.label for case in each.cases), sep="\n    ")
         return 0
-    options.out.mkdir(parents=True, exist_ok=True)
-    measured = measure(comparisons, QUICK if options.quick else Effort(), _progress)
-    run = summarize(options.backend, comparisons, measured)
-    path = options.out / f"{options.backend}.json"
-    save(run, path)
-    present(run, path.with_suffix(""))
-    return 1 if measured.failures else 0
+    effort, run = _QUICK if options.quick else Effort(), results.new_run()
+    effort = replace(effort, seconds_a_contender=options.longer * effort.seconds_a_contender)
+    name = "quick" if options.quick else "run-" + run["started"].replace(":", "")
+    try:
+        measure(run, comparisons, effort, functools.partial(tqdm, unit="case", leave=False))
+    finally:  # an interrupted run keeps the cases that it finished
+        results.save(run, path := options.out / f"{name}.json")
+        present(run)
+        print(f"Saved {path}")
+    return 1 if run["failures"] else 0
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """The problems that are timed: their operands, their size and their float64 answers."""
 
+import functools
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, ClassVar
 
 import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
@@ -12,29 +12,24 @@ from array_api_compat import array_namespace
 from . import formulas
 from .formulas import Array
 
-CHECKED_ROWS = 64
+_CHECKED_ROWS = 64
 # Large operands repeat this many random numbers. It is prime, so no two rows come out alike.
 _PERIOD = 1_000_003
 # On the norm of the error over the norm of the answer.
-TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2, "int8": 2e-2}
+_TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2, "int8": 2e-2}
 
 
 class WrongResultError(Exception):
     pass
 
 
-def check(results: list[Array], answers: list[Array], precision: str) -> float:
-    """The largest relative error, which must be within the tolerance of `precision`."""
+def check(results: list[Array], answers: list[Array], precision: str) -> None:
     shapes, wanted = [Y.shape for Y in results], [Y.shape for Y in answers]
     if shapes != wanted:
         raise WrongResultError(f"the result has shapes {shapes}, not {wanted}")
-    pairs = zip(results, answers, strict=True)
-    error = float(np.max([np.linalg.norm(Y - Z) / np.linalg.norm(Z) for Y, Z in pairs]))
-    if not error <= TOLERANCES[precision]:
-        raise WrongResultError(
-            f"the result is off by {error:.1e}, and {precision} allows {TOLERANCES[precision]:.0e}"
-        )
-    return error
+    for Y, Z in zip(results, answers, strict=True):
+        if not (error := np.linalg.norm(Y - Z) / np.linalg.norm(Z)) <= _TOLERANCES[precision]:
+            raise WrongResultError(f"the result is off by {error:.1e}, too much for {precision}")
 
 
 def _random(seed: int, shape: tuple[int, ...], dtype: str, scale: float = 1) -> Array:
@@ -44,35 +39,34 @@ def _random(seed: int, shape: tuple[int, ...], dtype: str, scale: float = 1) -> 
 
 def _spread(rows: int) -> slice:
     """Rows from all over, the last among them. An odd step meets every position in a tile."""
-    step = rows // CHECKED_ROWS | 1
+    step = rows // _CHECKED_ROWS | 1
     return slice((rows - 1) % step, None, step)
 
 
+@functools.cache
+def _bytes_a_weight(storage: Any) -> float:
+    import xplinear
+
+    return xplinear.Linear(np.ones((256, 256), "float32")).freeze(storage).nbytes / 256**2
+
+
 @dataclass(frozen=True, kw_only=True)
-class Case(ABC):
+class Case:
+    """Each kind also has a `label`."""
+
     dtype: str = "float32"
+    storage: Any = None  # of frozen weights
+    flops: ClassVar[int] = 0  # 0 where no rate is reported
+    nbytes: ClassVar[int] = 0  # of the operands and the result
+    patience: ClassVar[int] = 1  # it is timed for this many times as long as others
 
-    @property
-    @abstractmethod
-    def label(self) -> str: ...
-
-    @property
-    def flops(self) -> int:
-        """0 where no rate is reported."""
-        return 0
-
-    @property
-    def nbytes(self) -> int:
-        """Of the operands and the result; 0 where no rate is reported."""
-        return 0
-
-    @abstractmethod
     def operands(self) -> list[Array]:
         """NumPy arrays, with the same values in every process."""
+        return []
 
-    @abstractmethod
     def answers(self) -> list[Array]:
         """The checked part of each result, computed in float64."""
+        return []
 
     def checked_part(self, result: Array) -> Array:
         return result
@@ -86,7 +80,7 @@ class Linear(Case):
     leading: tuple[int, ...]
     n: int
     m: int
-    activation: str | None = None
+    activation: Any = None
     bias: bool = True
 
     @property
@@ -104,11 +98,9 @@ class Linear(Case):
 
     @property
     def nbytes(self) -> int:
-        elements = self.rows * (self.n + self.m) + self.m * (self.n + 1)
-        return elements * np.dtype(self.dtype).itemsize
-
-    def taller(self, factor: int) -> Self:
-        return replace(self, leading=(factor * self.leading[0], *self.leading[1:]))
+        size = np.dtype(self.dtype).itemsize
+        weights = self.m * self.n * (_bytes_a_weight(self.storage) if self.storage else size)
+        return int(weights + size * (self.rows * (self.n + self.m) + self.m * self.bias))
 
     def operands(self) -> list[Array]:
         return [
@@ -118,15 +110,35 @@ class Linear(Case):
         ]
 
     def checked_part(self, result: Array) -> Array:
-        rows = array_namespace(result).reshape(result, (self.rows, result.shape[-1]))
-        return rows[_spread(self.rows), :]
+        return array_namespace(result).reshape(result, (self.rows, self.m))[_spread(self.rows), :]
 
     def answers(self) -> list[Array]:
         X, W, b = self.operands()
-        X = self.checked_part(X).astype("float64")
+        X, W = X.reshape(-1, self.n)[_spread(self.rows)].astype("float64"), W.reshape(-1, self.n)
         blocks = np.array_split(W, -(-W.size // _PERIOD))  # all of W in float64 can take gigabytes
         Z = np.hstack([X @ block.astype("float64").T for block in blocks])
         return [formulas.activate(np, Z + b.astype("float64"), self.activation)]
+
+
+def ten_times_the_rows(case: Linear) -> Linear:
+    return replace(case, leading=(10 * case.leading[0], *case.leading[1:]))
+
+
+def bare(case: Linear) -> Linear:
+    return replace(case, activation=None, bias=False)
+
+
+@dataclass(frozen=True)
+class StridedVector(Linear):
+    """W is one column of a matrix, as when scoring rows against one of several directions."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.rows}, {self.n} → strided 1-D W"
+
+    def operands(self) -> list[Array]:
+        X, W, b = super().operands()
+        return [X, np.tile(W.T, 8)[:, 0], b.reshape(())]
 
 
 @dataclass(frozen=True)
@@ -177,12 +189,12 @@ class AttentionGradients(Attention):
         return [Q, K, V, _random(3, Q.shape, self.dtype)]
 
     def checked_part(self, result: Array) -> Array:
-        return result[..., -CHECKED_ROWS:, :]
+        return result[..., -_CHECKED_ROWS:, :]
 
     def answers(self) -> list[Array]:
         Q, K, V, dY = self._operands_in_float64()
         Q, dY = self.checked_part(Q), self.checked_part(dY)
-        bias = formulas.causal_bias(self.positions[-CHECKED_ROWS:], self.keys, "float64")
+        bias = formulas.causal_bias(self.positions[-_CHECKED_ROWS:], self.keys, "float64")
         P = formulas.attention_weights(np, Q, K, bias)
         dP = dY @ V.mT
         dS = P * (dP - np.sum(P * dP, axis=-1, keepdims=True)) / math.sqrt(self.depth)
@@ -244,30 +256,4 @@ class TrainingStep(Case):
         return [X, targets, *first, *second]
 
     def answers(self) -> list[Array]:
-        return formulas.training_step(*self._operands_in_float64())
-
-
-@dataclass(frozen=True)
-class Copy(Case):
-    """Runs as fast as memory allows. Its bytes count twice: read, and written."""
-
-    mebibytes: int
-
-    @property
-    def label(self) -> str:
-        return f"{self.mebibytes} MiB"
-
-    @property
-    def nbytes(self) -> int:
-        return 2 * self.mebibytes << 20
-
-    def operands(self) -> list[Array]:
-        return [
-            _random(0, (self.mebibytes, (1 << 20) // np.dtype(self.dtype).itemsize), self.dtype)
-        ]
-
-    def checked_part(self, result: Array) -> Array:
-        return result[:, -CHECKED_ROWS:]
-
-    def answers(self) -> list[Array]:
-        return [self.checked_part(*self.operands()).astype("float64")]
+        return formulas.training_step(formulas.layer, *self._operands_in_float64())

@@ -1,57 +1,53 @@
-"""The cases, comparisons and targets of each backend. Those for a GPU are in `catalog_gpu`."""
+"""The cases and comparisons for a CPU. Those for a GPU are in `catalog_gpu`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from fnmatch import fnmatch
+from typing import Any
 
+from . import cases as kinds
+from . import cluster, models, stack
 from . import contenders as ways
-from . import machine
-from .cases import Attention, AttentionGradients, Case, Einsum, Linear, TrainingStep
+from .cases import Attention, Einsum, Linear, bare, ten_times_the_rows
 from .ceilings import FMA_PEAK, READ_BANDWIDTH
-from .comparison import Comparison, Target, speed
-from .contenders import Contender
+from .comparison import Comparison, Contender, Team
 
-Shapes = dict[str, Sequence[Linear]]
+# Names for several comparisons. "page" is what docs/performance.md shows, in this order.
+_CORE = "numpy-float32 numpy-narrow torch-float32 frozen-many-rows frozen-peak *-stack *-tiny*"
+_CORE += " *-alternating idle"
+_REST = "numpy-gelu_tanh *-float16 torch-bfloat16 frozen-few-rows frozen-bandwidth frozen-*-storage"
+_REST += " memory numpy-attention torch-attention numpy-einlinear training-step models-* cluster"
+SETS = {"core": _CORE, "rest": _REST, "page": f"{_CORE} {_REST}", "models": "models-*"}
 
-# Each shape of the suite, and a ragged neighbour.
-_SUITE, _RAGGED = zip(
-    (Linear((1,), 16, 16), Linear((1,), 19, 13)),
-    (Linear((32,), 64, 64), Linear((29,), 67, 61)),
-    (Linear((1,), 768, 3072), Linear((1,), 771, 3001)),
-    (Linear((4,), 768, 3072), Linear((5,), 771, 3001)),
-    (Linear((16,), 768, 3072), Linear((19,), 771, 3001)),
-    (Linear((8, 1), 768, 3072), Linear((7, 1), 771, 3001)),
-    (Linear((128,), 768, 3072), Linear((131,), 771, 3001)),
-    (Linear((8, 128), 768, 768), Linear((7, 139), 751, 781)),
-    (Linear((64, 16), 384, 1536), Linear((61, 17), 389, 1523)),
-    (Linear((1,), 4096, 11008), Linear((1,), 4099, 10993)),
-    (Linear((4,), 4096, 11008), Linear((3,), 4099, 10993)),
-    (Linear((16,), 4096, 11008), Linear((13,), 4099, 10993)),
-    (Linear((2048,), 2048, 2048), Linear((2039,), 2053, 2027)),
-    (Linear((100000,), 32, 8), Linear((100003,), 35, 7)),
-    (Linear((65536,), 64, 256), Linear((65521,), 61, 251)),
-    strict=True,
-)
-SHAPES: Shapes = {"suite": _SUITE, "ragged": _RAGGED}
+# Rows, inputs and outputs: each shape of the suite, and a ragged neighbour.
+_PAIRS = """1,16,16 1,19,13        32,64,64 29,67,61            1,768,3072 1,771,3001
+    4,768,3072 5,771,3001          16,768,3072 19,771,3001      8,1,768,3072 7,1,771,3001
+    128,768,3072 131,771,3001      8,128,768,768 7,139,751,781  64,16,384,1536 61,17,389,1523
+    1,4096,11008 1,4099,10993      4,4096,11008 3,4099,10993    16,4096,11008 13,4099,10993
+    2048,2048,2048 2039,2053,2027  100000,32,8 100003,35,7      65536,64,256 65521,61,251"""
 
-_FEW_ROWS: Shapes = {
-    "suite": [*(Linear((rows,), 768, 3072) for rows in (1, 4, 16)), Linear((1,), 4096, 11008)],
-    "ragged": [Linear((rows,), 771, 3001) for rows in (1, 5, 13)],
-}
-_MANY_ROWS = [case for case in _SUITE if case.rows >= 128]
-_BOUND_BY_ARITHMETIC: Shapes = {
-    "suite": [*(Linear((rows,), 768, 3072) for rows in (128, 512)), *_MANY_ROWS[1:4]],
-    "ragged": [case for case in _RAGGED if case.rows >= 128 and case.n >= 384],
-}
-_BEYOND_THE_CACHE = Linear((1,), 16384, 16384)  # 256 MiB in int8
-_ONE_ROW = [Linear((1,), 768, 3072), Linear((1,), 4096, 11008), _BEYOND_THE_CACHE]
-_THREADED = [Linear((rows,), 768, 3072) for rows in (1, 16, 128)]
 
-_PREFILL, _DECODE = Attention(1024, 1024), Attention(1, 512)
-_ATTENTION: dict[str, Sequence[Case]] = {
-    "causal": [_PREFILL],
-    "one query": [_DECODE],
-    "ragged": [Attention(777, 777, 10, 72), Attention(1, 1501, 10, 72)],
-}
+def shape(text: str) -> Linear:
+    *leading, n, m = lengths = [int(length) for length in text.split(",")]
+    if not leading or min(lengths) < 1:
+        raise ValueError(text)
+    return Linear(tuple(leading), n, m)
+
+
+def shapes(text: str, **changes: Any) -> list[Linear]:
+    return [replace(shape(word), **changes) for word in text.split()]
+
+
+_ALL = shapes(_PAIRS)
+_SUITE, _TINY = _ALL[::2], shapes("1,16,16 1,19,13 4,32,32")
+_MANY_ROWS = [*(case for case in _ALL if case.rows >= 128), shape("512,768,3072")]
+_THREADED = shapes("1,768,3072 16,768,3072 128,768,3072")
+_NARROW = shapes("1,2,4096 1,4,4096 2,3,8192 1,8,2048 2,8,4096 1,5,20000")
+_NARROW += [
+    kinds.StridedVector((rows,), n, 1) for rows, n in [(64, 768), (4096, 768), (20000, 100)]
+]
+_ATTENTION = [Attention(1024, 1024), Attention(1, 512)]
+_ATTENTION += [Attention(777, 777, 10, 72), Attention(1, 1501, 10, 72)]
 _SPECS = [
     Einsum("bn,mn->bm", "b=8 n=32 m=32"),
     Einsum("bn,mn->bm", "b=4 n=768 m=3072"),
@@ -67,158 +63,125 @@ _SPECS = [
 
 
 def linear_on(backend: str) -> Contender:
-    return Contender("linear", ways.linear, backend)
+    return Contender("`linear`", ways.linear, backend)
 
 
-def own_spelling(backend: str) -> Contender:
+def typed_on(backend: str) -> Contender:
     if backend.startswith("torch"):
-        return Contender("F.linear", ways.torch_linear, backend)
-    return Contender("X @ W.T + b", ways.plain, backend)
+        return Contender("`F.linear`", ways.torch_linear, backend)
+    return Contender("`X @ W.T + b`", ways.typed, backend)
 
 
-def comparisons(backend: str, shapes: Shapes = SHAPES) -> list[Comparison]:
-    """`shapes` stands in for the suite wherever a comparison runs all of it."""
-    particular = {"numpy": _numpy, "torch": _torch, "jax": _jax}.get(backend)
-    ours, theirs = linear_on(backend), own_spelling(backend)
-    targets = {"numpy": speed(2.2, 0.95), "torch": speed(1.6, 0.95, forgiven_us=2)}
-    return [
-        Comparison("float32", ours, [theirs], _with(shapes), targets.get(backend, [])),
-        *(particular(shapes) if particular else []),
-        *_attention(backend),
-        *([] if backend == "strict" else [_einlinear(backend)]),  # the standard has no einsum
-    ]
+def _peers(typed: Contender, careful: Any) -> list[Contender | Team]:
+    """What users type; and on NumPy, the faster of that and a careful spelling."""
+    best = Team("NumPy at its best", (typed, Contender("careful NumPy", careful)))
+    return [typed, best] if typed.backend == "numpy" else [typed]
 
 
-def _with(
-    shapes: Shapes, dtype: str = "float32", activation: str | None = None
-) -> dict[str, Sequence[Case]]:
-    return {
-        name: [replace(case, dtype=dtype, activation=activation) for case in cases]
-        for name, cases in shapes.items()
-    }
-
-
-def _numpy(shapes: Shapes) -> list[Comparison]:
-    linear, plain = linear_on("numpy"), own_spelling("numpy")
-    careful = Contender("NumPy, in place", ways.careful_gelu_tanh)
-    step = Contender("linear_vjp", ways.training_step)
-    plain_step = Contender("plain NumPy", ways.plain_training_step)
-    network: dict[str, Sequence[Case]] = {"all": [TrainingStep(64, 784, 512, 10)]}
-    gelu, half = _with(shapes, activation="gelu_tanh"), _with(_FEW_ROWS, "float16")
-    return [
-        Comparison("gelu_tanh", linear, [careful], gelu, speed(2.5, 1.1)),
-        Comparison("float16", linear, [plain], half, [Target("lowest", 50)]),
-        *_frozen(shapes),
-        *_resources(),
-        Comparison("training-step", step, [plain_step], network, [Target("lowest", 1.15)]),
-    ]
-
-
-def _frozen(shapes: Shapes) -> list[Comparison]:
-    frozen = Contender("frozen float32", ways.frozen)
-    onnx_runtime = Contender("ONNX Runtime", ways.onnx_runtime)
-    onednn = Contender("prepacked oneDNN", ways.onednn, "torch")
-    jax = Contender("jitted JAX", ways.jitted_plain, "jax")
-    nine_tenths = [Target("lowest", 0.9)]
-    return [
-        Comparison("frozen-onnxruntime", frozen, [onnx_runtime], _with(shapes), speed(1.15, 0.95)),
-        Comparison("frozen-onednn", frozen, [onednn], _with(shapes)),
-        Comparison("frozen-jax", frozen, [jax], _with(shapes)),
-        *(
-            Comparison(
-                f"frozen-{storage}",
-                Contender(f"frozen {storage}", ways.frozen, storage=storage),
-                [frozen],
-                {"all": [_BEYOND_THE_CACHE]},
-                [Target("lowest", bound)],
-            )
-            for storage, bound in [("bfloat16", 1.8), ("int8", 3)]
-        ),
-        Comparison("fma-peak", frozen, [FMA_PEAK], _with(_BOUND_BY_ARITHMETIC), nine_tenths),
-        Comparison("read-bandwidth", frozen, [READ_BANDWIDTH], {"all": _ONE_ROW}, nine_tenths),
-    ]
-
-
-def _resources() -> list[Comparison]:
-    linear = linear_on("numpy")
-    taller = Contender("linear, 10x the rows", ways.linear, taller=10)
-    sizes: dict[str, Sequence[Case]] = {
-        "suite": _SUITE,
-        "10x the rows": [case.taller(10) for case in _SUITE],
-    }
-    scratch = [Target("highest", 16 * machine.THREADS)]
-    # Linear growth is 10x. A fifth more allows for noise, and for data that leaves the cache.
-    linear_growth = [Target("highest", 12)]
-    return [
-        Comparison("memory", linear, [], sizes, scratch, "MiB"),
-        Comparison("growth", taller, [linear], {"all": _MANY_ROWS}, linear_growth, "x the time"),
-        *(
-            Comparison(
-                f"alternating-{backend}",
-                Contender(f"linear, then {own_spelling(backend).name}", way, backend, repeats=2),
-                [linear, own_spelling(backend)],
-                {"all": _THREADED},
-                [Target("highest", 1.5)],
-                "x the time",
-            )
-            for backend, way in [
-                ("numpy", ways.linear_then_numpy),
-                ("torch", ways.linear_then_torch),
-            ]
-        ),
-        # Waking from the sleep that it is measured over costs the process about 0.01%.
-        Comparison("idle", linear, [], {"all": _THREADED[1:2]}, [Target("highest", 0.1)], "% CPU"),
-    ]
-
-
-def _torch(shapes: Shapes) -> list[Comparison]:
-    ours, theirs, targets = linear_on("torch"), own_spelling("torch"), speed(1.3, 0.95, 2)
-    return [
-        Comparison(dtype, ours, [theirs], _with(shapes, dtype), targets)
-        for dtype in ("float16", "bfloat16")
-    ]
-
-
-def _jax(shapes: Shapes) -> list[Comparison]:
-    ours = Contender("jitted linear", ways.jitted_linear, "jax")
-    theirs = Contender("jitted X @ W + b", ways.jitted_plain, "jax")
-    return [Comparison("jit", ours, [theirs], _with(shapes))]
-
-
-def _attention(backend: str) -> list[Comparison]:
-    ours = Contender("attention", ways.attention, backend)
+def _on_every_backend(backend: str) -> Iterator[Comparison]:
+    torch = backend if backend.startswith("torch") else "torch"
+    fused = Contender("torch's fused attention", ways.torch_attention, torch)
     plain = Contender("the plain formula", ways.plain_attention, backend)
-    fused = Contender("scaled_dot_product_attention", ways.torch_attention, backend)
-    if backend != "numpy":
-        theirs = fused if backend.startswith("torch") else plain
-        return [Comparison("attention", ours, [theirs], _ATTENTION)]
-    targets = [Target("lowest", 4, group="causal"), Target("lowest", 1, group="one query")]
-    beside_torch = [Target("lowest", 1, group="causal")]
-    gradients = Contender("attention_vjp", ways.attention_gradients)
-    return [
-        Comparison("attention", ours, [plain], _ATTENTION, targets),
-        Comparison(
-            "attention-torch", ours, [replace(fused, backend="torch")], _ATTENTION, beside_torch
-        ),
-        *(
-            Comparison(
-                f"attention-memory-{name}",
-                way,
-                [],
-                {"all": [case]},
-                [Target("highest", 256)],
-                "MiB",
-            )
-            for name, way, case in [
-                ("forward", ours, Attention(16384, 16384)),
-                ("backward", gradients, AttentionGradients(16384, 16384)),
-            ]
-        ),
-    ]
+    attending = {torch: [fused], "numpy": [*_peers(plain, ways.attention_in_place), fused]}
+    einsum = Contender("`einsum(...) + b`", ways.einsum, backend)
+    for name, way, peers, cases in [
+        ("float32", ways.linear, _peers(typed_on(backend), ways.flattened), _ALL),
+        ("attention", ways.attention, attending.get(backend, [plain]), _ATTENTION),
+        ("einlinear", ways.einlinear, _peers(einsum, ways.planned_einsum), _SPECS),
+    ]:
+        if (backend, name) != ("strict", "einlinear"):  # the standard has no einsum
+            ours = Contender(f"`{way.__name__}`", way, backend)
+            yield Comparison(f"{backend}-{name}", f"{ours.name}, float32", ours, peers, cases)
 
 
-def _einlinear(backend: str) -> Comparison:
-    ours = Contender("einlinear", ways.einlinear, backend)
-    theirs = Contender("einsum + b", ways.einsum, backend)
-    targets = speed(1.5, 1) if backend == "numpy" else []
-    return Comparison("einlinear", ours, [theirs], {"all": _SPECS}, targets)
+def _on_numpy_and_torch(backend: str) -> Iterator[Comparison]:
+    layers, model = Contender("layers", stack.frozen_layers, backend), [stack.Stack(storage="int8")]
+    title = "One row through a 0.4B model's int8 layers"
+    yield Comparison(f"{backend}-stack", title, layers, [READ_BANDWIDTH], model, "% of the peer")
+    frozen, title = Contender("frozen", ways.frozen, backend), "A tiny frozen layer"
+    dot = Contender("`np.dot`, no bias", ways.bare_product, variant=bare)
+    peer = dot if backend == "numpy" else typed_on(backend)
+    yield Comparison(f"{backend}-tiny-frozen", title, frozen, [peer], _TINY, "x the time")
+    both, title = Contender("both", ways.alternating, backend), "`linear` and BLAS in turn"
+    apart = Team("the sum of the two", (linear_on("numpy"), typed_on(backend)), summed=True)
+    yield Comparison(f"{backend}-alternating", title, both, [apart], _THREADED, "x the time")
+
+
+def _on_numpy() -> Iterator[Comparison]:
+    linear, peers = linear_on("numpy"), _peers(typed_on("numpy"), ways.flattened)
+    half = shapes("1,768,3072 4,768,3072 16,768,3072 5,771,3001 1,4096,11008", dtype="float16")
+    for name, title, cases in [
+        ("narrow", "few inputs or a strided 1-D `W`", _NARROW),
+        ("gelu_tanh", "with `gelu_tanh`", [replace(c, activation="gelu_tanh") for c in _SUITE]),
+        ("float16", "float16, 1 to 16 rows", half),
+    ]:
+        yield Comparison(f"numpy-{name}", f"`linear`, {title}", linear, peers, cases)
+    step, plain = Contender("step", ways.training_step), Contender("plain NumPy", ways.plain_step)
+    peers, network = _peers(plain, ways.step_in_place), [kinds.TrainingStep(64, 784, 512, 10)]
+    yield Comparison("training-step", "A training step with `linear_vjp`", step, peers, network)
+
+    taller, tall = replace(linear, variant=ten_times_the_rows), _MANY_ROWS[:-1:2]
+    yield Comparison("growth", "Ten times the rows", taller, [linear], tall, "x the time")
+    yield Comparison("idle", "Idle threads", linear, [], _THREADED[1:2], "% CPU")
+    for name, way, cases in [
+        ("memory", ways.linear, _SUITE),
+        ("memory-tall", ways.linear, list(map(ten_times_the_rows, _SUITE))),
+        ("memory-attention", ways.attention, [Attention(16384, 16384)]),
+        ("memory-attention-vjp", ways.attention_vjp, [kinds.AttentionGradients(16384, 16384)]),
+    ]:
+        title = f"`{way.__name__}`'s memory beyond its result"
+        yield Comparison(name, title, Contender(name, way), [], cases, "MiB")
+
+
+def _frozen() -> Iterator[Comparison]:
+    frozen, onednn = (
+        Contender("frozen float32", ways.frozen),
+        Contender("oneDNN", ways.onednn, "torch"),
+    )
+    packed = [Contender("ONNX Runtime", ways.onnx_runtime), onednn]
+    one_row = shapes("1,768,3072 1,4096,11008 1,16384,16384")  # the last is 256 MiB in int8
+    for name, title, peers, cases in [
+        ("many-rows", "128 rows and more", packed, _MANY_ROWS),
+        ("few-rows", "1 to 32 rows", packed, [case for case in _SUITE if case.rows < 128]),
+        ("jax", "the suite", [Contender("jitted JAX", ways.jitted_plain, "jax")], _SUITE),
+        ("peak", "128 rows and more", [FMA_PEAK], [case for case in _MANY_ROWS if case.n >= 384]),
+        ("bandwidth", "one row", [READ_BANDWIDTH], one_row),
+    ]:
+        unit = "% of the peer" if peers[0] in (FMA_PEAK, READ_BANDWIDTH) else "x the speed"
+        yield Comparison(f"frozen-{name}", f"Frozen float32, {title}", frozen, peers, cases, unit)
+    for storage in ("bfloat16", "int8"):
+        narrow, title = replace(frozen, storage=storage), f"Frozen {storage}, one row"
+        yield Comparison(f"frozen-{storage}-storage", title, narrow, [frozen], one_row[-1:])
+
+
+def _on_torch() -> Iterator[Comparison]:
+    ours, peers = linear_on("torch"), [typed_on("torch")]
+    yield Comparison("torch-tiny", "A tiny `linear`", ours, peers, _TINY, "x the time")
+    for dtype in ("float16", "bfloat16"):
+        # On a CPU without half-precision instructions, torch needs many seconds for the others.
+        cases = [replace(case, dtype=dtype) for case in _SUITE if case.flops < 1e9]
+        yield Comparison(f"torch-{dtype}", f"`linear`, {dtype}", ours, peers, cases)
+
+
+def on_backend(backend: str) -> list[Comparison]:
+    found = list(_on_every_backend(backend))
+    if backend == "jax":
+        ours = Contender("jitted `linear`", ways.jitted_linear, "jax")
+        theirs = Contender("jitted `X @ W + b`", ways.jitted_plain, "jax")
+        found += [Comparison("jax-jit", ours.name, ours, [theirs], _ALL)]
+    particular = {"numpy": [*_on_numpy(), *_frozen()], "torch": [*_on_torch()]}
+    if backend in particular:
+        found += [*_on_numpy_and_torch(backend), *particular[backend]]
+    library = backend.replace("numpy", "NumPy")
+    return [replace(each, title=f"{library}: {each.title}") for each in found]
+
+
+def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> list[Comparison]:
+    """What these names, patterns or sets stand for; by default among everything for a CPU."""
+    large, found = [*models.COMPARISONS, *cluster.COMPARISONS], {}
+    offered = offered or [*on_backend("numpy"), *on_backend("torch"), *large]
+    for pattern in (word for each in patterns for word in SETS.get(each, each).split()):
+        if not (matches := {each.name: each for each in offered if fnmatch(each.name, pattern)}):
+            raise LookupError(f"there is no comparison {pattern}. --list shows them.")
+        found |= matches
+    return list(found.values())

@@ -21,18 +21,20 @@ import numpy as np
 
 from . import machine
 from .cases import Case
+from .comparison import Call, Contender, Reading, Reporting
+from .libraries import Library
 
 _STREAMS = (1, 2, 4, 8, 16)
 _PREFETCH_BYTES = (0, 1024, 4096)
-_TRIAL_SECONDS = 0.003
+_TRIAL_SECONDS, _PROBE_SECONDS = 0.003, 0.015
 _CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
-class Ceiling:
-    name: str
-    # From a case to a function that probes for so many seconds, and gives the case's least time.
-    prepare: Callable[[Case], Callable[[float], float]]
+class Work(Case):
+    """A case's size alone: it has no operands to make, and no result to check."""
+
+    of: Case
 
 
 @functools.cache
@@ -61,31 +63,33 @@ def _total_rate(rate_of_thread: Callable[[int], float]) -> float:
         return sum(pool.map(pinned, range(machine.THREADS)))
 
 
-def _multiply(case: Case) -> Callable[[float], float]:
-    probe = _probes().flops_a_second
-    return lambda seconds: case.flops / _total_rate(lambda _: probe(seconds))
+def _multiply(work: Work, library: Library) -> Call:
+    probe, flops = _probes().flops_a_second, work.of.flops
+    return Reporting(
+        lambda: ([], {"seconds": flops / _total_rate(lambda _: probe(_PROBE_SECONDS))})
+    )
 
 
-def _read(case: Case) -> Callable[[float], float]:
+def _read(work: Work, library: Library) -> Call:
     """As many bytes as the case has, so from the same level of cache, in the fastest pattern."""
-    probe, memory = _probes().bytes_a_second, np.ones(case.nbytes + _CACHE_LINE, np.uint8)
-    share = case.nbytes // machine.THREADS // _CACHE_LINE * _CACHE_LINE
+    probe, nbytes = _probes().bytes_a_second, work.of.nbytes
+    memory = np.ones(nbytes + _CACHE_LINE, np.uint8)
+    share = nbytes // machine.THREADS // _CACHE_LINE * _CACHE_LINE
+    patterns = list(itertools.product(_STREAMS, _PREFETCH_BYTES))
 
     def rate(pattern: tuple[int, int], seconds: float = _TRIAL_SECONDS) -> float:
         start = memory.ctypes.data + -memory.ctypes.data % _CACHE_LINE
         return _total_rate(lambda thread: probe(seconds, start + thread * share, share, *pattern))
 
-    patterns = list(itertools.product(_STREAMS, _PREFETCH_BYTES))
-
-    def least_seconds(seconds: float) -> float:
+    def run() -> tuple[list[None], Reading]:
         # Patterns are tried here, where the other processes are stopped; the slower half drops out.
         if len(patterns) > 1:
             patterns[:] = sorted(patterns, key=rate, reverse=True)[: len(patterns) // 2]
         rate(patterns[0])  # fills the caches
-        return case.nbytes / rate(patterns[0], seconds)
+        return [], {"seconds": nbytes / rate(patterns[0], _PROBE_SECONDS)}
 
-    return least_seconds
+    return Reporting(run)
 
 
-FMA_PEAK = Ceiling("FMA peak", _multiply)
-READ_BANDWIDTH = Ceiling("read bandwidth", _read)
+FMA_PEAK = Contender("the FMA peak", _multiply, variant=Work)
+READ_BANDWIDTH = Contender("the read bandwidth", _read, variant=Work)

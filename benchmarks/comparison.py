@@ -1,47 +1,66 @@
-"""What a comparison is: a subject, its peers, groups of cases, and targets."""
+"""What a comparison is: a subject, its peers, its cases, and the unit of its figure."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from .cases import Case
-from .ceilings import Ceiling
-from .contenders import Contender
 
-Statistic = Literal["geometric mean", "lowest", "highest", "most extra µs"]
-Unit = Literal["x the speed", "x the time", "GB/s", "MiB", "% CPU"]
+Call = Callable[[], Any]
+Reading = dict[str, float]
+Unit = Literal["x the speed", "x the time", "% of the peer", "GB/s", "MiB", "% CPU"]
+
+
+@dataclass
+class Reporting:
+    """A call that gives a reading beside its result. Its "seconds" replace the harness's own."""
+
+    run: Callable[[], tuple[Any, Reading]]
+    readings: list[Reading] = field(default_factory=list)
+
+    def __call__(self) -> Any:
+        result, reading = self.run()
+        self.readings.append(reading)
+        return result
 
 
 @dataclass(frozen=True)
-class Target:
-    statistic: Statistic
-    bound: float
-    forgiven_us: float | None = None  # a case that is at most this much slower meets it too
-    group: str | None = None  # None for each group
+class Contender:
+    """One process. Comparisons that name the same contender and case share its timings."""
+
+    name: str
+    prepare: Callable[..., Call]  # from the case, the library and the operands
+    backend: str = "numpy"
+    variant: Callable[[Any], Case] | None = None  # gives the case as this contender computes it
+    storage: str | None = None  # replaces the case's
+
+    def view(self, case: Case) -> Case:
+        case = replace(case, storage=self.storage or case.storage)
+        return self.variant(case) if self.variant else case
 
 
-def speed(mean: float, lowest: float, forgiven_us: float | None = None) -> list[Target]:
-    return [Target("geometric mean", mean), Target("lowest", lowest, forgiven_us)]
+@dataclass(frozen=True)
+class Team:
+    """A peer made of several: on each case the fastest of them, or the sum of their times."""
+
+    name: str
+    members: tuple[Contender, ...]
+    summed: bool = False
 
 
 @dataclass(frozen=True)
 class Comparison:
     name: str
+    title: str
     subject: Contender
-    peers: Sequence[Contender | Ceiling]  # their times are added
-    groups: dict[str, Sequence[Case]]  # each is summarized apart
-    targets: Sequence[Target] = ()
+    peers: Sequence[Contender | Team]  # each gets a figure of its own
+    cases: Sequence[Case]
     unit: Unit = "x the speed"
 
     @property
-    def cases(self) -> list[Case]:
-        return [case for cases in self.groups.values() for case in cases]
+    def teams(self) -> list[Team]:
+        return [peer if isinstance(peer, Team) else Team(peer.name, (peer,)) for peer in self.peers]
 
     @property
-    def method(self) -> str:
-        """The method of `Trial` that measures it."""
-        return {"MiB": "memory", "% CPU": "idle"}.get(self.unit, "time")
-
-    def keeping(self, wanted: Callable[[Case], bool]) -> Self:
-        groups = {name: list(filter(wanted, cases)) for name, cases in self.groups.items()}
-        return replace(self, groups={name: cases for name, cases in groups.items() if cases})
+    def contenders(self) -> list[Contender]:
+        return [self.subject, *(member for team in self.teams for member in team.members)]

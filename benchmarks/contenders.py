@@ -3,110 +3,62 @@ program would do once, and returns the call that is timed.
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from . import formulas, machine
 from .cases import Attention, Case, Einsum, Linear
+from .comparison import Call
 from .formulas import Array
 from .libraries import Library
 
-Call = Callable[[], Any]
-
-
-@dataclass(frozen=True)
-class Contender:
-    """One process. Two comparisons that name the same contender and case share its timings."""
-
-    name: str
-    prepare: Callable[..., Call]
-    backend: str = "numpy"
-    storage: str | None = None  # of frozen weights
-    taller: int = 1  # takes this many times the case's rows
-    repeats: int = 1  # returns the result this many times
-
-    def variant(self, case: Case) -> Case:
-        """The case as this contender computes it."""
-        if not isinstance(case, Linear):
-            return case
-        case = case.taller(self.taller)
-        return replace(case, activation=None, bias=False) if self.prepare is bare_product else case
+# Up to here np.dot's shorter dispatch beats @. Beyond, it loses by clearing its result first.
+_MOST_FLOPS_FOR_DOT = 1e6
 
 
 def linear(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:
     from xplinear import linear
 
-    activation: Any = case.activation
-    if activation is None:
+    if (activation := case.activation) is None:
         return lambda: linear(X, W, b)
     return lambda: linear(X, W, b, activation=activation)
 
 
-def frozen(
-    case: Linear, library: Library, X: Array, W: Array, b: Array, storage: Any = None
-) -> Call:
+def frozen(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:
     import xplinear
 
-    activation: Any = case.activation
-    layer = xplinear.Linear(W, b, activation=activation).freeze(storage)
+    layer = xplinear.Linear(W, b, activation=case.activation).freeze(case.storage)
     return lambda: layer(X)
 
 
-def plain(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:
+def typed(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:
     if case.activation is None:
         return lambda: X @ W.T + b
     return lambda: formulas.activate(library.xp, X @ W.T + b, case.activation)
 
 
-def dot(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:
-    xp, shape = library.xp, (*case.leading, case.m)
+def flattened(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:
+    """One 2-D product, with the bias added in place. The views are made beforehand."""
+    xp, rows, columns, activation = library.xp, X.reshape(-1, case.n), W.T, case.activation
+    product = np.matmul if xp is np and case.flops > _MOST_FLOPS_FOR_DOT else xp.dot
+    activate = formulas.activate_in_place if xp is np else functools.partial(formulas.activate, xp)
 
     def call() -> Array:
-        Z = xp.dot(X.reshape(-1, case.n), W.T)
+        Z = product(rows, columns)
         Z += b
-        return formulas.activate(xp, Z, case.activation).reshape(shape)
+        return Z if activation is None else activate(Z, activation)
 
-    return call
+    def widened() -> Array:  # BLAS has no float16
+        wide = rows.astype("float32"), W.astype("float32")
+        return formulas.layer_in_place(*wide, b, activation).astype("float16")
+
+    return widened if xp is np and case.dtype == "float16" else call
 
 
 def bare_product(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:
-    product = library.xp.mm if library.xp.__name__ == "torch" else library.xp.dot
-    return lambda: product(X, W.T)
-
-
-def copy(case: Case, library: Library, X: Array) -> Call:
-    Y = library.xp.empty_like(X)
-    copy_to = library.xp.Tensor.copy_ if library.xp.__name__ == "torch" else library.xp.copyto
-
-    def call() -> Array:
-        copy_to(Y, X)
-        return Y
-
-    return call
-
-
-def careful_gelu_tanh(case: Linear, library: Library, X: Array, W: Array, b: Array) -> Call:
-    """One flat product, no power, and one temporary."""
-    rows, shape = X.reshape(-1, case.n), (*case.leading, case.m)
-    first, third = map(np.float32, [formulas.GELU_SCALE, formulas.GELU_SCALE * formulas.GELU_CUBIC])
-
-    def call() -> Array:
-        Z = rows @ W.T
-        Z += b
-        Y = Z * Z
-        Y *= third
-        Y += first
-        Y *= Z
-        np.tanh(Y, out=Y)
-        Y += 1
-        Y *= Z
-        Y *= 0.5
-        return Y.reshape(shape)
-
-    return call
+    product, columns = library.xp.mm if library.xp.__name__ == "torch" else library.xp.dot, W.T
+    return lambda: product(X, columns)
 
 
 def _torch_layer(activation: str | None) -> Any:
@@ -184,16 +136,12 @@ def jitted_linear(case: Linear, library: Library, X: Array, W: Array, b: Array) 
     )
 
 
-def linear_then_numpy(case: Linear, library: Library, *operands: Array) -> Call:
-    first, second = linear(case, library, *operands), plain(case, library, *operands)
-    return lambda: (first(), second())
-
-
-def linear_then_torch(case: Linear, library: Library, *tensors: Array) -> Call:
-    # On the same memory, as above: a second W would measure the cache, not the thread pools.
-    first = linear(case, library, *(tensor.numpy() for tensor in tensors))
-    second = torch_linear(case, library, *tensors)
-    return lambda: (library.xp.from_numpy(first()), second())
+def alternating(case: Linear, library: Library, *operands: Array) -> Call:
+    """The library's own threaded product and `linear`, in turn."""
+    # On the same memory: a second W would measure the cache, not the thread pools.
+    ours = linear(case, library, *map(np.asarray, operands))
+    theirs = (typed if library.xp is np else torch_linear)(case, library, *operands)
+    return lambda: (ours(), theirs())[1]
 
 
 def attention(case: Attention, library: Library, Q: Array, K: Array, V: Array) -> Call:
@@ -202,7 +150,7 @@ def attention(case: Attention, library: Library, Q: Array, K: Array, V: Array) -
     return lambda: attention(Q, K, V, causal="lower_right")
 
 
-def attention_gradients(
+def attention_vjp(
     case: Attention, library: Library, Q: Array, K: Array, V: Array, dY: Array
 ) -> Call:
     from xplinear import attention_vjp
@@ -219,6 +167,19 @@ def plain_attention(case: Attention, library: Library, Q: Array, K: Array, V: Ar
     if case.queries > 1:
         bias = library.send(formulas.causal_bias(case.positions, case.keys, case.dtype))
     return lambda: formulas.attention_weights(library.xp, Q, K, bias) @ V
+
+
+def attention_in_place(case: Attention, library: Library, Q: Array, K: Array, V: Array) -> Call:
+    bias = formulas.causal_bias(case.positions, case.keys, case.dtype)
+
+    def call() -> Array:
+        scores = (Q * case.depth**-0.5) @ K.mT
+        if case.queries > 1:
+            scores += bias
+        scores -= scores.max(axis=-1, keepdims=True)
+        return np.exp(scores, out=scores) @ V / scores.sum(axis=-1, keepdims=True)
+
+    return call
 
 
 def torch_attention(case: Attention, library: Library, Q: Array, K: Array, V: Array) -> Call:
@@ -238,6 +199,11 @@ def einsum(case: Einsum, library: Library, X: Array, W: Array, b: Array) -> Call
     return lambda: xp.einsum(case.spec, X, W, **options) + b
 
 
+def planned_einsum(case: Einsum, library: Library, X: Array, W: Array, b: Array) -> Call:
+    path, b = np.einsum_path(case.spec, X, W, optimize="optimal")[0], b.reshape(case.broadcast_bias)
+    return lambda: np.einsum(case.spec, X, W, optimize=path).__iadd__(b)
+
+
 def training_step(
     case: Case, library: Library, X: Array, targets: Array, *parameters: Array
 ) -> Call:
@@ -253,5 +219,9 @@ def training_step(
     return call
 
 
-def plain_training_step(case: Case, library: Library, *operands: Array) -> Call:
-    return lambda: formulas.training_step(*operands)
+def plain_step(case: Case, library: Library, *operands: Array) -> Call:
+    return lambda: formulas.training_step(formulas.layer, *operands)
+
+
+def step_in_place(case: Case, library: Library, *operands: Array) -> Call:
+    return lambda: formulas.training_step(formulas.layer_in_place, *operands)

@@ -1,4 +1,4 @@
-"""The formulas as a user would write them out. In float64 they are also the references."""
+"""The formulas in plain array code. In float64 they are also the references."""
 
 import math
 from typing import Any
@@ -20,6 +20,31 @@ def activate(xp: Any, Z: Array, activation: str | None) -> Array:
     if activation == "gelu_tanh":
         return 0.5 * Z * (1 + xp.tanh(GELU_SCALE * (Z + GELU_CUBIC * Z * Z * Z)))
     raise ValueError(f"The benchmarks have no formula for {activation!r}; add it to formulas.py.")
+
+
+def activate_in_place(Z: Array, activation: str | None) -> Array:
+    """NumPy at its best: no power, and one temporary at most."""
+    if activation != "gelu_tanh":
+        return np.maximum(Z, 0, out=Z) if activation == "relu" else activate(np, Z, activation)
+    Y = Z * Z
+    Y *= GELU_SCALE * GELU_CUBIC
+    Y += GELU_SCALE
+    Y *= Z
+    np.tanh(Y, out=Y)
+    Y += 1
+    Y *= Z
+    Y *= 0.5
+    return Y
+
+
+def layer(X: Array, W: Array, b: Array, activation: str | None) -> Array:
+    return activate(np, X @ W.T + b, activation)
+
+
+def layer_in_place(X: Array, W: Array, b: Array, activation: str | None) -> Array:
+    Z = X @ W.T
+    Z += b
+    return activate_in_place(Z, activation)
 
 
 def causal_bias(positions: Array, keys: int, dtype: str) -> Array:
@@ -48,10 +73,10 @@ def descend(parameters: list[Array], gradients: list[Array]) -> list[Array]:
     return gradients
 
 
-def training_step(X: Array, targets: Array, *parameters: Array) -> list[Array]:
+def training_step(forward: Any, X: Array, targets: Array, *parameters: Array) -> list[Array]:
     """Update a two-layer ReLU network in place, and return its gradients."""
     W1, b1, W2, b2 = parameters
-    H = np.maximum(X @ W1.T + b1, 0)
-    dY = loss_gradient(H @ W2.T + b2, targets)
+    H = forward(X, W1, b1, "relu")
+    dY = loss_gradient(forward(H, W2, b2, None), targets)
     dZ = (dY @ W2) * (H > 0)
     return descend(list(parameters), [dZ.T @ X, dZ.sum(axis=0), dY.T @ H, dY.sum(axis=0)])

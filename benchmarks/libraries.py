@@ -25,11 +25,6 @@ class Library:
     facts: dict[str, str] = field(default_factory=dict)
 
 
-# With more calls the driver's launch queue fills, and waiting for it would count as host time.
-_MOST_QUEUED_CALLS = 100
-_CACHES_ROTATED = 3
-
-
 def _torch(device: str = "cpu", **members: Any) -> Library:
     import torch
 
@@ -41,59 +36,39 @@ def _torch(device: str = "cpu", **members: Any) -> Library:
     return Library(torch, send, lambda tensor: tensor.cpu().float().numpy(), **members)
 
 
-def _torch_cuda() -> Library:
-    import torch
-
+def _on_gpu(event: Callable[[], Any], milliseconds: Any, cache_bytes: int) -> dict[str, Any]:
     def mark() -> Any:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+        (marker := event()).record()
+        return marker
 
-    def seconds_between(start: Any, end: Any) -> float:
+    def between(start: Any, end: Any) -> float:
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3
+        return float(milliseconds(start, end)) / 1e3
 
-    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return _torch(
-        "cuda",
-        mark=mark,
-        seconds_between=seconds_between,
-        rotated_bytes=_CACHES_ROTATED * gpu.L2_cache_size,
-        most_calls=_MOST_QUEUED_CALLS,
-        release=torch.cuda.empty_cache,
-        facts={"GPU": gpu.name, "torch's CUDA": torch.version.cuda},
-    )
+    # With more calls the driver's launch queue fills, and waiting for it would count as host time.
+    limits = {"rotated_bytes": 3 * cache_bytes, "most_calls": 100}
+    return {"mark": mark, "seconds_between": between, **limits}
+
+
+def _torch_cuda() -> Library:
+    from torch import cuda, version
+
+    gpu = cuda.get_device_properties(cuda.current_device())
+    event = functools.partial(cuda.Event, enable_timing=True)
+    timing = _on_gpu(event, cuda.Event.elapsed_time, gpu.L2_cache_size)
+    facts = {"GPU": gpu.name, "torch's CUDA": version.cuda}
+    return _torch("cuda", release=cuda.empty_cache, facts=facts, **timing)
 
 
 def _cupy() -> Library:
     import cupy
 
-    def mark() -> Any:
-        event = cupy.cuda.Event()
-        event.record()
-        return event
-
-    def seconds_between(start: Any, end: Any) -> float:
-        end.synchronize()
-        return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3
-
-    runtime = cupy.cuda.runtime
+    runtime, release = cupy.cuda.runtime, cupy.get_default_memory_pool().free_all_blocks
     gpu = runtime.getDeviceProperties(runtime.getDevice())
-    return Library(
-        cupy,
-        cupy.asarray,
-        cupy.asnumpy,
-        mark=mark,
-        seconds_between=seconds_between,
-        rotated_bytes=_CACHES_ROTATED * gpu["l2CacheSize"],
-        most_calls=_MOST_QUEUED_CALLS,
-        release=cupy.get_default_memory_pool().free_all_blocks,
-        facts={
-            "GPU": gpu["name"].decode(),
-            "CuPy's CUDA": str(runtime.runtimeGetVersion()),
-            "driver's CUDA": str(runtime.driverGetVersion()),
-        },
-    )
+    timing = _on_gpu(cupy.cuda.Event, cupy.cuda.get_elapsed_time, gpu["l2CacheSize"])
+    versions = f"{runtime.runtimeGetVersion()}, driver {runtime.driverGetVersion()}"
+    facts = {"GPU": gpu["name"].decode(), "CuPy's CUDA": versions}
+    return Library(cupy, cupy.asarray, cupy.asnumpy, release=release, facts=facts, **timing)
 
 
 def _jax() -> Library:

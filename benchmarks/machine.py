@@ -1,8 +1,11 @@
 """The hardware and the software that a run used."""
 
+import contextlib
+import ctypes
 import os
 import platform
 import sys
+import time
 from pathlib import Path
 
 import threadpoolctl
@@ -14,39 +17,46 @@ THREAD_SETTINGS = {
 }
 
 _LIBRARIES = ["xplinear", "numpy", "torch", "jax", "dask", "cupy", "array_api_strict"]
-_LIBRARIES += ["array_api_compat", "ml_dtypes", "onnxruntime", "triton"]
+_LIBRARIES += ["array_api_compat", "ml_dtypes", "onnxruntime", "triton", "transformers"]
 
 
-def proc_field(path: str, name: str) -> str:
+def _proc_field(path: str, name: str) -> str:
     """A value from one of Linux's `name: value` files; empty if it has none."""
     lines = (line.partition(":") for line in Path(path).read_text().splitlines())
     return next((value.strip() for key, _, value in lines if key.strip() == name), "")
 
 
-def busy_seconds() -> float:
-    """The CPU time that all programs have had on this process's CPUs."""
+def reset_peak_memory() -> float:
+    """Returns this process's resident MiB, from which its peak starts again."""
+    ctypes.CDLL(None).malloc_trim(0)  # or a call could reuse freed pages unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()
+
+
+def peak_memory() -> float:
+    return int(_proc_field("/proc/self/status", "VmHWM").split()[0]) / 1024
+
+
+def seconds_of_other_programs(our_groups: set[int]) -> float:
+    """The time on our CPUs that went neither to this process nor to these process groups."""
     names = {f"cpu{cpu}" for cpu in CPUS}
     lines = map(str.split, Path("/proc/stat").read_text().splitlines())
-    return _in_seconds([ticks for name, *row in lines if name in names for ticks in row[:3]])
-
-
-def cpu_seconds(pid: int) -> float:
-    after_the_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return _in_seconds(after_the_name[11:13])  # user and system time
-
-
-def _in_seconds(ticks: list[str]) -> float:
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    ticks = sum(sum(map(int, row[:3])) for name, *row in lines if name in names)
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):  # the process may have ended
+            _, _, group, *fields = path.read_text().rpartition(")")[2].split()
+            ticks -= sum(map(int, fields[8:10])) if int(group) in our_groups else 0  # user, system
+    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
 def hardware() -> dict[str, str]:
-    cpu = [proc_field("/proc/cpuinfo", name) for name in ("model name", "cpu family", "model")]
+    cpu = [_proc_field("/proc/cpuinfo", name) for name in ("model name", "cpu family", "model")]
     caches = sorted(Path(f"/sys/devices/system/cpu/cpu{CPUS[0]}/cache").glob("index*/size"))
     return {
-        "CPU": "{}, family {}, model {}".format(*cpu) if cpu[0] else platform.machine(),
+        "CPU": "{} (family {}, model {})".format(*cpu) if cpu[0] else platform.machine(),
         "caches": ", ".join(cache.read_text().strip() for cache in caches),
         "threads": str(THREADS),
-        "memory": proc_field("/proc/meminfo", "MemTotal"),
+        "memory": _proc_field("/proc/meminfo", "MemTotal"),
         "system": f"{platform.system()} {platform.machine()}",
         "Python": platform.python_version(),
     }
@@ -61,6 +71,5 @@ def loaded_software() -> dict[str, str]:
     if "torch" in facts:
         facts["torch kernel"] = sys.modules["torch"].backends.cpu.get_cpu_capability()
     if "xplinear" in facts:
-        kernel = sys.modules["xplinear._kernel"]
-        facts["xplinear kernel"] = kernel.ISA or kernel.ABSENCE
+        facts["xplinear kernel"] = sys.modules["xplinear._kernel"].ISA or "none"
     return facts

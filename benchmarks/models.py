@@ -1,124 +1,167 @@
-"""Time examples/embed.py and examples/generate.py on NumPy beside transformers, on the CPU.
+"""examples/embed.py and examples/generate.py on NumPy, beside transformers in float32."""
 
-Also reports what each storage does to distilgpt2's memory and perplexity. Needs the examples extra,
-torch and transformers, and downloads the two models. The exit status is 1 if a contender fails or
-gives a wrong result. A missed target is only reported.
-"""
-
-import argparse
-import importlib.metadata
-import json
-import math
+import functools
+import importlib
 import os
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from huggingface_hub.utils.tqdm import disable_progress_bars
-from tabulate import tabulate
-from tqdm import tqdm
 
-from . import model_cases
-from .comparison import Comparison, Target
-from .contenders import Contender
-from .formulas import Array
-from .measure import Effort, measure
-from .model_cases import SENTENCES, Embedding, Generation, StoringContender, generate, namespace
-from .report import present
-from .summary import Record, summarize
+from .cases import Case
+from .comparison import Call, Comparison, Contender, Reporting
+from .formulas import Array, softmax
+from .libraries import Library
 
-_EFFORT = Effort(turn_seconds=0.25, seconds_a_contender=4, fewest_rounds=5)
-_GENERATION = Generation(50)
-# Each storage, and the least speed that it should reach beside transformers in float32.
-_STORAGES: dict[generate.Storage, float | None] = {None: 2, "bfloat16": 3, "int8": None}
+# Written by a language model for this benchmark, so distilgpt2 was not trained on it.
+_SENTENCES = Path(__file__).with_name("model_text.txt").read_text(encoding="utf-8").splitlines()
 
 
-def _comparisons() -> list[Comparison]:
-    embedding = Comparison(
-        "embed",
-        Contender("embed.py", model_cases.example_embed),
-        [Contender("transformers", model_cases.transformers_embed)],
-        {"single": [Embedding(1)], "batch": [Embedding(32)]},
-        [Target("lowest", 1.5, group="single"), Target("lowest", 1.2, group="batch")],
+@functools.cache
+def _example(name: str) -> Any:
+    # Loading a model would bury the one progress bar.
+    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    return importlib.import_module(name)
+
+
+def _tokens(text: str) -> list[int]:
+    return _example("pretrained").Checkpoint(_example("generate").MODEL).tokenizer.encode(text).ids
+
+
+@dataclass(frozen=True)
+class Embedding(Case):
+    """From text to unit vectors, tokenizing included."""
+
+    sentences: int
+    patience = 4
+
+    @property
+    def label(self) -> str:
+        return f"batch of {self.sentences}"
+
+    def answers(self) -> list[Array]:
+        return [_transformers_embed(replace(self, dtype="float64"))()]
+
+
+@dataclass(frozen=True)
+class Generation(Case):
+    """Greedy tokens after a short prompt, reading the prompt included."""
+
+    tokens: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.tokens} tokens"
+
+    def checked_part(self, result: Array) -> Array:
+        # As bits, so that one wrong token exceeds every storage's tolerance.
+        return np.unpackbits(np.asarray(result, np.uint16).view(np.uint8))
+
+    def answers(self) -> list[Array]:
+        """What transformers generates from weights that are rounded as `storage` rounds them."""
+        import torch
+
+        from xplinear import Linear
+
+        model = _transformers_gpt2()
+        for name, module in model.named_modules():
+            if self.storage and name.endswith(("c_attn", "c_proj", "c_fc", "lm_head")):
+                turned = np.asarray if name == "lm_head" else np.transpose
+                W = (
+                    Linear(turned(module.weight.detach().numpy()))
+                    .freeze(self.storage)
+                    .thaw()
+                    .weight
+                )
+                module.weight = torch.nn.Parameter(torch.tensor(turned(W)))
+        return [self.checked_part(_greedy(model.double(), self.tokens)()).astype("float64")]
+
+
+def _example_embed(case: Embedding, library: Library) -> Call:
+    encoder = _example("embed").Encoder(_example("array_library").namespace("numpy"))
+    return functools.partial(encoder, _SENTENCES[: case.sentences])
+
+
+def _transformers_embed(case: Embedding, library: Library | None = None) -> Call:
+    name, texts = _example("embed").MODEL, _SENTENCES[: case.sentences]
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModel.from_pretrained(name, dtype=case.dtype, add_pooling_layer=False)
+
+    @torch.inference_mode()
+    def call() -> Array:
+        batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+        total = (model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(dim=1)
+        return torch.nn.functional.normalize(total).numpy()
+
+    return call
+
+
+def _with_quality(call: Call, logits_of: Any, nbytes: int) -> Call:
+    tokens = _tokens(" ".join(_SENTENCES))
+    chances = softmax(np, logits_of(tokens))[np.arange(len(tokens) - 1), tokens[1:]]
+    notes = {"perplexity": float(np.exp(-np.log(chances).mean())), "weights, MB": nbytes / 1e6}
+    return Reporting(lambda: (call(), notes))
+
+
+def _example_generate(case: Generation, library: Library) -> Call:
+    xp, prompt = _example("array_library").namespace("numpy"), _tokens(_example("generate").DEMO)
+    model = _example("generate").GPT2(xp, storage=case.storage)
+    return _with_quality(
+        lambda: np.array(list(model.generate(prompt, case.tokens))),
+        lambda tokens: model.head(model.read(tokens, model.new_caches(len(tokens)))),
+        model.frozen_bytes + model.words.nbytes + model.positions.nbytes,
     )
-    return [embedding] + [
-        Comparison(
-            f"generate-{storage or 'float32'}",
-            StoringContender("generate.py", model_cases.example_generate, storage=storage),
-            [Contender("transformers in float32", model_cases.transformers_generate)],
-            {"greedy": [_GENERATION]},
-            [] if bound is None else [Target("lowest", bound)],
-        )
-        for storage, bound in _STORAGES.items()
-    ]
 
 
-def _perplexity(logits: Array, tokens: list[int]) -> float:
-    """Of every token after the first."""
-    logits = logits[:-1] - logits[:-1].max(axis=1, keepdims=True)
-    log_p = logits[np.arange(len(logits)), tokens[1:]] - np.log(np.exp(logits).sum(axis=1))
-    return math.exp(-log_p.mean(dtype="float64"))
-
-
-def _storages(run: Record) -> list[Record]:
+def _transformers_generate(case: Generation, library: Library) -> Call:
     import torch
 
-    timed = {c["name"]: c["groups"][0]["cases"] for c in run["comparisons"]}
+    model = _transformers_gpt2()
+    return _with_quality(
+        _greedy(model, case.tokens),
+        lambda tokens: model(torch.tensor([tokens])).logits[0].numpy(),
+        sum(parameter.nbytes for parameter in model.parameters()),
+    )
 
-    def rate(storage: str, column: str) -> float | None:
-        cases = timed[f"generate-{storage}"]
-        return _GENERATION.tokens * 1e6 / cases[0][column] if cases else None
 
-    rows = []
-    for storage in _STORAGES:
-        model = generate.GPT2(namespace("numpy"), storage=storage)
-        tokens = model.tokenizer.encode(" ".join(SENTENCES)).ids
-        logits = model.head(model.read(tokens, model.new_caches(len(tokens))))
-        tables = model.words.nbytes + model.positions.nbytes
-        rows.append(
-            {
-                "contender": f"generate.py, {storage or 'float32'}",
-                "tokens/s": rate(storage or "float32", "µs"),
-                "layers, MB": model.frozen_bytes / 1e6,
-                "with the float32 token tables, MB": (model.frozen_bytes + tables) / 1e6,
-                "perplexity": _perplexity(logits, tokens),
-            }
+def _transformers_gpt2() -> Any:
+    name = _example("generate").MODEL
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype="float32").requires_grad_(False)
+
+
+def _greedy(model: Any, count: int) -> Call:
+    import torch
+
+    prompt = torch.tensor([_tokens(_example("generate").DEMO)])
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": count}
+    generate = functools.partial(torch.inference_mode()(model.generate), do_sample=False, **options)
+    return lambda: generate(prompt).numpy()[0, prompt.shape[1] :]
+
+
+def _comparisons() -> Iterator[Comparison]:
+    ours, theirs = (
+        Contender("embed.py", _example_embed),
+        Contender("transformers", _transformers_embed),
+    )
+    batches = [Embedding(1), Embedding(32)]
+    yield Comparison("models-embed", "`embed.py`, all-MiniLM-L6-v2", ours, [theirs], batches)
+    theirs = Contender("transformers in float32", _transformers_generate)
+    for storage in (None, "bfloat16", "int8"):
+        ours, name = (
+            Contender("generate.py", _example_generate, storage=storage),
+            storage or "float32",
         )
-    peer = model_cases.transformers_gpt2()
-    with torch.inference_mode():
-        logits = peer(torch.tensor([tokens])).logits[0].numpy()
-    # Its output layer is the token table itself, where generate.py freezes a copy.
-    megabytes = sum(parameter.nbytes for parameter in peer.parameters()) / 1e6
-    values = "transformers, float32", rate("float32", "peer µs"), None, megabytes
-    run["perplexity tokens"] = len(tokens)
-    return [*rows, dict(zip(rows[0], [*values, _perplexity(logits, tokens)], strict=True))]
+        title = f"`generate.py`, distilgpt2, {name}"
+        yield Comparison(f"models-generate-{name}", title, ours, [theirs], [Generation(32)])
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    add = parser.add_argument
-    add("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
-    options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
-    # Loading, here and in the contenders' processes, would bury the one progress bar.
-    disable_progress_bars()
-    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-
-    comparisons = _comparisons()
-    measured = measure(comparisons, _EFFORT, lambda heats: tqdm(heats, unit="case", leave=False))
-    measured.software["transformers"] = importlib.metadata.version("transformers")
-    run = summarize("numpy", comparisons, measured)
-    run["storages"] = _storages(run)
-    path = options.out / "models.json"
-    path.write_text(json.dumps(run, indent=1, ensure_ascii=False), encoding="utf-8")
-    present(run, path.with_suffix(""))
-    table = tabulate(run["storages"], "keys", "github", floatfmt=("", ".0f", ".0f", ".0f", ".2f"))
-    section = f"\n## distilgpt2, with perplexity on {run['perplexity tokens']} tokens\n\n{table}\n"
-    print(section)
-    with path.with_suffix(".md").open("a", encoding="utf-8") as file:
-        file.write(section)
-    return 1 if measured.failures else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+COMPARISONS = list(_comparisons())

@@ -1,91 +1,91 @@
 """One contender on one case, inside the contender's process: its result, time and memory."""
 
-import ctypes
 import itertools
+import statistics
 import time
-from pathlib import Path
 
 from . import libraries, machine
 from .cases import Case
-from .contenders import Call, Contender
+from .ceilings import Work
+from .comparison import Contender, Reading, Reporting
 from .formulas import Array
-
-Reading = dict[str, float]
 
 _IDLE_SECONDS = 0.5
 _SETTLING_SECONDS = 0.01
 
+# The checked part of each result, as NumPy arrays, and what was read while it was computed.
+Outcome = tuple[list[Array], Reading]
+
 
 class Trial:
     def __init__(self, contender: Contender, case: Case) -> None:
-        self._case = contender.variant(case)
+        self._case = case = contender.view(case)
         self._library = library = libraries.load(contender.backend)
         library.release()
-        operands = self._case.operands()
-        copies = 1 + library.rotated_bytes // sum(operand.nbytes for operand in operands)
-        options = {} if contender.storage is None else {"storage": contender.storage}
+        operands, finish = case.operands(), library.finish
+        copies = 1 + library.rotated_bytes // (1 + sum(operand.nbytes for operand in operands))
         calls = [
-            contender.prepare(self._case, library, *map(library.send, operands), **options)
-            for _ in range(copies)
+            contender.prepare(case, library, *map(library.send, operands)) for _ in range(copies)
         ]
-        self._calls = itertools.cycle(map(self._finished, calls))
+        self._reported = calls[0].readings if isinstance(calls[0], Reporting) else []
+        self._calls = itertools.cycle([lambda c=c: finish(c()) for c in calls] if finish else calls)
         self._seconds = 0.0
 
-    def result(self) -> list[Array]:
-        """The checked part of each result, as NumPy arrays."""
-        return self._checked(self._results())
+    def result(self) -> Outcome:
+        # Other processes still run at this point, and would mislead a ceiling's probe.
+        return ([] if isinstance(self._case, Work) else self._checked(self._results())), {}
+
+    def memory(self) -> Outcome:
+        """The first call's peak resident memory beyond its operands and results."""
+        before, results = machine.reset_peak_memory(), self._results()
+        extra = machine.peak_memory() - before - sum(result.nbytes for result in results) / 2**20
+        return self._checked(results), {"MiB": max(extra, 0)}
+
+    def idle(self) -> Outcome:
+        """The process's use of one CPU just after a burst of calls."""
+        results = self._checked(self._results())
+        self.time(_IDLE_SECONDS)
+        time.sleep(_SETTLING_SECONDS)  # Linux books a running thread's time late
+        start = time.process_time()
+        time.sleep(_IDLE_SECONDS)
+        return results, {"% CPU": 100 * (time.process_time() - start) / _IDLE_SECONDS}
 
     def time(self, seconds: float) -> Reading:
         """The mean time of a call over about that long, after a warm-up."""
         # Other processes have had the caches. Only a long call does not feel that.
         spent, count = 0.0, 1
         while self._seconds < 2 * seconds and spent < seconds / 3:
-            spent += count * self._run(count)["seconds"]
-            count = self._calls_in(seconds / 4)
+            reading = self._run(count)
+            if self._seconds > 10 * seconds:
+                return reading
+            spent, count = spent + count * self._seconds, self._calls_in(seconds / 4)
         return self._run(self._calls_in(seconds))
 
-    def memory(self) -> tuple[Reading, list[Array]]:
-        """The first call's peak resident memory beyond its operands and results, and `result`."""
-        ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse freed pages unseen
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = _resident_bytes("VmRSS")
-        results = self._results()
-        extra = _resident_bytes("VmHWM") - before - sum(result.nbytes for result in results)
-        return {"MiB": max(extra, 0) / 2**20}, self._checked(results)
-
-    def idle(self) -> tuple[Reading, list[Array]]:
-        """The process's use of one CPU just after a burst of calls, and `result`."""
-        result = self.result()
-        self.time(_IDLE_SECONDS)
-        time.sleep(_SETTLING_SECONDS)  # Linux books a running thread's time late
-        start = time.process_time()
-        time.sleep(_IDLE_SECONDS)
-        return {"% CPU": 100 * (time.process_time() - start) / _IDLE_SECONDS}, result
-
-    def _finished(self, call: Call) -> Call:
-        finish = self._library.finish
-        return call if finish is None else lambda: finish(call())
+    def software(self) -> dict[str, str]:
+        return machine.loaded_software() | self._library.facts
 
     def _results(self) -> list[Array]:
         results = next(self._calls)()
         return list(results) if isinstance(results, list | tuple) else [results]
 
     def _checked(self, results: list[Array]) -> list[Array]:
-        parts = (self._library.fetch(self._case.checked_part(result)) for result in results)
-        return [part.astype("float64") for part in parts]
+        parts = map(self._case.checked_part, results)
+        return [self._library.fetch(part).astype("float64") for part in parts]
 
     def _calls_in(self, seconds: float) -> int:
         return min(max(round(seconds / self._seconds), 1), self._library.most_calls)
 
     def _run(self, count: int) -> Reading:
         library, calls = self._library, list(itertools.islice(self._calls, count))
+        (reported := self._reported).clear()
         start, host_start = library.mark(), time.perf_counter()
         for call in calls:
             call()
         host_seconds, end = time.perf_counter() - host_start, library.mark()
         self._seconds = library.seconds_between(start, end) / count
-        return {"seconds": self._seconds, "host_seconds": host_seconds / count}
-
-
-def _resident_bytes(name: str) -> int:
-    return int(machine.proc_field("/proc/self/status", name).split()[0]) * 1024
+        reading = {"seconds": self._seconds}
+        if library.mark is not time.perf_counter:
+            reading["host µs"] = 1e6 * host_seconds / count
+        for name in reported[0] if reported else ():
+            reading[name] = statistics.fmean(each[name] for each in reported)
+        return reading

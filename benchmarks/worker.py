@@ -15,11 +15,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from . import libraries, machine
-from .cases import Case
-from .ceilings import Ceiling
-from .contenders import Contender
-from .trial import Reading, Trial
+from . import machine
+from .trial import Trial
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -43,10 +40,12 @@ class Worker:
             pass_fds=[theirs.fileno()],
             process_group=0,
         )
+        self.group = self._process.pid
         theirs.close()
 
     def ask(self, method: str, *arguments: Any) -> "Worker":
-        os.killpg(self._process.pid, signal.SIGCONT)
+        """Call a method of the last `Trial`; or, given a contender and a case, of a new one."""
+        os.killpg(self.group, signal.SIGCONT)
         self._connection.send((method, arguments))
         return self
 
@@ -57,53 +56,27 @@ class Worker:
             failure, value = self._connection.recv()
         except (EOFError, ConnectionError):
             raise WorkerError("the process died") from None
-        os.killpg(self._process.pid, signal.SIGSTOP)
+        os.killpg(self.group, signal.SIGSTOP)
         os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         if failure:
             raise WorkerError(failure)
         return value
 
-    def cpu_seconds(self) -> float:
-        return machine.cpu_seconds(self._process.pid)
-
     def close(self) -> None:
-        os.killpg(self._process.pid, signal.SIGKILL)
+        os.killpg(self.group, signal.SIGKILL)
         self._process.wait()
         self._connection.close()
 
 
-class _Service:
-    """What the parent may ask."""
-
-    def __init__(self) -> None:
-        self._trial: Any = None
-        self._facts: dict[str, str] = {}
-
-    def prepare(self, contender: Contender | Ceiling, case: Case, method: str = "result") -> Any:
-        """Replace the trial, and call one of its methods."""
-        self._trial = None  # frees the last case's operands first
-        if isinstance(contender, Ceiling):
-            self._trial = contender.prepare(case)
-            return None
-        self._trial = Trial(contender, case)
-        self._facts = libraries.load(contender.backend).facts
-        return getattr(self._trial, method)()
-
-    def time(self, seconds: float) -> Reading:
-        if isinstance(self._trial, Trial):
-            return self._trial.time(seconds)
-        return dict.fromkeys(["seconds", "host_seconds"], self._trial(seconds))
-
-    def facts(self) -> dict[str, str]:
-        return machine.loaded_software() | self._facts
-
-
 def _serve(connection: Connection) -> None:
-    service = _Service()
+    trial = None
     while True:
         method, arguments = connection.recv()
         try:
-            connection.send((None, getattr(service, method)(*arguments)))
+            if method in ("result", "memory", "idle"):
+                trial = None  # frees the last case's operands first
+                trial, arguments = Trial(*arguments), ()
+            connection.send((None, getattr(trial, method)(*arguments)))
         except Exception:
             connection.send((traceback.format_exc(limit=-3), None))
 

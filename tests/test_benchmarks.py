@@ -5,88 +5,59 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import catalog, catalog_gpu, contenders, libraries
-from benchmarks.cases import AttentionGradients, Linear, WrongResultError, check
-from benchmarks.comparison import Comparison, Target, speed
-from benchmarks.contenders import Contender
+from benchmarks import catalog, catalog_gpu, contenders, libraries, results, stack
+from benchmarks.cases import AttentionGradients, Linear, WrongResultError, bare, check
+from benchmarks.comparison import Comparison, Contender, Reporting, Team
 from benchmarks.libraries import BACKENDS, GPU_BACKENDS
-from benchmarks.measure import Effort, Measurements, measure
-from benchmarks.summary import summarize
+from benchmarks.measure import Effort, measure
 from benchmarks.trial import Trial
 
-OURS, THEIRS = catalog.linear_on("numpy"), catalog.own_spelling("numpy")
+OURS, TYPED = catalog.linear_on("numpy"), catalog.typed_on("numpy")
+FLAT = Contender("flat", contenders.flattened)
 SMALL, LARGE = Linear((3,), 5, 7), Linear((10, 100), 5, 7)
 
 
-def summary_of(comparison, microseconds, other_load=0.0):
-    """The first group's record, given each (case, contender)'s time in each round."""
-    measured = Measurements()
-    for (case, contender), times in microseconds.items():
-        key = (case, "time"), contender
-        measured.rounds[key] = [{"seconds": t / 1e6, "host_seconds": t / 1e6} for t in times]
-        measured.errors[key] = 0.0
-        measured.other_load[key[0]] = other_load
-    return summarize("numpy", [comparison], measured)["comparisons"][0]["groups"][0]
+def rows_of(peers, seconds, unit="x the speed", case=SMALL):
+    """Given each contender's time in each round."""
+    rounds = {contender: [{"seconds": t} for t in times] for contender, times in seconds.items()}
+    return results.rows(Comparison("c", "A call", OURS, peers, [case], unit), case, rounds)
 
 
-def verdicts(group):
-    return [target["verdict"] for target in group["targets"]]
+def assert_right(contender, case):
+    view = contender.view(case)
+    parts, _ = Trial(contender, case).result()
+    assert parts
+    check(parts, view.answers(), view.storage or view.dtype)
 
 
 def test_ratios_are_taken_within_rounds():
-    comparison = Comparison("c", OURS, [THEIRS], {"all": [SMALL, LARGE]}, speed(3.9, 2.1))
-    times = {
-        (SMALL, OURS): [1, 10, 100],
-        (SMALL, THEIRS): [2, 40, 100],  # the ratio of the medians is 4
-        (LARGE, OURS): [5, 5, 5],
-        (LARGE, THEIRS): [40, 40, 40],
-    }
-    group = summary_of(comparison, times)
-    assert [case["median"] for case in group["cases"]] == pytest.approx([2, 8])
-    assert group["cases"][0]["quartiles"] == pytest.approx([1.5, 3])
-    assert [target["measured"] for target in group["targets"]] == pytest.approx([4, 2])
-    assert verdicts(group) == ["met", "missed"]
+    (row,) = rows_of([TYPED], {OURS: [1, 10, 100], TYPED: [2, 40, 100]})
+    assert row["figure"] == pytest.approx(2)  # the ratio of the medians is 4
+    assert row["quartiles"] == pytest.approx([1.5, 3])
 
 
-@pytest.mark.parametrize(("together", "verdict"), [(14, "met"), (16, "missed")])
-def test_the_times_of_several_peers_are_added(together, verdict):
-    both = Contender("both", contenders.linear_then_numpy)
-    targets = [Target("highest", 1.5)]
-    comparison = Comparison("c", both, [OURS, THEIRS], {"all": [SMALL]}, targets, "x the time")
-    times = {(SMALL, both): [together], (SMALL, OURS): [3], (SMALL, THEIRS): [7]}
-    group = summary_of(comparison, times)
-    assert group["cases"][0]["median"] == pytest.approx(together / 10)
-    assert verdicts(group) == [verdict]
+@pytest.mark.parametrize(("flat", "best"), [(4, 2), (20, 5)])
+def test_a_team_is_as_fast_as_its_fastest_member(flat, best):
+    rows = rows_of([TYPED, Team("best", (TYPED, FLAT))], {OURS: [2], TYPED: [10], FLAT: [flat]})
+    assert [row["figure"] for row in rows] == pytest.approx([5, best])
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs", "verdict"), [(4.5, 3, "met"), (5.5, 3, "missed"), (1030, 1000, "met")]
-)
-def test_a_tiny_call_is_forgiven_a_few_microseconds(ours, theirs, verdict):
-    comparison = Comparison("c", OURS, [THEIRS], {"all": [SMALL]}, [Target("lowest", 0.95, 2)])
-    times = {(SMALL, OURS): [ours], (SMALL, THEIRS): [theirs]}
-    assert verdicts(summary_of(comparison, times)) == [verdict]
+def test_a_summed_team_adds_its_times():
+    team = Team("both", (TYPED, FLAT), summed=True)
+    (row,) = rows_of([team], {OURS: [14], TYPED: [3], FLAT: [7]}, "x the time")
+    assert row["figure"] == pytest.approx(1.4)
 
 
-@pytest.mark.parametrize(("other_load", "disturbed"), [(0.02, []), (0.5, [SMALL.label])])
-def test_a_case_timed_on_a_busy_machine_is_marked(other_load, disturbed):
-    comparison = Comparison("c", OURS, [THEIRS], {"all": [SMALL]})
-    group = summary_of(comparison, {(SMALL, OURS): [1], (SMALL, THEIRS): [9]}, other_load)
-    assert group["disturbed"] == disturbed
-
-
-def test_no_target_is_met_with_a_case_missing():
-    comparison = Comparison("c", OURS, [THEIRS], {"all": [SMALL, LARGE]}, speed(1, 1))
-    group = summary_of(comparison, {(SMALL, OURS): [1], (SMALL, THEIRS): [9], (LARGE, OURS): [1]})
-    assert verdicts(group) == ["incomplete", "incomplete"]
-    assert group["not measured"] == [LARGE.label]
+def test_a_team_that_lost_a_member_gets_no_figure():
+    rows = rows_of([TYPED, Team("best", (TYPED, FLAT))], {OURS: [2], TYPED: [10]})
+    assert [row["peer"] for row in rows] == [TYPED.name]
 
 
 @pytest.mark.parametrize("wrong", [np.nan, np.inf, 0.0])
 def test_a_wrong_last_element_is_caught(wrong):
     X, W, b = LARGE.operands()
     Y = X @ W.T + b
-    assert check([LARGE.checked_part(Y)], LARGE.answers(), "float32") < 1e-6
+    check([LARGE.checked_part(Y)], LARGE.answers(), "float32")
     Y[-1, -1, -1] = wrong
     with pytest.raises(WrongResultError, match="off by"):
         check([LARGE.checked_part(Y)], LARGE.answers(), "float32")
@@ -97,10 +68,27 @@ def test_a_result_that_only_broadcasts_is_caught():
         check([np.ones((1, 3))], [np.ones((2, 3))], "float32")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu_tanh"])
+def test_numpy_at_its_best_is_right(dtype, activation):
+    assert_right(FLAT, replace(LARGE, dtype=dtype, activation=activation))
+
+
 def test_the_last_positions_are_enough_to_check_attention_gradients():
     case = AttentionGradients(100, 100, heads=2, depth=8)
-    results = Trial(Contender("vjp", contenders.attention_gradients), case).result()
-    assert check(results, case.answers(), "float32") < 1e-5
+    assert_right(Contender("vjp", contenders.attention_vjp), case)
+
+
+@pytest.mark.only("numpy", "torch")
+def test_a_stack_of_layers_is_right(xp):
+    case = stack.Stack(blocks=1, vocabulary=100, storage="int8")
+    assert_right(Contender("layers", stack.frozen_layers, xp.name), case)
+
+
+def test_a_call_may_report_its_own_time():
+    reading = {"seconds": 7.0, "tasks": 3}
+    contender = Contender("own clock", lambda *_: Reporting(lambda: ([], reading)))
+    assert Trial(contender, SMALL).time(1e-9) == reading
 
 
 def test_calls_rotate_over_operands_that_exceed_the_cache(monkeypatch):
@@ -118,24 +106,55 @@ def test_calls_rotate_over_operands_that_exceed_the_cache(monkeypatch):
 
 
 def test_a_wrong_contender_is_reported_and_not_timed():
-    # The formula of one activation, on a case with another.
-    case, wrong = replace(SMALL, activation="relu"), Contender("gelu", contenders.careful_gelu_tanh)
-    comparison = Comparison("c", OURS, [wrong], {"all": [case]})
-    measured = measure([comparison], Effort(0.001, 0, fewest_rounds=2))
-    assert [failure.split(":")[0] for failure in measured.failures] == [f"gelu on {case.label}"]
-    assert {key[1]: len(rounds) for key, rounds in measured.rounds.items()} == {OURS: 2}
+    wrong = Contender("no bias", contenders.bare_product)
+    peers, run = [wrong, replace(wrong, name="bare", variant=bare)], results.new_run()
+    measure(run, [Comparison("c", "", OURS, peers, [SMALL])], Effort(0.001, 0, fewest_rounds=2))
+    assert [failure.split(":")[0] for failure in run["failures"]] == [f"no bias on {SMALL.label}"]
+    assert [row["peer"] for row in run["rows"]] == ["bare"]
 
 
 def test_running_out_of_time_is_reported():
-    measured = measure([Comparison("c", OURS, [], {"all": [SMALL]})], Effort(), seconds=0)
-    assert measured.failures == ["the time ran out with 1 of 1 cases left"]
+    run = results.new_run()
+    measure(run, [Comparison("c", "", OURS, [], [SMALL])], Effort(), seconds=0)
+    assert run["failures"] == ["the time ran out with 1 of 1 cases left"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_every_target_has_cases_and_every_comparison_its_own_name(backend):
-    comparisons = catalog.comparisons(backend)
+def test_comparisons_and_their_cases_have_names_of_their_own(backend):
+    comparisons = catalog.on_backend(backend)
     comparisons += catalog_gpu.comparisons(backend) if backend in GPU_BACKENDS else []
     assert len({comparison.name for comparison in comparisons}) == len(comparisons)
     for comparison in comparisons:
-        assert all(comparison.groups.values())
-        assert {target.group for target in comparison.targets} <= {None, *comparison.groups}
+        assert len({case.label for case in comparison.cases}) == len(comparison.cases) > 0
+
+
+def test_every_row_of_the_page_has_a_title_of_its_own():
+    rows = [(each.title, peer.name) for each in catalog.named(["page"]) for peer in each.peers]
+    assert len(set(rows)) == len(rows) > 0
+
+
+def test_publishing_merges_runs_and_keeps_other_cpus(tmp_path, monkeypatch):
+    pytest.importorskip("tabulate")
+    from benchmarks import publish
+
+    monkeypatch.setattr(publish, "_plot", lambda *_: None)
+    page = tmp_path / "page.md"
+    page.write_text("Before\n<!-- generated: start -->\n<!-- generated: end -->\nAfter\n")
+    shown = [Comparison("c", "A call", OURS, [TYPED], [SMALL, LARGE])]
+
+    def run(cpu, day, case, ratio):
+        (row,) = rows_of([TYPED], {OURS: [1], TYPED: [ratio]}, case=case)
+        facts = {"started": f"2030-01-0{day}", "rows": [row | {"busy": False}], "software": {}}
+        return facts | {"hardware": {"CPU": cpu, "threads": "2", "caches": ""}}
+
+    with pytest.raises(LookupError, match="all its cases"):
+        publish.publish([run("A", 1, SMALL, 3)], shown, page)
+    publish.publish([run("A", 1, SMALL, 3), run("A", 2, LARGE, 3)], shown, page)
+    publish.publish([run("B", 1, SMALL, 7), run("B", 2, LARGE, 7)], shown, page)
+    later = [run("B", 5, SMALL, 2), run("B", 3, SMALL, 50), run("B", 4, LARGE, 8)]
+    publish.publish(later, shown, page)
+    before, on_a, on_b = page.read_text(encoding="utf-8").split("### ")
+    assert before.startswith("Before")
+    assert "3.00x" in on_a
+    assert "4.00x" in on_b
+    assert on_b.endswith("After\n")
