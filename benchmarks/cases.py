@@ -212,29 +212,29 @@ class Einsum(Case):
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self._lengths.values())
+        return 2 * math.prod(self.length.values())
 
     @property
     def broadcast_bias(self) -> tuple[int, ...]:
         """The shape in which the bias is added to the result."""
-        _, w, y = self._terms
-        return tuple(self._lengths[index] if index in w else 1 for index in y)
+        _, w, y = self.terms
+        return tuple(self.length[index] if index in w else 1 for index in y)
 
     def operands(self) -> list[Array]:
-        x, w, y = self._terms
+        x, w, y = self.terms
         terms = enumerate([x, w, [index for index in y if index in w]])
-        return [_random(i, tuple(map(self._lengths.__getitem__, t)), self.dtype) for i, t in terms]
+        return [_random(i, tuple(map(self.length.__getitem__, t)), self.dtype) for i, t in terms]
 
     def answers(self) -> list[Array]:
         X, W, b = self._operands_in_float64()
         return [np.einsum(self.spec, X, W, optimize=True) + b.reshape(self.broadcast_bias)]
 
     @property
-    def _terms(self) -> list[str]:
+    def terms(self) -> list[str]:
         return self.spec.replace("->", ",").split(",")
 
     @property
-    def _lengths(self) -> dict[str, int]:
+    def length(self) -> dict[str, int]:
         return {word[0]: int(word[2:]) for word in self.lengths.split()}
 
 

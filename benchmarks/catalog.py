@@ -43,9 +43,8 @@ _SUITE, _TINY = _ALL[::2], shapes("1,16,16 1,19,13 4,32,32")
 _MANY_ROWS = [*(case for case in _ALL if case.rows >= 128), shape("512,768,3072")]
 _THREADED = shapes("1,768,3072 16,768,3072 128,768,3072")
 _NARROW = shapes("1,2,4096 1,4,4096 2,3,8192 1,8,2048 2,8,4096 1,5,20000")
-_NARROW += [
-    kinds.StridedVector((rows,), n, 1) for rows, n in [(64, 768), (4096, 768), (20000, 100)]
-]
+_STRIDED = [(1, 100000), (2, 20000), (64, 20000), (4096, 8), (4096, 768)]
+_NARROW += [kinds.StridedVector((rows,), n, 1) for rows, n in _STRIDED]
 _ATTENTION = [Attention(1024, 1024), Attention(1, 512)]
 _ATTENTION += [Attention(777, 777, 10, 72), Attention(1, 1501, 10, 72)]
 _SPECS = [
@@ -87,7 +86,7 @@ def _on_every_backend(backend: str) -> Iterator[Comparison]:
     for name, way, peers, cases in [
         ("float32", ways.linear, _peers(typed_on(backend), ways.flattened), _ALL),
         ("attention", ways.attention, attending.get(backend, [plain]), _ATTENTION),
-        ("einlinear", ways.einlinear, _peers(einsum, ways.planned_einsum), _SPECS),
+        ("einlinear", ways.einlinear, _peers(einsum, ways.einsum_by_hand), _SPECS),
     ]:
         if (backend, name) != ("strict", "einlinear"):  # the standard has no einsum
             ours = Contender(f"`{way.__name__}`", way, backend)

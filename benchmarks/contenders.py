@@ -3,6 +3,7 @@ program would do once, and returns the call that is timed.
 """
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -199,9 +200,30 @@ def einsum(case: Einsum, library: Library, X: Array, W: Array, b: Array) -> Call
     return lambda: xp.einsum(case.spec, X, W, **options) + b
 
 
-def planned_einsum(case: Einsum, library: Library, X: Array, W: Array, b: Array) -> Call:
-    path, b = np.einsum_path(case.spec, X, W, optimize="optimal")[0], b.reshape(case.broadcast_bias)
-    return lambda: np.einsum(case.spec, X, W, optimize=path).__iadd__(b)
+def einsum_by_hand(case: Einsum, library: Library, X: Array, W: Array, b: Array) -> Call:
+    """One `matmul` between reshapes, with the bias added in place and the result left as a view."""
+    (x, w, y), length, b = case.terms, case.length, b.reshape(case.broadcast_bias)
+    batch, summed = [i for i in x if i in w and i in y], [i for i in x if i not in y]
+    rows, outputs = [i for i in x if i not in w], [i for i in w if i not in x]
+
+    def plan(term: str, *axes: list[str]) -> tuple[list[int], list[int]]:
+        order = [term.index(i) for axis in axes for i in axis]
+        return order, [math.prod(length[i] for i in axis) for axis in axes]
+
+    (x_order, x_shape), (w_order, w_shape) = (
+        plan(x, batch, rows, summed),
+        plan(w, batch, summed, outputs),
+    )
+    made = [*batch, *rows, *outputs]
+    y_order, y_shape = [made.index(i) for i in y], [length[i] for i in made]
+
+    def call() -> Array:
+        Z = X.transpose(x_order).reshape(x_shape) @ W.transpose(w_order).reshape(w_shape)
+        Z = Z.reshape(y_shape).transpose(y_order)
+        Z += b
+        return Z
+
+    return call
 
 
 def training_step(

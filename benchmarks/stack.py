@@ -57,9 +57,9 @@ def frozen_layers(case: Stack, library: Library) -> Call:
     last_of_each_shape = {shape: index for index, shape in enumerate(case.layers)}.values()
     way = contenders.torch_attention if xp.__name__ == "torch" else contenders.attention_in_place
     attend = way(_ATTENTION, library, *map(library.send, _ATTENTION.operands()))
-    # The pieces of a norm, a gate and a residual sum.
+    # The pieces of a norm, a gate and a residual sum. As in a model, only attention is threaded.
     mean = functools.partial(xp.mean, axis=-1, keepdims=True)
-    work = itertools.cycle([xp.square, mean, xp.exp, lambda Y: Y * Y, xp.tanh, lambda Y: Y + 1])
+    work = itertools.cycle([xp.square, mean, lambda Y: Y / 3, lambda Y: Y * Y, lambda Y: Y + Y])
     gap, now = _SECONDS_BETWEEN[xp.__name__], time.perf_counter
 
     def run() -> tuple[list[Array], Reading]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks import catalog, catalog_gpu, contenders, libraries, results, stack
-from benchmarks.cases import AttentionGradients, Linear, WrongResultError, bare, check
+from benchmarks.cases import AttentionGradients, Einsum, Linear, WrongResultError, bare, check
 from benchmarks.comparison import Comparison, Contender, Reporting, Team
 from benchmarks.libraries import BACKENDS, GPU_BACKENDS
 from benchmarks.measure import Effort, measure
@@ -72,6 +72,13 @@ def test_a_result_that_only_broadcasts_is_caught():
 @pytest.mark.parametrize("activation", [None, "relu", "gelu_tanh"])
 def test_numpy_at_its_best_is_right(dtype, activation):
     assert_right(FLAT, replace(LARGE, dtype=dtype, activation=activation))
+
+
+@pytest.mark.parametrize("spec", ["bld,hkd->bhlk", "bhld,bhkd->bhlk", "bhlk,dhk->bld"])
+def test_an_einsum_by_hand_is_right(spec):
+    assert_right(
+        Contender("by hand", contenders.einsum_by_hand), Einsum(spec, "b=2 h=3 l=4 k=5 d=6")
+    )
 
 
 def test_the_last_positions_are_enough_to_check_attention_gradients():
