@@ -56,6 +56,7 @@ def _complete_groups(
 
 def _plot(groups: dict[tuple[str, str], list[Record]], cpu: str, path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     speeds = {
         f"{title} / {peer}".replace("`", ""): [row["figure"] for row in rows]
@@ -69,7 +70,9 @@ def _plot(groups: dict[tuple[str, str], list[Record]], cpu: str, path: Path) -> 
             speeds.values(), tick_labels=list(speeds), whis=(0, 100), orientation="horizontal"
         )
     axes.set(title=cpu, xlabel="times the peer's speed: range, quartiles and median", xscale="log")
-    axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+    axes.xaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=""
+    )
     axes.axvline(1, color="gray")
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=80)
