@@ -6,6 +6,8 @@
 #include <cstdint>
 
 #define XPLINEAR_INLINE inline __attribute__((always_inline))
+// For code that many templates call: one copy keeps the build short.
+#define XPLINEAR_ONE_COPY __attribute__((noinline))
 #define XPLINEAR_UNROLL _Pragma("GCC unroll 32")
 
 namespace xplinear {

@@ -15,8 +15,8 @@ struct Rows {
 };
 
 template <class T, Type Stored, class Activation, bool Gradient>
-__attribute__((noinline)) void finish_as(Rows<T> z, Rows<T> other, Index rows, Index columns,
-                                         char* y, Index y_stride) {
+XPLINEAR_ONE_COPY void finish_as(Rows<T> z, Rows<T> other, Index rows, Index columns, char* y,
+                                 Index y_stride) {
   const auto result = [&](Index column) __attribute__((always_inline)) {
     const Vec<T> first = load<T>(z.data + column), second = load<T>(other.data + column);
     if constexpr (Gradient) return Activation::template times_slope<T>(first, second);
@@ -25,10 +25,19 @@ __attribute__((noinline)) void finish_as(Rows<T> z, Rows<T> other, Index rows, I
   for (Index row = 0; row < rows; ++row, z.data += z.stride, other.data += other.stride) {
     char* target = y + row * y_stride;
     Index column = 0;
-    for (; column + kLanes<T> <= columns; column += kLanes<T>)
-      store<T, Stored>(target + column * size_of(Stored), result(column));
-    if (column < columns)
-      store_first<T, Stored>(target + column * size_of(Stored), result(column), columns - column);
+    // A costly activation hides the test in the second loop, and is compiled once.
+    if constexpr (Activation::info.cost == kCheap && !Gradient) {
+      for (; column + kLanes<T> <= columns; column += kLanes<T>)
+        store<T, Stored>(target + column * size_of(Stored), result(column));
+    }
+    for (; column < columns; column += kLanes<T>) {
+      const Vec<T> values = result(column);
+      if (__builtin_expect(column + kLanes<T> > columns, false)) {
+        store_first<T, Stored>(target + column * size_of(Stored), values, columns - column);
+        break;
+      }
+      store<T, Stored>(target + column * size_of(Stored), values);
+    }
   }
 }
 

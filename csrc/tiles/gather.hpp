@@ -87,7 +87,7 @@ void gather_one_by_one(const Block from, Index rows, Index columns, T* to, Index
 
 // Rows of `to` are `stride` apart, and are padded with zeros to whole vectors.
 template <class T>
-void gather(const Block& from, Index rows, Index columns, T* to, Index stride) {
+XPLINEAR_ONE_COPY void gather(const Block& from, Index rows, Index columns, T* to, Index stride) {
   const Type type = from.type == Type::boolean ? Type::i8 : from.type;
   with_constant<Type::f32, Type::f64, Type::f16, Type::bf16, Type::i8>(type, [&](auto stored) {
     if (from.column_stride == size_of(stored))
@@ -106,7 +106,7 @@ struct Region {
 
 // The same for an operand whose rows may span several axes. An absent one gives zeros.
 template <class T>
-void gather(const Operand& from, const Region& region, T* to, Index stride) {
+XPLINEAR_ONE_COPY void gather(const Operand& from, const Region& region, T* to, Index stride) {
   if (!from.data) {
     for (Index row = 0; row < region.rows; ++row)
       for (Index column = 0; column < region.columns; column += kLanes<T>)

@@ -12,7 +12,6 @@ namespace {
 
 struct Blocking {
   Index rows, columns, depth;  // of a block; a task is one block of rows and columns
-  double work;
   bool weights_are_far;
 };
 
@@ -38,7 +37,7 @@ constexpr Index kFold = 64 * kChain;
 // Whether the weights must come from main memory. Fetching ahead then gains up to a third, but it
 // costs a tenth for those in the L3 cache. They are taken to be there if little else has been
 // multiplied since their last use. A wrong guess, or a race, changes only the speed.
-inline bool weights_are_far(const Product& p) {
+XPLINEAR_ONE_COPY bool weights_are_far(const Product& p) {
   using Count = std::uint64_t;
   constexpr Count kRemembered = 1021;
   static Count bytes_so_far, bytes_at_last_use[kRemembered];
@@ -61,18 +60,16 @@ double estimate_work(const Product& p, bool fills_lanes) {
   return p.batches * (multiplying + finishing + rows * p.n * 3 / kLanes<T>);
 }
 
-template <class T, class Path>
-Blocking choose_blocking(const Product& p, const Control& control) {
-  const bool far = weights_are_far(p);
-  const BlockLimits limits = Path::limits(p, far);
+XPLINEAR_ONE_COPY Blocking choose_blocking(const Product& p, const BlockLimits& limits, double work,
+                                           bool far, const Control& control) {
   Blocking blocking{even_block(p.rows, limits.most_rows, p.rows > limits.most_rows ? 24 : 1),
                     even_block(p.m, limits.most_columns, limits.column_unit),
-                    smaller(limits.depth, kFold), estimate_work<T>(p, Path::kSumsAcrossLanes), far};
-  const Index threads = threads_for(blocking.work, control);
+                    smaller(limits.depth, kFold), far};
+  const Index threads = threads_for(work, control);
   if (threads == 1) return blocking;
 
   // Columns are cut first: that repeats no staging.
-  const double affordable = blocking.work / threads / (2 * kWorkForAThread);
+  const double affordable = work / threads / (2 * kWorkForAThread);
   const Index each =
       affordable < limits.most_tasks_each ? larger(Index(affordable), 1) : limits.most_tasks_each;
   const Index wanted = ceil_div(threads * each, p.batches);

@@ -18,7 +18,8 @@ struct InputWishes {
 template <class T>
 class Inputs {
  public:
-  Inputs(const Product& p, const Blocking& block, InputWishes wishes, ScratchLayout& scratch)
+  XPLINEAR_ONE_COPY Inputs(const Product& p, const Blocking& block, InputWishes wishes,
+                           ScratchLayout& scratch)
       : p_(p), paired_(wishes.paired) {
     whole_rows_ = block.rows * p.n * Index{sizeof(T)} <= kMostStagedBytes;
     stride_ = padded_stride<T>(whole_rows_ ? p.n : block.depth);
@@ -34,7 +35,8 @@ class Inputs {
     worker.staged = row_block;
   }
 
-  Strip<T> strip(const Region& y, const Slice& slice, Index row, Index rows, Worker& worker) const {
+  XPLINEAR_ONE_COPY Strip<T> strip(const Region& y, const Slice& slice, Index row, Index rows,
+                                   Worker& worker) const {
     if (!staged_) {
       const Block x = matrix_of(p_.x, y.batch).from(y.row + row, slice.k);
       return {y,

@@ -73,8 +73,7 @@ class ProductPlan {
   }
 
  private:
-  __attribute__((noinline)) void multiply_block(const Region& y, const Slice& slice,
-                                                Worker& worker) const {
+  XPLINEAR_ONE_COPY void multiply_block(const Region& y, const Slice& slice, Worker& worker) const {
     path_.begin_slice(y, slice, worker);
     for (Index done = 0, rows; done < y.rows; done += rows) {
       rows = smaller(y.rows - done, kStrip);

@@ -15,9 +15,11 @@ Outcome multiply_on_first(const Product& p, const Control& control) {
   if constexpr (sizeof...(Others) > 0) {
     if (!Path::serves(p)) return multiply_on_first<T, Others...>(p, control);
   }
-  const Blocking blocking = choose_blocking<T, Path>(p, control);
-  const bool backwards = !blocking.weights_are_far && p.rows <= 2 * kDotRows && next_direction();
-  return launch(ProductPlan<T, Path>(p, blocking), blocking.work, control, backwards);
+  const bool far = weights_are_far(p);
+  const double work = estimate_work<T>(p, Path::kSumsAcrossLanes);
+  const Blocking blocking = choose_blocking(p, Path::limits(p, far), work, far, control);
+  const bool backwards = !far && p.rows <= 2 * kDotRows && next_direction();
+  return launch(ProductPlan<T, Path>(p, blocking), work, control, backwards);
 }
 
 template <class T>

@@ -12,7 +12,9 @@ template <class T>
 class Sums {
  public:
   // A row has room for `columns`.
-  Sums(const Product& p, const Blocking& block, Index columns, ScratchLayout& scratch) : p_(p) {
+  XPLINEAR_ONE_COPY Sums(const Product& p, const Blocking& block, Index columns,
+                         ScratchLayout& scratch)
+      : p_(p) {
     const Index strip = smaller(kStrip, block.rows);
     are_kept = p.n > block.depth;
     stride = padded_stride<T>(columns);
@@ -41,7 +43,7 @@ class Sums {
   }
 
   // Adds a fold's sums to those of the folds before it. The last leaves the totals in the sums.
-  void fold(bool first, bool last, Worker& worker) const {
+  XPLINEAR_ONE_COPY void fold(bool first, bool last, Worker& worker) const {
     T *sums = sums_.in(worker), *totals = totals_.in(worker);
     for (Index i = 0; i < size_; i += kLanes<T>)
       write((last ? sums : totals) + i,
@@ -49,7 +51,8 @@ class Sums {
   }
 
   // Writes the result for a tile's sums, which start `left` columns into their block.
-  void write_out(const Tile<T>& tile, const Region& y, Index left, Worker& worker) const {
+  XPLINEAR_ONE_COPY void write_out(const Tile<T>& tile, const Region& y, Index left,
+                                   Worker& worker) const {
     Rows<T> bias{bias_.in(worker) + left, 0};
     if (!bias_is_one_row) {
       bias = {bias_.in(worker), round_up(y.columns, kLanes<T>)};
