@@ -1,7 +1,7 @@
 """How the tests move arrays into and out of each library."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +13,7 @@ EVERY = (*STANDARD, "float16", "bfloat16")
 
 @dataclass(frozen=True)
 class Library:
-    name: str  # the value of --backend
+    name: str  # the value of --backend, but "cupy" on the simulator too
     library: str
     array_type: type
     send: Callable  # a NumPy array to the library; keeps strides where the library has them
@@ -22,6 +22,7 @@ class Library:
     default_integer: str = "int64"
     default_floating: str = "float64"
     multiplies_integers: bool = True
+    simulated: bool = False
 
     def asarray(self, values, dtype=None):
         """None and Python numbers pass through."""
@@ -120,6 +121,7 @@ BACKENDS = {
     "torch": _torch,
     "torch-cuda": lambda: _torch("cuda"),
     "cupy": _cupy,
+    "cupy-simulated": lambda: replace(_cupy(), simulated=True),  # conftest.py starts the simulator
     "jax": _jax,
     "dask": _dask,
     "strict": _strict,

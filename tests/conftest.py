@@ -1,14 +1,41 @@
 """One suite for every backend: `--backend` chooses the library behind the `xp` fixture."""
 
+import tempfile
 from pathlib import Path
 
+import cuda_simulator
 import pytest
 from backends import BACKENDS, load
 
 # These import more than pytest, ml_dtypes and the backend.
 _NOT_MINIMAL = ("test_*properties.py", "test_*pandas.py", "test_*scipy.py")
-# These need downloads or a CUDA compiler, so they run only when named on the command line.
-_ON_REQUEST = ("models", "cuda_compile")
+# These need downloads, so they run only when named on the command line.
+_ON_REQUEST = ("models",)
+# Marks that whole files get. pyproject.toml says what each means.
+_FILES_BY_MARK = {
+    "numerical": (
+        "test_activations.py",
+        "test_attention.py",
+        "test_dtypes.py",
+        "test_einlinear.py",
+        "test_frozen.py",
+        "test_gradients.py",
+        "test_layer.py",
+        "test_layer_operands.py",
+        "test_linear.py",
+        "test_operands.py",
+        "test_stored_layers.py",
+        "test_*_properties.py",
+        "for_torch/test_against_autograd.py",
+        "kernel/test_kernel_paths.py",
+    ),
+    "alone": (
+        "test_benchmarks.py",
+        "for_dask/test_dask_cluster.py",
+        "for_dask/test_out_of_core_example.py",
+        "kernel/test_kernel_process.py",
+    ),
+}
 
 
 def pytest_addoption(parser):
@@ -24,11 +51,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "only(*backends): collect the test on these backends alone")
     name = config.getoption("--backend")
     try:
+        if name == "cupy-simulated":
+            cuda_simulator.start(_cache_folder(config, "cuda_simulator"))
         config.backend = load(name)
     except (ImportError, RuntimeError) as error:
         raise pytest.UsageError(f"--backend {name} cannot run here: {error}") from error
     if not config.getoption("--minimal"):
         _seed_hypothesis()
+
+
+def _cache_folder(config, name):
+    if hasattr(config, "cache"):
+        return config.cache.mkdir(name)
+    folder = tempfile.TemporaryDirectory()  # under -p no:cacheprovider
+    config.add_cleanup(folder.cleanup)
+    return folder.name
 
 
 def _seed_hypothesis():
@@ -59,13 +96,25 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_itemcollected(item):
+    for mark, patterns in _FILES_BY_MARK.items():
+        if any(map(item.path.match, patterns)):
+            item.add_marker(mark)
+
+
 def pytest_collection_modifyitems(config, items):
-    """A test runs where its `only` mark says; else on all backends with `xp`, on NumPy without."""
+    """A test runs where its `only` mark says; else on all backends with `xp`, on NumPy without.
+
+    The simulator answers to both "cupy" and "cupy-simulated".
+    """
+    names = {config.backend.name, config.getoption("--backend")}
 
     def applies(item):
+        if config.backend.simulated and item.get_closest_marker("hardware"):
+            return False
         mark = item.get_closest_marker("only")
         if mark is not None:
-            return config.backend.name in mark.args
+            return not names.isdisjoint(mark.args)
         in_library_folder = item.path.parent.name.startswith("for_")
         return in_library_folder or "xp" in item.fixturenames or config.backend.name == "numpy"
 
