@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import cuda_simulator
 import numpy as np
 import pytest
 import reference
@@ -110,6 +111,7 @@ def assert_as_on_numpy(xp, results, X, W, b):
         reference.assert_close(xp, found, expected, "float32", roundings=200)
 
 
+@pytest.mark.hardware
 def test_calls_queue_on_the_current_stream_and_do_not_wait(xp, gpu):
     X, W, b = map(xp.asarray, operands())
     results, late = every_call(W, b), X * 0
@@ -123,6 +125,18 @@ def test_calls_queue_on_the_current_stream_and_do_not_wait(xp, gpu):
         found = results(late)
         assert not stall_is_over(), "a call waited for the GPU"
         gpu.synchronize()
+    assert_as_on_numpy(xp, found, *operands())
+
+
+@pytest.mark.only("cupy-simulated")
+def test_calls_give_work_to_the_current_stream_alone_and_never_ask_for_it_back(xp, gpu):
+    X, W, b = map(xp.asarray, operands())
+    results = every_call(W, b)
+    with gpu.new_stream() as stream, cuda_simulator.record() as seen:
+        found = results(X)
+    assert {work.stream for work in (*seen.launches, *seen.products, *seen.copies)} == {stream.ptr}
+    assert not seen.waits
+    assert "to host" not in {copy.direction for copy in seen.copies}
     assert_as_on_numpy(xp, found, *operands())
 
 
@@ -159,11 +173,12 @@ def test_work_follows_the_operands_to_another_gpu(xp, gpu):
         linear(xp.asarray(operands()[0]), W)
 
 
-@pytest.mark.parametrize("x_shape", [(4096,), (8, 4096), (2, 4, 4096)])
+@pytest.mark.parametrize("leading", [(), (8,), (2, 4)])
 @pytest.mark.parametrize("layout", ["out_in", "in_out"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_weights_are_read_in_place(xp, gpu, dtype, layout, x_shape):
-    X, W, b = (xp.asarray(np.ones(shape, dtype)) for shape in (x_shape, (4096, 4096), 4096))
+def test_weights_are_read_in_place(xp, gpu, dtype, layout, leading):
+    n = 256 if xp.simulated else 4096
+    X, W, b = (xp.asarray(np.ones(shape, dtype)) for shape in ((*leading, n), (n, n), n))
     frozen = Linear(W, b, layout=layout).freeze()
 
     def calls():

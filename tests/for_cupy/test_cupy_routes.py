@@ -1,26 +1,37 @@
 """The corners of CuPy's own `dot`, and of the kernels that follow it."""
 
+import itertools
+
 import cupy
 import numpy as np
 import pytest
 import reference
-from reference import ACTIVATIONS, HALVES, assert_close, assert_linear, random
+from reference import HALVES, assert_close, assert_linear, random
 
 from xplinear import Linear, attention, attention_vjp, einlinear, linear
-from xplinear._backends import cupy as backend
 
 REALS = (*HALVES, "float32", "float64")
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("dtype", REALS)
-def test_activation_with_the_gpus_own_functions(xp, dtype, activation):
-    Z = np.append(np.linspace(-12, 12, 2401), [-3e4, 3e4, np.nan]).astype(dtype)[:, None]
-    Y = linear(xp.asarray(Z), xp.asarray(np.ones((1, 1), dtype)), activation=activation)
-    Y, Z = reference.widen(xp.to_numpy(Y)), reference.widen(Z)
-    assert np.isnan(Y[-1, 0])
-    error = np.abs(Y - reference.activate(Z, activation))[:-1]
-    assert (error <= 4 * reference.rounding(dtype) * np.maximum(1, np.abs(Z[:-1]))).all()
+@pytest.mark.parametrize("x_shape", [(3,), (8, 3), (2, 4, 3), (0, 3), (2, 0, 3), (4, 0)])
+@pytest.mark.parametrize("m", [(), (0,), (1,), (5,)])
+@pytest.mark.parametrize("layout", ["out_in", "in_out"])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_the_product_has_the_right_axes(xp, dtype, layout, m, x_shape):
+    w_shape = (*m, x_shape[-1]) if layout == "out_in" else (x_shape[-1], *m)
+    X, W = random(x_shape, "int64").astype(dtype), random(w_shape, "int64", seed=1).astype(dtype)
+    Y = xp.to_numpy(linear(xp.asarray(X), xp.asarray(W), layout=layout))
+    np.testing.assert_array_equal(
+        Y, reference.linear(X, W, layout=layout).astype(dtype), strict=True
+    )
+
+
+def test_a_bias_broadcasts_along_any_of_the_leading_axes(xp):
+    for shape in itertools.product([1, 2, 3], repeat=3):
+        X, W = random((*shape[:2], 4)), random((shape[2], 4))
+        for leading in itertools.product(*({1, length} for length in shape[:2])):
+            for b in (random((*leading, shape[2])[start:]) for start in range(4)):
+                assert_linear(xp, linear(*map(xp.asarray, (X, W, b))), X, W, b)
 
 
 @pytest.mark.parametrize("b_shape", [(), (1,), (13,), (1, 13), (5, 13), (4, 1, 13), (4, 5, 13)])
@@ -36,9 +47,10 @@ def test_strided_operands_and_every_bias(xp, dtype, b_shape):
     assert_linear(xp, linear(*map(strided, (X, W, b))), X, W, b)
 
 
+@pytest.mark.parametrize("x_shape", [(2,), (1, 2), (1, 1, 2)])
 @pytest.mark.parametrize("w_shape", [(2,), (1, 2)])
-def test_a_single_float16_result_sums_in_float32(xp, w_shape):
-    X, W = np.array([300, 300], "float16"), np.array([300, -299], "float16").reshape(w_shape)
+def test_a_single_float16_result_sums_in_float32(xp, w_shape, x_shape):
+    X, W = np.full(x_shape, 300, "float16"), np.array([300, -299], "float16").reshape(w_shape)
     assert xp.to_numpy(linear(xp.asarray(X), xp.asarray(W))).item() == 300
 
 
@@ -70,11 +82,14 @@ def test_frozen_storage_holds_what_numpys_does(xp, dtype, storage):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_attention_over_several_blocks(xp, monkeypatch, dtype):
-    monkeypatch.setattr(backend, "_ATTENTION_BLOCK", 16)
-    shapes = (2, 4, 21, 8), (2, 2, 37, 8), (2, 2, 37, 6), (21, 37), (2, 4, 21, 6)
+@pytest.mark.parametrize(
+    ("L", "S"), [(5, 3100), (1600, 7), pytest.param(1600, 3200, marks=pytest.mark.hardware)]
+)
+def test_attention_over_several_blocks(xp, dtype, L, S):
+    # A causal block has at most 1536 queries and 3072 keys.
+    shapes = (2, 4, L, 8), (2, 2, S, 8), (2, 2, S, 6), (L, S), (2, 4, L, 6)
     arrays = [random(shape, dtype) for shape in shapes]
-    mask = random((2, 1, 21, 37)) > -1
+    mask = random((2, 1, L, S)) > -1
     mask[0, 0, 3] = False
 
     def results(mask, Q, K, V, bias, dY):
