@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .errors import NotSimulatedError
-from .operands import HALVES, c_label, c_type
+from .operands import HALVES, c_type
 from .ptx import elements, width
 
 SIGNED, UNSIGNED = "s16 s32 s64", "u16 u32 u64"
@@ -182,7 +182,7 @@ def atomic_add(instruction, scope):
 
 def branch(instruction, scope):
     (label,) = instruction.operands
-    return f"goto {c_label(label)};"
+    return f"goto {scope.label(label)};"
 
 
 def block_barrier(instruction, scope):
@@ -302,11 +302,11 @@ RULES = [
     Rule("cvta.shared", "u64", "", formula("(u64)ptx_shared_memory + {a}")),
     Rule("cvta.to.shared", "u64", "", formula("{a} - (u64)ptx_shared_memory")),
     Rule("ld", STORED, f"{SPACES} nc volatile v2 v4", load),
-    Rule("st", STORED, "global shared local volatile v2 v4", store),
+    Rule("st", STORED, "global shared local param volatile v2 v4", store),
     Rule("atom.add", f"{INTEGERS} {FLOATS}", "global shared", atomic_add),
-    # Control
+    # Control. A call is replaced by its function, in translate.py.
     Rule("bra", "", "uni", branch),
-    Rule("ret", "", "", statement("return EXITED;")),
+    Rule("ret", "", "uni", lambda instruction, scope: f"goto {scope.label('end')};"),
     Rule("exit", "", "", statement("return EXITED;")),
     Rule("trap", "", "", statement('ptx_fault("a trap");')),
     Rule("bar.sync", "", "", block_barrier),

@@ -1,5 +1,6 @@
 """PTX operands as C expressions: where a kernel's names live, and how each type is read."""
 
+import itertools
 import re
 
 from .errors import NotSimulatedError
@@ -18,24 +19,32 @@ def c_type(type_name):
     return "u16" if type_name in HALVES else type_name.replace("b", "u")
 
 
-def c_label(name):
-    return "label_" + name.replace("$", "_")
+class Frame:
+    """What a thread needs for a kernel and for all that it calls."""
+
+    def __init__(self):
+        self.registers = {}  # those in use, each with its index
+        self.waits = 0  # places where the thread can wait
+        self.scope_numbers = itertools.count()
 
 
 class Scope:
-    """The names of one kernel, and its count of the places where a thread can wait."""
+    """The names of a kernel, or of one call of a device function."""
 
-    def __init__(self, addresses, registers):
+    def __init__(self, frame, addresses, registers):
+        self.frame, self.number = frame, next(frame.scope_numbers)
         self.addresses = addresses  # of parameters and variables, as C
         self.declared = registers
-        self.registers = {}  # those in use, each with its index
-        self.waits = 0
+
+    def label(self, name):
+        return f"label_{self.number}_{name.replace('$', '_')}"
 
     def register(self, name):
         # `.reg .f32 %f<9>` declares %f0 to %f8. Anything else, such as %clock, is the device's.
         if name != "_" and not {name, name.rstrip("0123456789")} & self.declared:
             raise NotSimulatedError(f"unknown PTX operand {name}")
-        return f"r[{self.registers.setdefault(name, len(self.registers))}]"
+        in_use = self.frame.registers
+        return f"r[{in_use.setdefault((self.number, name), len(in_use))}]"
 
     def bits(self, operand, type_name):
         """The operand, with no conversion of halves and no flushing."""
@@ -81,8 +90,8 @@ class Scope:
 
     def wait(self, state):
         """A C statement that leaves the kernel, and the label at which the thread comes back."""
-        self.waits += 1
-        return f"thread->resume_at = {self.waits}; return {state}; resume_{self.waits}:;"
+        self.frame.waits = number = self.frame.waits + 1
+        return f"thread->resume_at = {number}; return {state}; resume_{number}:;"
 
 
 def _flushed(value, type_name, modifiers):

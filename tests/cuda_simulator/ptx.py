@@ -1,4 +1,4 @@
-"""The syntax of PTX: one kernel of a module, as variables, labels and instructions."""
+"""The syntax of PTX: one function of a module, as variables, labels and instructions."""
 
 import re
 from dataclasses import dataclass
@@ -7,15 +7,19 @@ from .errors import DeviceError, NotSimulatedError
 
 _COMMENT_OR_DEBUG_LINE = re.compile(r"//.*|^\s*\.(?:loc|file)\b.*", re.MULTILINE)
 _VARIABLE = re.compile(
-    r"\.(?P<space>global|const|shared|local)\s+\.align\s+\d+\s+\.[a-z]+(?P<bits>\d+)\s+"
+    r"\.(?P<space>global|const|shared|local|param)\s+(?:\.align\s+\d+\s+)?\.[a-z]+(?P<bits>\d+)\s+"
     r"(?P<name>[\w$]+)(?:\[(?P<length>\d*)\])?(?:\s*=\s*(?P<values>[^;]*))?;"
 )
+_HEADER = (
+    r"\.(?:entry|func)\s*(?:\((?P<results>[^)]*)\))?\s*{name}\s*\((?P<parameters>[^)]*)\)[^{{;]*\{{"
+)
+_PARAMETER = re.compile(r"([\w$]+)(?:\[\d+\])?\s*(?:,|\Z)")
 _REGISTERS = re.compile(r"\.reg\s*\.\w+\s+([^;]+);")
 _NAME = re.compile(r"[%A-Za-z_$][\w$]*")
 # Braces that open a statement are scopes. Registers are told apart by name alone.
 _STATEMENT = re.compile(r"[\s{}]*(?:(?P<label>[\w$]+):(?!:)|(?P<text>[^;]+);)")
 _INSTRUCTION = re.compile(r"(?:@(?P<guard>\S+)\s+)?(?P<name>[\w.:]+)\s*(?P<operands>.*)")
-_OPERAND = re.compile(r"\{[^}]*\}|[^,\s][^,]*")
+_OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
 _TYPE = re.compile(r"pred|[bus](8|16|32|64)|f16|bf16|f32|f64")
 _WITHOUT_EFFECT = (".reg", ".pragma")
 
@@ -55,35 +59,37 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Function:
+    results: list[str]
     parameters: list[str]
     registers: set[str]  # names, and the stems of numbered ones
     variables: list[Variable]
     body: list[Label | Instruction]
 
 
-def parse_entry(module, name):
-    """The kernel `name`, with those variables of the module that it mentions."""
+def parse_function(module, name):
+    """The kernel or device function `name`, with the variables that it mentions."""
     module = _COMMENT_OR_DEBUG_LINE.sub("", module)
-    header = re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*)\)[^{{]*\{{", module)
+    header = re.search(_HEADER.format(name=re.escape(name)), module)
     if header is None:
-        raise DeviceError(f"the module has no kernel named {name}")
+        raise DeviceError(f"the module does not define {name}")
     body = module[header.end() : _closing_brace(module, header.end())]
     statements = _VARIABLE.sub("", body)
     mentioned = set(_NAME.findall(statements))
-    return Entry(
-        parameters=re.findall(r"([\w$]+)(?:\[\d+\])?\s*(?:,|\Z)", header[1]),
+    # Each call declares its arguments anew, under the same names. The largest of each is kept.
+    declared = sorted(map(_variable, _VARIABLE.finditer(module)), key=lambda each: each.nbytes)
+    return Function(
+        results=_PARAMETER.findall(header["results"] or ""),
+        parameters=_PARAMETER.findall(header["parameters"]),
         registers={name for names in _REGISTERS.findall(body) for name in _NAME.findall(names)},
-        variables=[
-            _variable(found) for found in _VARIABLE.finditer(module) if found["name"] in mentioned
-        ],
+        variables=list({each.name: each for each in declared if each.name in mentioned}.values()),
         body=list(_statements(statements.rstrip(" \t\n{}"))),
     )
 
 
 def elements(operand):
-    """The parts of a vector operand such as ``{%f1, %f2}``; a scalar is its only part."""
-    return [part.strip() for part in operand.strip("{}").split(",")]
+    """The parts of a vector, ``{%f1, %f2}``, or of a list in parentheses. A scalar has one."""
+    return operand.strip("{}()").replace(",", " ").split()
 
 
 def width(type_name):

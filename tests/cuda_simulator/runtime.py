@@ -53,6 +53,19 @@ def get_attribute(value: IntOut, attribute: c_int):
     value[0] = _ATTRIBUTES[attribute]
 
 
+class _Properties(ctypes.Structure):
+    """The start of cudaDeviceProp. CuPy's scans read the warp size."""
+
+    _fields_ = [("name", ctypes.c_char * 256), ("unset", ctypes.c_char * 52), ("warp_size", c_int)]
+    FULL_SIZE = 1032
+
+
+@api.implements("cudaGetDeviceProperties")
+def get_properties(properties: POINTER(_Properties)):
+    ctypes.memset(properties, 0, _Properties.FULL_SIZE)
+    properties[0] = _Properties(name=b"Simulated device", warp_size=32)
+
+
 @api.implements("cudaDeviceCanAccessPeer")
 def can_access_peer(answer: IntOut):
     answer[0] = False  # so that computing on the wrong device fails

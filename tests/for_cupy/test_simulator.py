@@ -142,6 +142,24 @@ def test_cudas_math_functions(name, dtype, c_type):
     np.testing.assert_allclose(found, expected, rtol=4 * rounding(dtype))
 
 
+def test_calls_of_a_device_function():
+    X = np.geomspace(0.1, 1e12, 50)
+    found = mapped("y = pow(x, 0.3) * pow(x, -0.1)", X, "float64", ("double", "double"))
+    np.testing.assert_allclose(found, X**0.3 * X**-0.1, rtol=10 * rounding("float64"))
+
+
+def test_a_table_and_local_memory():
+    X = np.geomspace(1e6, 1e30, 50, dtype="float32")  # so large that `sin` looks up digits of pi
+    found = mapped("y = sin(x)", X, "float32", ("float", "float"))
+    np.testing.assert_allclose(found, np.sin(X.astype("float64")), rtol=4 * rounding("float32"))
+
+
+def test_cupys_scan_and_reduction():
+    X = random(3000, "int64")
+    np.testing.assert_array_equal(cupy.asarray(X).cumsum().get(), X.cumsum())
+    assert cupy.asarray(X).sum().item() == X.sum()
+
+
 @pytest.mark.parametrize(("dtype", "ptx_type"), list(zip(HALVES, ["f16", "bf16"], strict=True)))
 def test_conversions_of_every_half_value_and_of_the_ties_between(dtype, ptx_type):
     bits = np.arange(2**16, dtype="uint16")

@@ -81,6 +81,7 @@ int simulator_owner(u64 address, u64 bytes) {
 
 static jmp_buf on_fault;
 static const char* fault;
+static const Kernel* running;
 static u64 shared_bytes_in_use;
 _Alignas(ALIGNMENT) char ptx_shared_memory[SHARED_BYTES];
 
@@ -95,6 +96,7 @@ void* ptx_unchecked(u64 address, u64 bytes) {
 }
 
 void* ptx_global(u64 address, u64 bytes) {
+  if (address - (u64)running->tables < running->table_bytes) return ptx_unchecked(address, bytes);
   Allocation* found = find(address, bytes);
   if (!found) ptx_fault("an access outside every allocation");
   if (found->owner != current_device && found->owner != PINNED_HOST)
@@ -181,6 +183,7 @@ const char* simulator_launch(const Kernel* kernel, Dim3 grid, Dim3 block, u64 dy
                               .registers = (Register*)(frame + kernel->local_bytes)};
   }
   shared_bytes_in_use = kernel->static_shared_bytes + dynamic_shared_bytes;
+  running = kernel;
   fault = NULL;
   if (!setjmp(on_fault))
     for (u64 index = 0; index < (u64)grid.x * grid.y * grid.z; ++index)

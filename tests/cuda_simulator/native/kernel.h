@@ -49,7 +49,8 @@ typedef struct {
 // A kernel runs one thread until that exits or must wait for others.
 typedef struct {
   State (*run)(Thread*);
-  u64 registers, local_bytes, static_shared_bytes;
+  const u8* tables;  // constants of its own, which it reads as global memory
+  u64 table_bytes, registers, local_bytes, static_shared_bytes;
   int ever_waits;
 } Kernel;
 
