@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -39,23 +41,41 @@ CPU_BACKENDS = {
 }
 GPU_BACKENDS = {"torch-cuda": [TORCH], "cupy": [f"cupy-cuda{CUDA}x[ctk]"]}
 BACKENDS = CPU_BACKENDS | GPU_BACKENDS
-every_backend = nox.parametrize("backend", list(BACKENDS), ids=list(BACKENDS))
+SIMULATED = "cupy-simulated"
+# Where the package has routes of its own, so that only XPLINEAR_PORTABLE reaches the definition.
+REPEATED_AS_PORTABLE = ("numpy", "torch", SIMULATED)
+# Where some tests can have no other beside them.
+WITH_SOLITARY_TESTS = ("numpy", "dask")
+SOLITARY = "alone or large"
 
 nox.options.default_venv_backend = "virtualenv"
 nox.options.sessions = [
     "lint",
     "typecheck",
     *(f"tests({backend})" for backend in (BACKENDS if CUDA else CPU_BACKENDS)),
-    *(["cuda_compile"] if sys.platform == "linux" else []),
+    *([f"tests({SIMULATED})"] if sys.platform == "linux" else []),
     *([] if CUDA else ["gpu_tests_left_out"]),
 ]
 
+_NO_TESTS_COLLECTED = 5  # pytest's exit status
 _wheels_by_minor_version: dict[int, Path] = {}
 
 
+def _for_each(parameter: str, *values: str) -> Callable[[Any], Any]:
+    return nox.parametrize(parameter, values, ids=values)
+
+
 def _install(session: nox.Session, *requirements: str | Path) -> None:
-    # Most modules of the large libraries are never imported, so they are not compiled.
+    # Most modules of the large libraries are never imported. The rest are compiled at their first
+    # import and kept, even where the machine's default is not to.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     session.install("--no-compile", *map(str, requirements))
+
+
+def _install_simulator(session: nox.Session) -> None:
+    if sys.platform != "linux":
+        session.error("The CUDA simulator needs Linux.")
+    _install(session, "--no-deps", "--requirement=tests/cuda_simulator/requirements.txt")
 
 
 def _install_xplinear(session: nox.Session, *requirements: str) -> None:
@@ -103,16 +123,17 @@ def _run_native_test(session: nox.Session, name: str, cases: int, *options: str)
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all Python, and clang-format on all C and C++."""
-    _install(session, "ruff==0.17.8", "clang-format==23.1.5")
+    """ruff on all Python, import-linter on the package's layers, clang-format on all C and C++."""
+    _install(session, "ruff==0.17.8", "clang-format==23.1.5", "import-linter==2.18")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    folders = ("src", "tests", "benchmarks")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
+    folders = ("src", "csrc", "tests", "benchmarks")
     sources = [
         str(path)
         for folder in folders
         for path in Path(folder).rglob("*")
-        if path.suffix in (".c", ".cpp", ".hpp", ".cu")
+        if path.suffix in (".c", ".h", ".cpp", ".hpp", ".cu")
     ]
     session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
 
@@ -125,17 +146,35 @@ def typecheck(session: nox.Session) -> None:
 
 
 @nox.session
-@every_backend
+@_for_each("backend", *BACKENDS, SIMULATED)
 def tests(session: nox.Session, backend: str) -> None:
-    """The test suite on one backend. NumPy's runs once with each kernel, and once with none."""
+    """The suite on one backend; then its numerical tests on each other way to compute."""
     _require_device(session, backend)
-    _install_xplinear(session, *PYTEST, *BACKENDS[backend])
-    command = ["pytest", "-q", f"--backend={backend}", *session.posargs]
-    session.run(*command)
+    _install_xplinear(session, *PYTEST, "pytest-xdist", *BACKENDS.get(backend, []))
+    if backend == SIMULATED:
+        _install_simulator(session)
+    # A GPU is left to one process, since a test there watches whether a call waits for it.
+    in_parallel = [] if backend in GPU_BACKENDS else ["--numprocesses=2", "--dist=worksteal"]
+
+    def run(marks: str, *options: str, **variables: str) -> None:
+        for name, value in variables.items():
+            session.log(f"{name}={value}")
+        command = ["pytest", "-q", f"--backend={backend}", "-m", marks, *options, *session.posargs]
+        # The caller's own selection may leave one of these runs without a test.
+        codes = [0, _NO_TESTS_COLLECTED] if session.posargs else [0]
+        session.run(*command, env=variables, success_codes=codes)
+
+    if backend in WITH_SOLITARY_TESTS:
+        run(f"not ({SOLITARY})", *in_parallel)
+        run(SOLITARY)
+    else:
+        run("", *in_parallel)
+    numerical = "numerical and not large"
     if backend == "numpy":
         for kernel in [*_kernels(session)[1:], "off"]:
-            session.log(f"XPLINEAR_KERNEL={kernel}")
-            session.run(*command, "-m", "not large", env={"XPLINEAR_KERNEL": kernel})
+            run(numerical, *in_parallel, XPLINEAR_KERNEL=kernel)
+    if backend in REPEATED_AS_PORTABLE:
+        run(numerical, *in_parallel, "--ignore=tests/kernel", XPLINEAR_PORTABLE="1")
 
 
 @nox.session(python=False)
@@ -145,15 +184,7 @@ def gpu_tests_left_out(session: nox.Session) -> None:
 
 
 @nox.session
-def cuda_compile(session: nox.Session) -> None:
-    """Compile every CUDA source with NVRTC, and test plans on real CuPy arrays. Needs no GPU."""
-    cuda = ["cupy-cuda13x>=14", "cuda-toolkit[nvrtc,cudart]==13.0.*"]
-    _install_xplinear(session, "pytest", "hypothesis", "ml_dtypes", *cuda)
-    session.run("pytest", "-q", "tests/cuda_compile", *session.posargs)
-
-
-@nox.session
-@every_backend
+@_for_each("backend", *BACKENDS)
 def bench(session: nox.Session, backend: str) -> None:
     """The benchmarks on one backend, beside its peers. Results go to results/."""
     _require_device(session, backend)
@@ -164,10 +195,19 @@ def bench(session: nox.Session, backend: str) -> None:
 
 
 @nox.session
-def models(session: nox.Session) -> None:
-    """The examples against transformers, on models from Hugging Face."""
-    _install_xplinear(session, *PYTEST, *EXTRAS["examples"], TORCH, "jax", "transformers")
-    session.run("pytest", "-q", "tests/models", *session.posargs)
+@_for_each("part", "transformers", SIMULATED)
+def models(session: nox.Session, part: str) -> None:
+    """The examples on models from Hugging Face: against transformers, and on simulated CuPy."""
+    # Two environments, because torch may bring other versions of the simulator's CUDA packages.
+    if part == SIMULATED:
+        # The examples use the interface from before tokenizers 1.0, as transformers does.
+        _install_xplinear(session, "pytest", *EXTRAS["examples"], "tokenizers<1")
+        _install_simulator(session)
+        selection = [f"--backend={SIMULATED}", "--minimal", "tests/models/test_embed_on_cupy.py"]
+    else:
+        _install_xplinear(session, *PYTEST, *EXTRAS["examples"], TORCH, "jax", "transformers")
+        selection = ["tests/models"]
+    session.run("pytest", "-q", *selection, *session.posargs)
 
 
 @nox.session
