@@ -17,7 +17,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 EXTRAS = PROJECT["optional-dependencies"]
 
 TORCH = "torch==2.13.0"
-PYTEST = ["pytest", "hypothesis", "ml_dtypes", "scipy", "pandas"]
+PYTEST = ["pytest", "hypothesis", "ml_dtypes", "scipy", "pandas", "tabulate"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 MESON = ["meson", "ninja"]
 
@@ -200,8 +200,7 @@ def models(session: nox.Session, part: str) -> None:
     """The examples on models from Hugging Face: against transformers, and on simulated CuPy."""
     # Two environments, because torch may bring other versions of the simulator's CUDA packages.
     if part == SIMULATED:
-        # The examples use the interface from before tokenizers 1.0, as transformers does.
-        _install_xplinear(session, "pytest", *EXTRAS["examples"], "tokenizers<1")
+        _install_xplinear(session, "pytest", *EXTRAS["examples"])
         _install_simulator(session)
         selection = [f"--backend={SIMULATED}", "--minimal", "tests/models/test_embed_on_cupy.py"]
     else:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
 from .._core.typing import Array, Namespace
+from .elementwise import clipped
 
 Activation: TypeAlias = Literal[
     "relu",
@@ -172,4 +173,4 @@ def _normal_cdf(xp: Namespace, z: Array) -> Array:
 
 
 def _bounded(xp: Namespace, z: Array) -> Array:
-    return xp.clip(z, -_SATURATED, _SATURATED)
+    return clipped(xp, z, -_SATURATED, _SATURATED)

@@ -7,6 +7,7 @@ from ..._core import dtypes
 from ..._core.library import Library
 from ..._core.typing import Array, Namespace
 from ..._core.weights import Format, Part, Parts, cannot_hold
+from ..elementwise import clipped
 
 
 class _Half(NamedTuple):
@@ -33,7 +34,8 @@ class _Half(NamedTuple):
 
     def rounded(self, xp: Namespace, W: Array) -> Array:
         """To the nearest value of this format, but in W's own dtype."""
-        exponent = xp.floor(xp.log2(xp.clip(xp.abs(W), 2.0**self.least_exponent, self.largest)))
+        size = clipped(xp, xp.abs(W), 2.0**self.least_exponent, self.largest)
+        exponent = xp.floor(xp.log2(size))
         step = 2.0 ** (exponent - self.fraction_bits)
         rounded = xp.round(W / step) * step
         return xp.where(xp.abs(rounded) > self.largest, W * math.inf, rounded)

@@ -20,10 +20,12 @@ def _encode(library: Library, W: Array) -> Parts:
     groups = _grouped(library, W)
     peak = xp.sum if 0 in library.shape(groups) else xp.max  # Dask's max fails on an empty array
     scales = _shortened(peak(xp.abs(groups), axis=-1) / 127)
-    if not (bool(xp.all(xp.isfinite(groups))) and bool(xp.all(xp.isfinite(scales * 127)))):
+    # A NaN or an infinity reaches its group's scale, but not every library's max keeps NaN.
+    if not bool(xp.all(xp.isfinite(groups)) & xp.all(xp.isfinite(scales * 127))):
         raise cannot_hold("int8", "NaN, infinite values, or values that overflow float32", "None")
-    divisors = xp.where(scales == 0, xp.ones_like(scales), scales)
-    levels = xp.clip(xp.round(groups / divisors[:, :, None]), -127.0, 127.0)
+    divisors = xp.where(scales == 0, xp.ones_like(scales), scales)[:, :, None]
+    limit = xp.full_like(divisors, 127)  # a subnormal scale may be far too small
+    levels = xp.maximum(xp.minimum(xp.round(groups / divisors), limit), -limit)
     values = _ungrouped(library, library.astype(levels, "int8"), W.shape[1])
     return {"values": values, "scales": scales}
 
