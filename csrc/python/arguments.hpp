@@ -1,8 +1,9 @@
-// Python arguments as checked views. An array is an object with the buffer protocol, or a tuple
-// that starts with (address, shape, strides in elements), whose memory the caller vouches for.
+// Python arguments as checked views. An array is an object with the buffer protocol; or, if the
+// caller vouches for its memory, a tensor or a tuple that starts with (address, shape, strides in
+// elements).
 #pragma once
 
-#include "python/errors.hpp"
+#include "python/descriptions.hpp"
 #include "runtime/views.hpp"
 
 namespace xplinear {
@@ -45,8 +46,14 @@ class Argument {
     if (role == Role::mask ? type != Type::boolean : !kTypes[static_cast<int>(type)].is_floating)
       return refuse("a mask must be bool, and every other array floating");
     const Index size = size_of(type);
-    if (PyTuple_Check(object)) {
+    if (is_numpy_array(object)) {
+      if (!parse_buffer(object, size, role == Role::result)) return false;
+    } else if (PyTuple_Check(object)) {
       if (!parse_tuple(object, size)) return false;
+    } else if (Description tensor; is_tensor(object)) {
+      if (!require(describe_tensor(object, tensor), "a tensor is not dense, or not on the CPU") ||
+          !parse_description(tensor, size, false))
+        return false;
     } else if (role != Role::optional_operand || PyObject_CheckBuffer(object)) {
       if (!parse_buffer(object, size, role == Role::result)) return false;
     } else {
@@ -59,6 +66,11 @@ class Argument {
 
   // Sets all of the view but its type.
   bool parse_buffer(PyObject* object, Index item_bytes, bool is_written) {
+    is_buffer_ = true;
+    if (is_numpy_array(object)) {
+      if (const Description array = describe_numpy(object); array.item_bytes > 0)
+        return parse_description(array, item_bytes, is_written);
+    }
     // The format is not asked for, since bfloat16 has none.
     if (PyObject_GetBuffer(object, &buffer_, PyBUF_STRIDES | (is_written ? PyBUF_WRITABLE : 0)) !=
         0)
@@ -75,7 +87,7 @@ class Argument {
     return true;
   }
 
-  bool has_buffer() const { return has_buffer_; }
+  bool has_buffer() const { return is_buffer_; }
   bool is_empty() const { return elements_ == 0; }
   bool is_aligned(Index bytes) const {
     return (reinterpret_cast<std::uintptr_t>(view.data) & (bytes - 1)) == 0;
@@ -87,6 +99,18 @@ class Argument {
     view.data = reinterpret_cast<char*>(&number_);
     view.type = Type::f64;
     return !PyErr_Occurred();
+  }
+
+  bool parse_description(const Description& array, Index item_bytes, bool is_written) {
+    if (array.item_bytes != item_bytes) return refuse("an array does not have the stated dtype");
+    if (array.ndim > kMostAxes) return refuse("an array has more than 64 axes");
+    if (is_written && !array.is_writable) return refuse("the result is read-only");
+    view.shape.ndim = array.ndim;
+    for (int axis = 0; axis < array.ndim; ++axis) {
+      view.shape.length[axis] = array.shape[axis];
+      view.stride[axis] = array.strides[axis] * array.stride_unit;
+    }
+    return accept(array.data);
   }
 
   bool parse_tuple(PyObject* tuple, Index item_bytes) {
@@ -126,7 +150,7 @@ class Argument {
   }
 
   Py_buffer buffer_;
-  bool has_buffer_ = false;
+  bool is_buffer_ = false, has_buffer_ = false;
   Index elements_ = 1;
   double number_;
 };

@@ -2,7 +2,7 @@
 #include <Python.h>
 #include <pthread.h>
 
-#include "python/operations.hpp"
+#include "python/shortcuts.hpp"
 
 namespace xplinear {
 namespace {
@@ -16,6 +16,10 @@ PyMethodDef fast(const char* name, PyObject* (*function)(PyObject*, PyObject* co
 PyMethodDef methods[] = {
     fast("multiply", multiply, "(spec, X, W, b, Y[, threads]): Y = activation(X W' + b)"),
     fast("multiply_packed", multiply_packed, "(spec, X, packed, b, Y[, threads])"),
+    fast("bind", bind, "(spec, allocate, attribute of packed W or None, run, next run) -> product"),
+    fast("fingerprint", fingerprint, "(option, option, *operands): a key for their plan, or None"),
+    fast("know_tensors", know_tensors, "(types, DLPack exchange capsule, gate) -> whether it can"),
+    {"know_numpy", know_numpy, METH_O, "Name numpy.ndarray."},
     fast("finish", map<false>, "(spec, Z, b, Y): Y = activation(Z + b)"),
     fast("pull_back", map<true>, "(spec, Z, dY, dZ): dZ = dY * activation'(Z)"),
     fast("attend", attend, "(types, Q, K, V, mask, bias, Y, scale, diagonal[, threads])"),

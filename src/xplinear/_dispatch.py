@@ -11,7 +11,7 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from ._backends.numpy import BACKEND as NUMPY
+from ._backends import numpy as numpy_backend
 from ._core import calls
 from ._core.library import Library
 from ._core.routes import Backend, Offer, Route
@@ -19,7 +19,7 @@ from ._core.typing import Array
 from ._core.weights import Weights
 from ._standard import routes as standard
 
-__all__ = ["NUMPY", "backend_of", "decoded", "register", "resolve", "route", "signature"]
+NUMPY = numpy_backend.BACKEND
 
 _ndarray = np.ndarray
 _modules = sys.modules
@@ -83,7 +83,7 @@ def signature(X: Any, W: Any, b: Any) -> Hashable | None:
         if b_type is int and _may_overflow(b):
             return None
         return X.shape, X.dtype, W.shape, W.dtype, b_type
-    if _is_being_compiled() or (type(b) is int and _may_overflow(b)):
+    if is_being_compiled() or (type(b) is int and _may_overflow(b)):
         return None
     sign = _SIGNATURES.get(kind)
     if sign is None:
@@ -133,10 +133,12 @@ def _first(backend: Backend, call: Any, offers: Sequence[Offer]) -> Route:
         found = offer(backend.library, call)
         if isinstance(found, str):
             declined = found
-        elif found.obstacle is not None:
-            return _guarded(found, _first(backend, call, offers[position + 1 :]))
-        else:
-            return found if found.reason else found._replace(reason=declined)
+            continue
+        if found.obstacle is not None:
+            found = _guarded(found, _first(backend, call, offers[position + 1 :]))
+        if found.shortcut is not None:
+            found = found._replace(run=found.shortcut(found.run, (found.otherwise or found).run))
+        return found if found.reason else found._replace(reason=declined)
     last = _definition(backend, call)
     return last._replace(reason=declined) if declined else last
 
@@ -186,7 +188,7 @@ def _may_overflow(b: int) -> bool:
     return b.bit_length() > 31
 
 
-def _is_being_compiled() -> bool:
+def is_being_compiled() -> bool:
     # torch.compile would guard on the contents of every cache that it saw being read.
     compiler = _modules.get("torch.compiler")
     return compiler is not None and bool(compiler.is_compiling())

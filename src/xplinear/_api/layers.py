@@ -9,9 +9,9 @@ import numpy as np
 from .._core import dtypes
 from .._core.typing import Array, ArrayT, Layout, Pullback
 from .._core.weights import Weights
-from .._dispatch import backend_of
+from .._dispatch import backend_of, is_being_compiled
 from .._plan import array_likes, shapes
-from .._plan.cache import find
+from .._plan.cache import find_entry, fingerprint
 from .._plan.frozen import (
     FrozenState,
     format_of,
@@ -258,12 +258,11 @@ class FrozenLinear:
     """
 
     __module__ = "xplinear"  # pickles name the public path
-    __slots__ = ("__weakref__", "_bias", "_key", "_like", "_state", "_weights")
+    __slots__ = ("__weakref__", "_bias", "_key", "_state", "_weights")
     _state: FrozenState
     # Those of its fields that every call reads.
     _bias: Array
     _key: str
-    _like: Array
     _weights: Weights
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -275,10 +274,11 @@ class FrozenLinear:
     def __call__(self, X: Any) -> Any: ...
     def __call__(self, X: Any) -> Any:
         """``activation(X Wᵀ + b)`` with the frozen weights."""
-        # `plan_frozen` looks in the cache too, but a tiny product takes about a microsecond.
-        plan = find(self._key, X, self._like, None)
-        if plan is None:
-            plan, X = plan_frozen(X, self._state)
+        if type(X) is np.ndarray or not is_being_compiled():
+            shortcut = find_entry(fingerprint(self._key, None, X))
+            if shortcut is not None:
+                return shortcut[0](X, self._weights, self._bias)
+        plan, X = plan_frozen(X, self._state)
         return plan.route.run(X, self._weights, self._bias)
 
     def explain(self, X: Any) -> Explanation:
@@ -318,7 +318,7 @@ class FrozenLinear:
         """
         library = self._weights.arrangement.backend.library
         b = None if self._bias is None else library.copy(self._bias)
-        layer = Linear(thawed(self._weights, self._like), b, activation=self.activation)
+        layer = Linear(thawed(self._weights, self._state.like), b, activation=self.activation)
         layer._labels = self._state.labels
         return layer
 
@@ -343,5 +343,5 @@ class FrozenLinear:
 
     def _hold(self, state: FrozenState) -> None:
         object.__setattr__(self, "_state", state)
-        for name in ("bias", "key", "like", "weights"):
+        for name in ("bias", "key", "weights"):
             object.__setattr__(self, f"_{name}", getattr(state, name))

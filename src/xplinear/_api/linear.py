@@ -2,8 +2,11 @@
 
 from typing import Any, overload
 
+from numpy import ndarray
+
 from .._core.typing import ArrayT, Layout, Pullback
-from .._plan.cache import find
+from .._dispatch import is_being_compiled
+from .._plan.cache import find_entry, fingerprint
 from .._plan.gradients import planned_vjp
 from .._plan.linear import plan_linear
 from .._plan.pullbacks import refuse_complex
@@ -53,10 +56,11 @@ def linear(
     TypeError
         For types and dtypes that do not fit.
     """
-    # `plan_linear` looks in the cache too, but a tiny product takes about a microsecond.
-    plan = find((activation, layout), X, W, b)
-    if plan is None:
-        plan, (X, W, b) = plan_linear(X, W, b, activation, layout)
+    if type(X) is ndarray or not is_being_compiled():
+        shortcut = find_entry(fingerprint(activation, layout, X, W, b))
+        if shortcut is not None:
+            return shortcut[0](X, W, b)
+    plan, (X, W, b) = plan_linear(X, W, b, activation, layout)
     return plan.route.run(X, W, b)
 
 

@@ -17,6 +17,9 @@ class Route(NamedTuple):
     # autograd's. The dispatcher then puts the next route in `otherwise`.
     obstacle: Callable[..., str | None] | None = None
     otherwise: "Route | None" = None
+    # From `run`, as the dispatcher has guarded it, and the next route's, to a quicker function
+    # that may fall back on them.
+    shortcut: Callable[..., Callable[..., Any]] | None = None
     # What `explain` adds to the reason.
     details: Callable[..., str] | None = None
 

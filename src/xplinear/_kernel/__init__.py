@@ -4,6 +4,8 @@ import importlib
 import os
 from typing import Any
 
+import numpy as np
+
 from . import threads
 
 
@@ -36,6 +38,7 @@ def _load() -> tuple[Any, str | None, str]:
     if module is None or not usable:
         return None, None, absence
     module.select(wanted or usable[0])
+    module.know_numpy(np.ndarray)
     threads.configure(module)
     return module, wanted or usable[0], ""
 

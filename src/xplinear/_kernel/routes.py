@@ -1,5 +1,6 @@
 """The kernel's routes, for any library that gives `Access`. It reads any strides in place."""
 
+from functools import partial
 from typing import Any
 
 from .._core import dtypes
@@ -51,7 +52,9 @@ def linear(access: Access, library: Library, call: LinearCall) -> Route | str:
         multiply(spec, X, W, b, Y)
         return Y
 
-    return _with_floating_operands(library, call, Route("kernel", run, _REASON, access.obstacle))
+    shortcut = partial(native.bind, spec, empty, None)
+    route = Route("kernel", run, _REASON, access.obstacle, shortcut=shortcut)
+    return _with_floating_operands(library, call, route)
 
 
 def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> Route | str:
@@ -67,7 +70,9 @@ def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> Route |
         multiply(spec, X, weights.memory, b, Y)
         return Y
 
-    return _with_floating_operands(library, call, Route("kernel", run, _REASON, access.obstacle))
+    shortcut = partial(native.bind, spec, empty, "memory")
+    route = Route("kernel", run, _REASON, access.obstacle, shortcut=shortcut)
+    return _with_floating_operands(library, call, route)
 
 
 def arrange(access: Access, library: Library, call: ArrangeCall) -> Route | str:
@@ -161,4 +166,4 @@ def _with_floating_operands(library: Library, call: LinearCall, route: Route) ->
         pairs = zip(operands, casts, strict=True)
         return route.run(*(library.astype(a, wide) if cast else a for a, cast in pairs))
 
-    return route._replace(run=run)
+    return route._replace(run=run, shortcut=None)

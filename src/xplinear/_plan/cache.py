@@ -3,17 +3,24 @@
 That keeps the checks complete and a tiny call cheap. Under `torch.compile` nothing is cached.
 """
 
-from collections.abc import Hashable, Sequence
+import sys
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .._core import dtypes
+from .._core.routes import Route
 from .._dispatch import backend_of, signature
+from .._kernel import native
 from .operands import Operands
 
 # A decoder meets a new shape at every step, so the cache must not grow without end.
 _MOST_PLANS = 4096
 
 PLANS: dict[Hashable, Any] = {}
+# ``fingerprint(option, option, *operands)`` is the kernel's quicker key for the calls that matter
+# most, or None. Its entries are a route's `run`, and the options, whose addresses are in the key.
+fingerprint: Callable[..., bytes | None] = native.fingerprint if native else lambda *_: None
+find_entry = PLANS.get
 
 
 def find(options: Hashable, X: Any, W: Any, b: Any) -> Any:
@@ -32,17 +39,26 @@ def find(options: Hashable, X: Any, W: Any, b: Any) -> Any:
 
 def keep(
     plan: Any, options: Hashable, signed: tuple[Any, Any, Any], given: Sequence[Any], used: Operands
-) -> None:
+) -> bool:
     """Let ``find(options, *signed)`` give `plan`, if the `given` operands were `used` unchanged."""
     key = signature(*signed)
     if key is None or not _is_reusable(used, given):
-        return
+        return False
     if len(PLANS) >= _MOST_PLANS:
         PLANS.clear()
     try:
         PLANS[key, options] = plan
     except TypeError:
-        return
+        return False
+    return True
+
+
+def keep_shortcut(route: Route, options: tuple[str | None, str | None], *operands: Any) -> None:
+    """Add the fingerprint of a call whose plan was kept."""
+    interned = [sys.intern(option) if type(option) is str else option for option in options]
+    key = fingerprint(*interned, *operands)
+    if key is not None:
+        PLANS[key] = route.run, interned
 
 
 def _is_reusable(used: Operands, given: Sequence[Any]) -> bool:

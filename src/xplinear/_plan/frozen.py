@@ -1,5 +1,6 @@
 """Making frozen weights, and the plan of a call on them."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,9 +33,11 @@ class FrozenState:
         self.weights, self.bias, self.activation, self.labels = weights, bias, activation, labels
         self.like = like  # one element with the library, device and dtype of the original weights
         held = weights.arrangement
-        b_dtype = None if bias is None else held.backend.library.dtype_name(bias)
+        library = held.backend.library
+        alike = library.name, held.device, library.dtype_name(like), held.format.name, held.shape
+        b_dtype = None if bias is None else library.dtype_name(bias)
         # Layers that are alike share their plans. A string, because it keeps its hash.
-        self.key = f"{held.format.name} {held.shape} {held.is_packed} {b_dtype} {activation}"
+        self.key = sys.intern(f"{alike} {held.is_packed} {b_dtype} {activation}")
 
 
 def format_of(storage: Any) -> Format:
@@ -110,5 +113,6 @@ def plan_frozen(X: Any, layer: FrozenState) -> tuple[Plan, Array]:
     call = call._replace(w_dtype=arrangement.decoded_dtype)
     array_likes.check_labels(array_likes.feature_labels(X, -1), layer.labels)
     plan = Plan(operands.backend, call, route(operands.backend, FrozenCall(call, arrangement)))
-    cache.keep(plan, layer.key, signed, (X, layer.like, layer.bias), operands)
+    if cache.keep(plan, layer.key, signed, (X, layer.like, layer.bias), operands):
+        cache.keep_shortcut(plan.route, (layer.key, None), X)
     return plan, operands.arrays[0]

@@ -30,7 +30,8 @@ def plan_linear(X: Any, W: Any, b: Any, activation: Any, layout: Any) -> tuple[P
     if operands.arrays[0] is not X and operands.arrays[1] is not W:
         array_likes.check_labels(array_likes.feature_labels(X, -1), weight_labels(W, layout))
     plan = Plan(operands.backend, call, route(operands.backend, call))
-    cache.keep(plan, (activation, layout), (X, W, b), (X, W, b), operands)
+    if cache.keep(plan, (activation, layout), (X, W, b), (X, W, b), operands):
+        cache.keep_shortcut(plan.route, (activation, layout), X, W, b)
     return plan, operands.arrays
 
 

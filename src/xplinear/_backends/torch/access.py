@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from ... import _kernel
+from ..._core import dtypes
 from ..._core.typing import Array, Shape
 from ..._kernel.access import Access
 from .library import PLAIN
@@ -15,6 +18,47 @@ from .library import PLAIN
 # No public call sees functorch transforms or dispatch modes. Without these, stay on F.linear.
 _transforms_are_active: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
 _count_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
+# Made so that no mode that is active at import sees them.
+_TEMPLATES = {name: torch.frombuffer(bytearray(8), dtype=getattr(torch, name)) for name in dtypes.REALS}
+
+
+class _Gate(NamedTuple):
+    """The checks of `obstacle` as C functions, for the kernel to make on a repeated call.
+
+    It goes ahead only if each probe gives the answer that follows it. Else `obstacle` decides.
+    """
+
+    is_tracing: Callable[[], bool]
+    state_probes: tuple[Any, ...]
+    tensor_probes: tuple[Any, ...]
+    is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
+    requires_grad: Callable[[Array], bool] = attrgetter("requires_grad")
+    storage_of: Callable[[Array], Any] = torch.Tensor.untyped_storage
+    bytes_of_storage: Callable[[Any], int] = torch.UntypedStorage.nbytes
+    storage_offset: Callable[[Array], int] = torch.Tensor.storage_offset
+    threads: Callable[[], int] = torch.get_num_threads
+
+
+def _introduce_tensors() -> bool:
+    """Whether the kernel reads tensors itself, which needs a torch that has all these."""
+    try:
+        exchange = torch.Tensor.__dlpack_c_exchange_api__
+        usual_state = {
+            torch._C._is_tracing: False,
+            torch._C._is_any_autocast_enabled: False,
+            torch._C._is_torch_function_mode_enabled: False,
+            torch._C._are_functorch_transforms_active: False,
+            torch._C._len_torch_dispatch_stack: 0,
+            partial(getattr, forward_ad, "_current_level"): -1,
+        }
+    except AttributeError:
+        return False
+    probes = tuple(item for pair in usual_state.items() for item in pair)
+    gate = _Gate(torch._C._is_tracing, probes, (torch.Tensor.is_neg, False))
+    return _kernel.ISA is not None and _kernel.native.know_tensors(PLAIN, exchange, gate)
+
+
+KERNEL_READS_TENSORS = _introduce_tensors()
 
 
 class TorchAccess(Access):
@@ -62,7 +106,8 @@ def obstacle(*operands: Any) -> str | None:
 
 
 def _allocator(shape: Shape, dtype: str) -> Callable[[], Array]:
-    return partial(torch.empty, shape, dtype=getattr(torch, dtype), device=torch.device("cpu"))
+    # Half the time of `torch.empty`, most of which goes to parsing its arguments.
+    return partial(_TEMPLATES[dtype].new_empty, *(shape or [shape]))
 
 
 def _tensor_obstacle(tensor: Array) -> str | None:
