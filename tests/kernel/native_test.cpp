@@ -351,7 +351,8 @@ bool elementwise_is_right(const Kernels& kernels) {
 
 bool attention_is_right(const Kernels& kernels) {
   const Index heads = one_of({1, 3}), queries = one_of({1, 2, 6, 7, 17, 64, 70});
-  const Index keys = one_of({0, 1, 5, 96, 97, 270}), depth = one_of({1, 8, 19, 32});
+  const Index keys = one_of({0, 1, 5, 96, 97, 270, queries < 20 ? 1600 : 9}),
+              depth = one_of({1, 8, 19, 32});
   const Index value_depth = one_of({1, 16, 21, 80});
   const bool in_double = generator() % 4 == 0, has_mask = generator() % 2,
              has_bias = generator() % 2;

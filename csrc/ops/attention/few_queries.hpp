@@ -13,6 +13,7 @@ template <class T>
 class FewQueries : public AttentionPlan<T> {
   using Base = AttentionPlan<T>;
   static constexpr Index kKeys = 256;
+  static_assert(kFoldedKeys % kKeys == 0);
   using Base::a_;
 
  public:
@@ -27,15 +28,25 @@ class FewQueries : public AttentionPlan<T> {
 
   void perform(Index task, Worker& worker) const {
     const Region y = this->queries_of(task);
+    const Index stride = this->stride_;
+    T* q = q_.in(worker);
+    gather(matrix_of(a_.q, y.batch).from(y.row, 0), y.rows, a_.depth, q, stride);
+    for (Index r = 0; r < y.rows; ++r)
+      this->scale_all(q + r * stride, a_.depth, static_cast<T>(a_.scale));
+    this->without_overflow([&](T shrink) { return average(y, shrink, worker); });
+    this->write_out({y_.in(worker), stride}, y, worker);
+  }
+
+ private:
+  XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Worker& worker) const {
     const Index stride = this->stride_, seen = this->keys_seen_by(y);
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
-    gather(matrix_of(a_.q, y.batch).from(y.row, 0), y.rows, a_.depth, q, stride);
     std::memset(sums, 0, y.rows * stride * sizeof(T));
-    T peaks[kQueries], totals[kQueries];
-    for (Index r = 0; r < y.rows; ++r) {
-      rescale(q + r * stride, a_.depth, static_cast<T>(a_.scale));
-      peaks[r] = kHidden<T>, totals[r] = 0;
-    }
+    T* folded = this->fresh_folds(seen, y.rows * stride, worker);
+    Averages<T> averages[kQueries];
+    for (Index r = 0; r < y.rows; ++r)
+      averages[r].start(sums + r * stride, ceil_div(a_.value_depth, kLanes<T>), kLanes<T>,
+                        folded ? folded + 2 * r * stride : nullptr);
 
     const auto adjoins = [](const Block& block) {
       return tiles_read<T>(block.type) && block.column_stride == size_of(block.type);
@@ -51,18 +62,19 @@ class FewQueries : public AttentionPlan<T> {
         T* row = scores + r * kKeys;
         for (Index i = clamped(y.row + r + a_.diagonal + 1 - key, 0, keys); i < padded; ++i)
           row[i] = kHidden<T>;
-        soften(row, padded, sums + r * stride, peaks[r], totals[r]);
+        if (key > 0 && key % kFoldedKeys == 0) averages[r].fold();
+        soften(row, padded, averages[r]);
+        if (shrink != 1) this->scale_all(row, padded, shrink);
       }
       const Block v = this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, adjoins);
       Tile<T> mixing = tile_for(scores, kKeys, v, keys, sums, stride, false);
       sweep_rows(mixing, y.rows, a_.value_depth, chain_.in(worker));
     }
-    for (Index r = 0; r < y.rows; ++r)
-      rescale(sums + r * stride, a_.value_depth, totals[r] == 0 ? 0 : 1 / totals[r]);
-    this->write_out({sums, stride}, y, worker);
+    bool fits = true;
+    for (Index r = 0; r < y.rows; ++r) fits &= averages[r].conclude(shrink);
+    return fits;
   }
 
- private:
   static Tile<T> tile_for(const T* x, Index x_stride, const Block& w, Index depth, T* sums,
                           Index sums_stride, bool fresh) {
     Tile<T> tile{};
@@ -72,15 +84,11 @@ class FewQueries : public AttentionPlan<T> {
     return tile;
   }
 
-  static void rescale(T* row, Index count, T factor) {
-    for (Index i = 0; i < count; i += kLanes<T>) write(row + i, load<T>(row + i) * factor);
-  }
-
-  // Turns one query's scores into weights, and fades what earlier keys gave.
-  void soften(T* scores, Index keys, T* sums, T& peak, T& total) const {
-    Vec<T> peaks = splat(peak);
+  // Turns one query's scores into weights.
+  static void soften(T* scores, Index keys, Averages<T>& averages) {
+    Vec<T> peaks = averages.peak;
     for (Index i = 0; i < keys; i += kLanes<T>) peaks = higher(peaks, load<T>(scores + i));
-    T top = peak;
+    T top = kHidden<T>;
     for (int lane = 0; lane < kLanes<T>; ++lane) top = higher<T>(top, peaks[lane]);
     const Vec<T> shift = shift_for<T>(splat(top));
     Vec<T> added{};
@@ -90,10 +98,7 @@ class FewQueries : public AttentionPlan<T> {
       added += weight;
     }
     sum_across<T, 1>(&added);
-    const T fade = exp_of_negative<T>(peak - shift)[0];
-    rescale(sums, a_.value_depth, fade);
-    total = total * fade + added[0];
-    peak = top;
+    averages.advance(splat(top), splat(added[0]));
   }
 
   Buffer<T> q_, y_, chain_;

@@ -14,6 +14,7 @@ class ManyQueries : public AttentionPlan<T> {
   using Base::a_;
   // Whole tiles of 6 or 8 keys, whose scores take half of the L1 cache.
   static constexpr Index kKeys = 96;
+  static_assert(kFoldedKeys % kKeys == 0);
 
  public:
   static constexpr const char* kName = "many_queries";
@@ -25,15 +26,28 @@ class ManyQueries : public AttentionPlan<T> {
 
   void perform(Index task, Worker& worker) const {
     const Region y = this->queries_of(task);
-    const Index width = round_up(y.rows, kLanes<T>), seen = this->keys_seen_by(y);
-    T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
+    const Index width = round_up(y.rows, kLanes<T>);
+    T* q = q_.in(worker);
     gather(matrix_of(a_.q, y.batch).from(y.row, 0).transposed(), a_.depth, y.rows, q, width);
-    for (Index i = 0; i < a_.depth * width; i += kLanes<T>)
-      write(q + i, load<T>(q + i) * static_cast<T>(a_.scale));
+    this->scale_all(q, a_.depth * width, static_cast<T>(a_.scale));
+    this->without_overflow([&](T shrink) { return average(y, width, shrink, worker); });
+    const Block by_query{reinterpret_cast<char*>(y_.in(worker)), kTypeOf<T>, kSize, width * kSize};
+    gather(by_query, y.rows, a_.value_depth, this->staged_.in(worker), this->stride_);
+    this->write_out({this->staged_.in(worker), this->stride_}, y, worker);
+  }
+
+ private:
+  static constexpr Index kSize = sizeof(T);
+
+  XPLINEAR_ONE_COPY bool average(const Region& y, Index width, T shrink, Worker& worker) const {
+    const Index seen = this->keys_seen_by(y), vectors = width / kLanes<T>;
+    T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
     std::memset(sums, 0, a_.value_depth * width * sizeof(T));
-    Vec<T> peaks[kPanel / kLanes<T>], totals[kPanel / kLanes<T>];
-    for (Index v = 0; v < width / kLanes<T>; ++v)
-      peaks[v] = splat(kHidden<T>), totals[v] = Vec<T>{};
+    T* folded = this->fresh_folds(seen, a_.value_depth * width, worker);
+    Averages<T> averages[kPanel / kLanes<T>];
+    for (Index v = 0; v < vectors; ++v)
+      averages[v].start(sums + v * kLanes<T>, a_.value_depth, width,
+                        folded ? folded + 2 * v * a_.value_depth * kLanes<T> : nullptr);
 
     const auto usable = [](const Block& block) { return block.holds<T>(); };
     for (Index key = 0; key < seen && !is_cancelled(worker); key += kKeys) {
@@ -46,23 +60,19 @@ class ManyQueries : public AttentionPlan<T> {
         const Index blind = key + i - a_.diagonal - y.row;  // the first queries, which it is after
         for (Index query = 0; query < blind; ++query) scores[i * width + query] = kHidden<T>;
       }
-      for (Index v = 0; v < width / kLanes<T>; ++v)
-        soften(scores + v * kLanes<T>, keys, sums + v * kLanes<T>, width, peaks[v], totals[v]);
+      for (Index v = 0; v < vectors; ++v) {
+        if (key > 0 && key % kFoldedKeys == 0) averages[v].fold();
+        soften(scores + v * kLanes<T>, keys, width, averages[v]);
+      }
+      if (shrink != 1) this->scale_all(scores, keys * width, shrink);
       const Block v = this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, usable);
       multiply(v.transposed(), a_.value_depth, keys, scores, sums, width, false);
     }
 
-    for (Index v = 0; v < width / kLanes<T>; ++v) {
-      const Vec<T> factor = totals[v] == 0 ? Vec<T>{} : 1 / totals[v];
-      rescale(sums + v * kLanes<T>, width, factor);
-    }
-    const Block by_query{reinterpret_cast<char*>(sums), kTypeOf<T>, sizeof(T), width * kSize};
-    gather(by_query, y.rows, a_.value_depth, this->staged_.in(worker), this->stride_);
-    this->write_out({this->staged_.in(worker), this->stride_}, y, worker);
+    bool fits = true;
+    for (Index v = 0; v < vectors; ++v) fits &= averages[v].conclude(shrink);
+    return fits;
   }
-
- private:
-  static constexpr Index kSize = sizeof(T);
 
   static void multiply(const Block& x, Index rows, Index depth, const T* panel, T* sums,
                        Index width, bool fresh) {
@@ -75,29 +85,26 @@ class ManyQueries : public AttentionPlan<T> {
     sweep_panel(tile, rows, width);
   }
 
-  void rescale(T* sums, Index width, Vec<T> factor) const {
-    for (Index i = 0, end = a_.value_depth * width; i < end; i += width)
-      write(sums + i, load<T>(sums + i) * factor);
-  }
-
-  // Turns one vector of queries' scores into weights, and fades what earlier keys gave.
-  void soften(T* scores, Index keys, T* sums, Index width, Vec<T>& peak, Vec<T>& total) const {
-    Vec<T> even = peak, odd = peak;  // two chains, to hide the latency
+  // Turns one vector of queries' scores into weights.
+  static void soften(T* scores, Index keys, Index width, Averages<T>& averages) {
+    Vec<T> even = averages.peak, odd = even;  // two chains, to hide the latency
     for (Index key = 0; key < keys; key += 2) {
       even = higher(even, load<T>(scores + key * width));
       odd = higher(odd, load<T>(scores + smaller(key + 1, keys - 1) * width));
     }
     const Vec<T> top = higher(even, odd), shift = shift_for<T>(top);
     Vec<T> added{};
-    for (Index key = 0; key < keys; ++key) {
-      const Vec<T> weight = exp_of_negative<T>(load<T>(scores + key * width) - shift);
-      write(scores + key * width, weight);
-      added += weight;
+    // In short runs, since the roundings of nearly equal weights would all lean one way.
+    for (Index key = 0; key < keys;) {
+      Vec<T> run{};
+      for (const Index end = smaller(key + 24, keys); key < end; ++key) {
+        const Vec<T> weight = exp_of_negative<T>(load<T>(scores + key * width) - shift);
+        write(scores + key * width, weight);
+        run += weight;
+      }
+      added += run;
     }
-    const Vec<T> fade = exp_of_negative<T>(peak - shift);
-    rescale(sums, width, fade);
-    total = fma(total, fade, added);
-    peak = top;
+    averages.advance(top, added);
   }
 
   Buffer<T> q_, y_;

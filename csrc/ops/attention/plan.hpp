@@ -1,26 +1,12 @@
 // Attention in blocks of keys, with a running softmax. Blocks that causality hides are skipped.
 #pragma once
 
+#include "ops/attention/averages.hpp"
 #include "ops/jobs.hpp"
 #include "tiles/epilogue.hpp"
 
 namespace xplinear {
 namespace {
-
-template <class T>
-constexpr T kHidden = -static_cast<T>(__builtin_inf());
-
-// NaN is passed over here, and reaches the result through its exponential.
-template <class V>
-XPLINEAR_INLINE V higher(V peak, V score) {
-  return score > peak ? score : peak;
-}
-
-// What to subtract from scores. While a query has nothing to attend, its peak is -inf.
-template <class T>
-XPLINEAR_INLINE Vec<T> shift_for(Vec<T> peak) {
-  return peak == kHidden<T> ? Vec<T>{} : peak;
-}
 
 // What both arrangements of the scores share.
 template <class T>
@@ -38,6 +24,8 @@ class AttentionPlan {
     zeros_ = scratch.reserve<T>(stride_);
     scores_ = scratch.reserve<T>(scores);
     terms_ = scratch.reserve<T>(scores);
+    wide_terms_ = scratch.reserve<double>(is_wider(a_.bias) ? scores : 0);
+    folded_ = scratch.reserve<T>(a_.keys > kFoldedKeys ? 2 * queries * stride_ : 0);
   }
 
   Region queries_of(Index task) const {
@@ -50,6 +38,23 @@ class AttentionPlan {
     return clamped(y.row + y.rows + a_.diagonal, 0, a_.keys);
   }
 
+  // Zeros for the folded sums, or null where there are too few keys to fold.
+  T* fresh_folds(Index keys, Index sums, Worker& worker) const {
+    if (keys <= kFoldedKeys) return nullptr;
+    return static_cast<T*>(std::memset(folded_.in(worker), 0, 2 * sums * sizeof(T)));
+  }
+
+  // Sums of huge values overflow although their average would not. `average(shrink)` is then run
+  // again, with weights that add up to at most a half. Doing so always would lose tiny values.
+  template <class Average>
+  void without_overflow(Average average) const {
+    if (!average(T(1))) average(T(0.25) / T(Index{1} << (63 - __builtin_clzll(a_.keys | 1))));
+  }
+
+  static void scale_all(T* values, Index count, T factor) {
+    for (Index i = 0; i < count; i += kLanes<T>) write(values + i, load<T>(values + i) * factor);
+  }
+
   // Rows of K or V as T, in place where `usable` says so.
   template <class Usable>
   Block rows_of(const Operand& operand, const Region& part, Worker& worker, Usable usable) const {
@@ -60,6 +65,26 @@ class AttentionPlan {
             sizeof(T)};
   }
 
+  static bool is_wider(const Operand& operand) {
+    return sizeof(T) == 4 && operand.data && operand.type == Type::f64;
+  }
+
+  // A finite bias must not round to -inf, which would hide its key.
+  static XPLINEAR_ONE_COPY void gather_saturating(const Block& from, Index rows, Index columns,
+                                                  T* to, Index stride, double* wide) {
+    const F64 highest = splat<double>(std::numeric_limits<T>::max());
+    gather(from, rows, columns, wide, stride);
+    for (Index row = 0; row < rows; ++row, wide += stride, to += stride) {
+      for (Index i = 0; i < round_up(columns, kLanes<T>); i += kLanes<double>) {
+        const F64 term = i < columns ? load<double>(wide + i) : F64{};
+        const F64 below = highest < term ? highest : term,
+                  within = -highest > below ? -highest : below;
+        write(to + i, __builtin_convertvector(term - term == 0 ? within : term,
+                                              Vector<T, kLanes<double> * sizeof(T)>));
+      }
+    }
+  }
+
   // Adds the bias to scores and hides masked ones. `orient` turns a (queries, keys) block the way
   // the scores lie.
   template <class Orient>
@@ -68,7 +93,11 @@ class AttentionPlan {
     T *scores = scores_.in(worker), *terms = terms_.in(worker);
     const auto combine = [&](const Operand& operand, auto with) {
       if (!operand.data) return;
-      gather(orient(matrix_of(operand, batch)), rows, columns, terms, stride);
+      const Block block = orient(matrix_of(operand, batch));
+      if (is_wider(operand))
+        gather_saturating(block, rows, columns, terms, stride, wide_terms_.in(worker));
+      else
+        gather(block, rows, columns, terms, stride);
       for (Index row = 0; row < rows; ++row)
         for (Index i = row * stride; i < row * stride + columns; i += kLanes<T>)
           write(scores + i, with(load<T>(scores + i), load<T>(terms + i)));
@@ -86,7 +115,8 @@ class AttentionPlan {
   const Attention& a_;
   const Index queries_, keys_, query_blocks_;  // queries_ and keys_ are a block's
   Index stride_;
-  Buffer<T> staged_, zeros_, scores_, terms_;
+  Buffer<T> staged_, zeros_, scores_, terms_, folded_;
+  Buffer<double> wide_terms_;
 };
 
 }  // namespace

@@ -1,0 +1,107 @@
+"""The kernel's attention at the edges of the floating-point numbers, in both arrangements."""
+
+import numpy as np
+import pytest
+from binding import DTYPES
+
+from xplinear import attention
+from xplinear._kernel import native
+
+FLOATS = ["float32", "float64"]
+
+
+@pytest.fixture(params=[(2, "few_queries"), (9, "many_queries")], ids=lambda case: case[1])
+def queries(request):
+    count, path = request.param
+    yield count
+    assert native.last_path() == path
+
+
+def normal(*shape, dtype="float32"):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def weights(scores):
+    exponentials = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return exponentials / exponentials.sum(axis=-1, keepdims=True)
+
+
+def roundings(Y, wanted):
+    return float(np.max(abs(Y / wanted - 1)) / (np.finfo(Y.dtype).eps / 2))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("keys", [2, 700, 4096])
+@pytest.mark.parametrize("size", ["large", "largest", "tiny"])
+def test_values_of_any_size_are_averaged(queries, size, keys, dtype):
+    info = np.finfo(dtype)
+    unit = {"large": info.max / 300, "largest": info.max, "tiny": info.tiny * 300}[size]
+    Q, K = normal(queries, 4, dtype=dtype) / 4, normal(keys, 4, dtype=dtype)
+    fractions = np.ones((keys, 3), dtype) * np.array([1, -1, 0.5], dtype)
+    fractions[::2, 2] = 1
+    wanted = weights(Q.astype(np.longdouble) @ K.T / 2) @ fractions
+    assert roundings(attention(Q, K, fractions * unit) / unit, wanted) <= 16
+
+
+def test_the_largest_bfloat16_values_are_averaged(queries):
+    V = np.full((3000, 3), 0x7F7F, np.uint16).view(DTYPES["bfloat16"])
+    Y = attention(normal(queries, 4).astype(V.dtype), normal(3000, 4).astype(V.dtype), V)
+    assert (V[0] == Y).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("scores", ["equal", "random", "rising", "falling"])
+def test_a_million_keys_cost_a_few_roundings(queries, scores, dtype):
+    keys = 1 << 20
+    ramp = np.arange(keys) / keys
+    bias = {"equal": 0 * ramp, "random": normal(keys), "rising": 4 * ramp, "falling": -4 * ramp}
+    bias = bias[scores].astype(dtype)
+    noise = np.random.default_rng(0).random(keys)
+    V = np.stack([1 + noise, ramp + noise], axis=1).astype(dtype)
+    Y = attention(np.zeros((queries, 1), dtype), np.zeros((keys, 1), dtype), V, bias=bias)
+    wanted = (weights(bias.astype(np.longdouble)) * V.T.copy()).sum(axis=1)
+    assert roundings(Y, wanted) <= 4
+
+
+@pytest.mark.parametrize("keys", [5, 2000])
+def test_nan_and_nothing_to_attend_stay_in_their_rows(queries, keys):
+    Q, K, V = normal(queries, 4), normal(keys, 4), normal(keys, 3)
+    mask = np.ones((queries, keys), bool)
+    ordinary = attention(Q, K, V)
+    Q[0, 1], mask[1] = np.nan, False
+    Y = attention(Q, K, V, mask=mask)
+    assert np.isnan(Y[0]).all()
+    assert (Y[1] == 0).all()
+    np.testing.assert_array_equal(Y[2:], ordinary[2:])
+
+
+def test_keys_after_thousands_of_hidden_ones_are_seen(queries):
+    Q, K, V = normal(queries, 4), normal(3000, 4), normal(3000, 3) + 9
+    Y = attention(Q, K, V, mask=np.arange(3000) >= 2990)
+    assert roundings(Y, weights(Q.astype(float) @ K[2990:].T / 2) @ V[2990:]) <= 8
+
+
+@pytest.mark.parametrize("keys", [5, 2000])
+def test_an_infinite_value_stays_infinite(queries, keys):
+    V = normal(keys, 3)
+    V[1, :2] = np.inf, -np.inf
+    Y = attention(normal(queries, 4), normal(keys, 4), V)
+    assert (Y[:, :2] == V[1, :2]).all()
+    assert np.isfinite(Y[:, 2]).all()
+
+
+@pytest.mark.parametrize("keys", [4, 2000])
+@pytest.mark.parametrize("bias_dtype", FLOATS)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_huge_negative_bias_everywhere_gives_the_mean(queries, dtype, bias_dtype, keys):
+    Q, K, V = np.zeros((queries, 2), dtype), np.zeros((keys, 2), dtype), normal(keys, 3) + 9
+    for value in (-1e9, np.finfo(bias_dtype).min):
+        Y = attention(Q, K, V.astype(dtype), bias=np.full((queries, keys), value, bias_dtype))
+        assert roundings(Y, V.astype(np.longdouble).mean(axis=0)) <= 8
+
+
+def test_only_an_infinite_bias_hides_a_key(queries):
+    Q, K, V = normal(queries, 2), normal(3, 2), normal(3, 3)
+    Y = attention(Q, K, V, bias=np.array([-np.inf, -1e300, -np.inf]))
+    np.testing.assert_array_equal(Y, np.tile(V[1], (queries, 1)))
+    assert not attention(Q, K, V, bias=np.full(3, -np.inf)).any()
