@@ -2,7 +2,17 @@
 project(
   'xplinear',
   meson_version: '>=1.3',
-  default_options: ['buildtype=release', 'cpp_std=c++17', 'warning_level=2'],
+  default_options: [
+    'buildtype=release',
+    'cpp_std=c++17',
+    'warning_level=2',
+    # Free-threaded Python lacks this limited API, and meson-python asks only this option.
+    'python.allow_limited_api=' + run_command(
+      find_program('python', 'python3'),
+      '-c', 'import sysconfig; print("false" if sysconfig.get_config_var("Py_GIL_DISABLED") else "true")',
+      check: true,
+    ).stdout().strip(),
+  ],
 )
 
 if get_option('python_package')
@@ -75,8 +85,8 @@ foreach name, flags : instruction_sets
 endforeach
 libraries += static_library(
   'shared_by_all_sets',
-  ['csrc/formats/transposing.cpp', 'csrc/runtime/pool.cpp'],
-  dependencies: dependency('threads'),
+  ['csrc/formats/transposing.cpp', 'csrc/runtime/affinity.cpp', 'csrc/runtime/pool.cpp'],
+  dependencies: [dependency('threads'), dependency('dl')],
   include_directories: 'csrc',
   gnu_symbol_visibility: 'hidden',
 )

@@ -31,7 +31,9 @@ PyMethodDef methods[] = {
     {"select", select, METH_O, "Use one of instruction_sets() from now on."},
     {"cpu_multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, nullptr},
     {"get_threads", get_threads, METH_NOARGS, nullptr},
-    {"set_threads", set_threads, METH_O, nullptr},
+    fast("set_threads", set_threads,
+         "(count[, most]): a call that names its threads gets up to `most`"),
+    {"count_cpus", count_cpus, METH_NOARGS, "Those that workers may use, or 0 if that is unknown."},
     {"limit_this_thread", limit_this_thread, METH_O, "0 lifts the limit. Returns the last one."},
     {"set_main_thread", set_main_thread, METH_O, "Name the thread that handles signals."},
     {nullptr, nullptr, 0, nullptr},
@@ -55,5 +57,9 @@ PyMODINIT_FUNC PyInit__xplinear_kernel() {
   pthread_atfork(nullptr, nullptr, [] { xplinear::main_thread = PyThread_get_thread_ident(); });
   PyObject* module = PyModule_Create(&xplinear::definition);
   if (module && !xplinear::add_tables(module)) Py_CLEAR(module);
+#if defined(Py_GIL_DISABLED)
+  // What threads share here is atomic, or belongs to the one call that has the pool.
+  if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) != 0) Py_CLEAR(module);
+#endif
   return module;
 }

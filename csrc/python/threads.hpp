@@ -5,11 +5,13 @@
 #include <utility>
 
 #include "python/arguments.hpp"
+#include "runtime/affinity.hpp"
 
 namespace xplinear {
 namespace {
 
-std::atomic<int> threads{1};
+std::atomic<int> threads{1};                // for a call that names no number
+std::atomic<int> most_threads{1};           // for one that does
 thread_local int limit_of_this_thread = 0;  // 0 for none
 std::atomic<unsigned long> main_thread{0};
 
@@ -24,18 +26,18 @@ bool has_pending_interrupt(void* context) {
   return raised;
 }
 
-// `limit` is the caller's own number of threads, or 0.
+// `asked` is the caller's own number of threads, or 0.
 template <class Call>
 Outcome run(Outcome (*kernel)(const Call&, const Control&), const Call& call, double work,
-            Index limit) {
+            Index asked) {
   Control control{1, nullptr, nullptr};
   Outcome outcome;
   if (work < kLeastWorkWithoutGil) {
     outcome = kernel(call, control);
   } else {
-    control.threads = threads;
-    for (const Index cap : {limit, Index{limit_of_this_thread}})
-      if (cap > 0 && cap < control.threads) control.threads = static_cast<int>(cap);
+    control.threads = asked > 0 ? static_cast<int>(smaller(asked, most_threads)) : threads.load();
+    if (const int limit = limit_of_this_thread; limit > 0 && limit < control.threads)
+      control.threads = limit;
     PyThreadState* state = PyEval_SaveThread();
     // Only the main thread handles signals. Another must not touch the GIL while workers use its
     // stack: at interpreter exit it would never come back.
@@ -51,11 +53,20 @@ Outcome run(Outcome (*kernel)(const Call&, const Control&), const Call& call, do
 
 PyObject* get_threads(PyObject*, PyObject*) { return PyLong_FromLong(threads); }
 
-PyObject* set_threads(PyObject*, PyObject* count) {
-  const long value = PyLong_AsLong(count);
-  if (value == -1 && PyErr_Occurred()) return nullptr;
-  threads = static_cast<int>(clamped(value, 1, 1 << 16));
-  Py_RETURN_NONE;
+PyObject* set_threads(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Index usual, most;
+  if (!has_arguments(count, 1, 2) || !parse_integer(args[0], usual) ||
+      !parse_integer(args[count - 1], most))
+    return nullptr;
+  threads = static_cast<int>(clamped(usual, 1, 1 << 16));
+  most_threads = static_cast<int>(clamped(most, 1, 1 << 16));
+  return Py_NewRef(Py_None);
+}
+
+PyObject* count_cpus(PyObject*, PyObject*) {
+  Affinity affinity;
+  affinity.refresh();
+  return PyLong_FromLong(affinity.count());
 }
 
 PyObject* limit_this_thread(PyObject*, PyObject* count) {

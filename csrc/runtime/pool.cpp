@@ -14,6 +14,8 @@
 #include <new>
 #include <utility>
 
+#include "runtime/affinity.hpp"
+
 namespace xplinear {
 namespace {
 
@@ -27,6 +29,8 @@ constexpr auto kLinger = std::chrono::microseconds(250);
 constexpr auto kShortestTruce = std::chrono::milliseconds(2);
 constexpr auto kLongestTruce = std::chrono::milliseconds(256);
 constexpr auto kInterruptPeriod = std::chrono::milliseconds(100);
+// Asking for the affinity is a system call, which the shortest jobs would feel.
+constexpr auto kAffinityPeriod = std::chrono::microseconds(100);
 constexpr Index kMostThreads = 256;
 
 struct alignas(64) Stretch {
@@ -124,9 +128,15 @@ class alignas(64) Seat {
     return started;
   }
 
+  // Linux often wakes a worker on its waker's CPU, above all while another pool spins, and the
+  // two then take turns. The worker may run wherever the caller may, except there.
+  void place(const Affinity& affinity, int callers_cpu, bool affinity_changed) {
+    if (std::exchange(avoided_cpu_, callers_cpu) != callers_cpu || affinity_changed)
+      affinity.confine(thread_, callers_cpu);
+  }
+
   void offer(Run& run) {
     run_ = &run;
-    keep_off_this_cpu();
     announce(offered);
   }
 
@@ -163,19 +173,6 @@ class alignas(64) Seat {
       work(*seat.run_, seat.number_);
       seat.announce(idle);
     }
-  }
-
-  // Linux often wakes a worker on its waker's CPU, above all while another pool spins, and the
-  // two then take turns. The worker may run wherever the caller may, except there.
-  void keep_off_this_cpu() {
-#if defined(__linux__)
-    const int cpu = sched_getcpu();
-    if (cpu == std::exchange(avoided_cpu_, cpu) || cpu < 0 || cpu >= CPU_SETSIZE) return;
-    cpu_set_t cpus;
-    if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) return;
-    CPU_CLR(cpu, &cpus);
-    if (CPU_COUNT(&cpus) > 0) pthread_setaffinity_np(thread_, sizeof cpus, &cpus);
-#endif
   }
 
   // Waits for an offer while giving way to any other thread. Once one has taken the CPU, it does
@@ -215,7 +212,7 @@ class alignas(64) Seat {
 
   const Index number_;
   pthread_t thread_{};
-  [[maybe_unused]] int avoided_cpu_ = -1;
+  int avoided_cpu_ = -1;
   Clock::time_point contested_until_{};
   std::chrono::milliseconds truce_ = kShortestTruce;
   Run* run_ = nullptr;
@@ -231,6 +228,8 @@ struct {
   Index workers;
   Seat* seats[kMostThreads];
   Stretch stretches[kMostThreads];
+  Affinity affinity;
+  Clock::time_point affinity_expires;
 } pool;
 
 // A forked child has none of the threads.
@@ -250,6 +249,18 @@ Index hire(Index wanted) {
     pool.seats[pool.workers++] = seat;
   }
   return smaller(pool.workers, wanted);
+}
+
+// Places the first `needed` workers, or all of them if the process has other CPUs now.
+void place_workers(Index needed) {
+  bool changed = false;
+  if (const auto now = Clock::now(); now >= pool.affinity_expires) {
+    changed = pool.affinity.refresh();
+    pool.affinity_expires = now + kAffinityPeriod;
+  }
+  const int cpu = Affinity::current_cpu();
+  for (Index seat = 0; seat < (changed ? pool.workers : needed); ++seat)
+    pool.seats[seat]->place(pool.affinity, cpu, changed);
 }
 
 }  // namespace
@@ -274,6 +285,7 @@ Status execute(const Job& job, const Control& control) {
     return run.status;
   }
   run.threads = 1 + hire(wanted - 1);
+  place_workers(run.threads - 1);
   run.stretches = pool.stretches;
   std::fegetenv(&run.environment);
   for (Index seat = 0; seat < run.threads; ++seat) {

@@ -1,5 +1,6 @@
 """The kernel as a citizen of its process: threads, forks, signals, memory and settings."""
 
+import ctypes.util
 import os
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from xplinear import _kernel, linear
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+two_cpus = pytest.mark.skipif(_kernel.threads.usable_cpus() < 2, reason="needs two CPUs")
+needs_libgomp = pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs libgomp")
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -23,13 +26,17 @@ X = np.random.default_rng(0).standard_normal((300, 300), np.float32)
 ENDLESS = np.broadcast_to(np.float32(1), (2000, 1 << 32))
 def status(field):
     return int(next(line for line in open("/proc/self/status") if field in line).split()[1])
+def threads_started_by(call):
+    before = set(os.listdir("/proc/self/task"))
+    call()
+    return [int(task) for task in set(os.listdir("/proc/self/task")) - before]
 """
 
 
-def run(program, **variables):
+def run(program, first="", **variables):
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
     return subprocess.run(
-        [sys.executable, "-c", PRELUDE + textwrap.dedent(program)],
+        [sys.executable, "-c", first + PRELUDE + textwrap.dedent(program)],
         env=environment | variables,
         capture_output=True,
         text=True,
@@ -38,8 +45,8 @@ def run(program, **variables):
     )
 
 
-def output(program, **variables):
-    result = run(program, **({"XPLINEAR_NUM_THREADS": "3"} | variables))
+def output(program, first="", **variables):
+    result = run(program, first, **({"XPLINEAR_NUM_THREADS": "3"} | variables))
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
 
@@ -119,9 +126,7 @@ def test_calls_at_interpreter_exit():
 @linux_only
 def test_idle_workers_sleep():
     program = """
-        before = set(os.listdir("/proc/self/task"))
-        linear(X, X)
-        workers = set(os.listdir("/proc/self/task")) - before
+        workers = threads_started_by(lambda: linear(X, X))
         def states():
             return [open(f"/proc/self/task/{w}/stat").read().rpartition(")")[2][1] for w in workers]
         while states() != ["S", "S"]:
@@ -176,6 +181,10 @@ def test_a_call_needs_little_beyond_its_result():
     [
         ({"XPLINEAR_NUM_THREADS": "5", "OMP_NUM_THREADS": "1"}, 5),
         ({"XPLINEAR_NUM_THREADS": "", "OMP_NUM_THREADS": "3,1"}, 3),
+        ({"XPLINEAR_NUM_THREADS": "", "OPENBLAS_NUM_THREADS": "5"}, 5),
+        ({"XPLINEAR_NUM_THREADS": "", "MKL_NUM_THREADS": "5", "OMP_NUM_THREADS": "x"}, 5),
+        ({"XPLINEAR_NUM_THREADS": "", "MKL_NUM_THREADS": "5", "OMP_NUM_THREADS": "3"}, 3),
+        ({"XPLINEAR_NUM_THREADS": "", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "3"}, 1),
         ({"XPLINEAR_NUM_THREADS": ""}, _kernel.threads.usable_cpus()),
     ],
 )
@@ -197,6 +206,92 @@ def test_limits_decide_how_many_workers_start():
         print(limited, status("Threads") - before)
     """
     assert output(program) == "0 2"
+
+
+@linux_only
+@two_cpus
+@pytest.mark.parametrize(
+    "call",
+    [
+        "native.multiply(bytes(8), X, X, None, Y, 2)",
+        "native.attend(bytes(6), X, X, X, None, None, Y, 1.0, 300, 2)",
+    ],
+)
+@pytest.mark.parametrize(("limit", "started"), [("", "0 0 0 1"), ("1", "0 0 0 0")])
+def test_a_call_that_names_its_threads_passes_a_default_but_no_limit(call, limit, started):
+    program = f"""
+        import threadpoolctl
+        native, Y = _kernel.native, X.copy()
+        counts = [len(threads_started_by(lambda: linear(X, X)))]
+        with threadpoolctl.threadpool_limits(1):
+            counts.append(len(threads_started_by(lambda: {call})))
+        with _kernel.threads.at_most(1):
+            counts.append(len(threads_started_by(lambda: {call})))
+        print(*counts, len(threads_started_by(lambda: {call})))
+    """
+    assert output(program, OMP_NUM_THREADS="1", XPLINEAR_NUM_THREADS=limit) == started
+
+
+@linux_only
+@two_cpus
+@needs_libgomp
+@pytest.mark.parametrize("when", ["before the import", "after the import", "after a call"])
+def test_workers_are_not_bound_with_the_main_thread_by_openmp(when):
+    first = f"""
+import ctypes, os
+cpus = os.sched_getaffinity(0)
+def load_openmp(now):
+    if now == {when!r}:
+        ctypes.CDLL("libgomp.so.1")
+load_openmp("before the import")
+"""
+    program = """
+        load_openmp("after the import")
+        workers = threads_started_by(lambda: linear(X, X))
+        load_openmp("after a call")
+        time.sleep(0.01)
+        linear(X, X)
+        (bound,) = os.sched_getaffinity(0)
+        print({os.sched_getaffinity(worker) == cpus - {bound} for worker in workers})
+        print(_kernel.native.get_threads())
+    """
+    variables = {"OMP_PROC_BIND": "close", "OMP_PLACES": "threads", "XPLINEAR_NUM_THREADS": ""}
+    wanted = ["{True}", str(_kernel.threads.usable_cpus())]
+    assert output(program, first, **variables).split() == wanted
+
+
+@linux_only
+@needs_libgomp
+@pytest.mark.parametrize("choose", ["min", "max"])
+def test_workers_stay_within_a_taskset_under_openmp(choose):
+    first = f"""
+import ctypes, os
+cpus = {{{choose}(os.sched_getaffinity(0))}}
+os.sched_setaffinity(0, cpus)
+ctypes.CDLL("libgomp.so.1")
+"""
+    program = """
+        workers = threads_started_by(lambda: linear(X, X))
+        print([os.sched_getaffinity(w) == cpus for w in workers], _kernel.threads.usable_cpus())
+    """
+    assert output(program, first, OMP_PROC_BIND="close") == "[True, True] 1"
+
+
+@linux_only
+@two_cpus
+def test_workers_leave_the_cpus_that_the_process_gave_up_and_come_back():
+    program = """
+        cpus = os.sched_getaffinity(0)
+        workers = threads_started_by(lambda: linear(X, X))
+        for kept in ({min(cpus)}, {max(cpus)}, cpus):
+            os.sched_setaffinity(0, kept)
+            time.sleep(0.01)
+            with _kernel.threads.at_most(2):
+                linear(X, X)
+            for used in map(os.sched_getaffinity, workers):
+                print(used <= kept and len(used) >= len(kept) - 1)
+    """
+    assert output(program).split() == 6 * ["True"]
 
 
 def test_threadpoolctl_sees_the_kernel():

@@ -2,13 +2,23 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import threadpoolctl
 
+from .quota import cpu_quota
+
+_OTHERS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
 _native: Any = None
+_threads = 1
+
+
+class _Default(int):
+    """A number of threads that is no limit. threadpoolctl hands it back when its own limit ends."""
 
 
 class KernelController(threadpoolctl.LibController):  # type: ignore[misc]
@@ -19,10 +29,11 @@ class KernelController(threadpoolctl.LibController):  # type: ignore[misc]
     filename_prefixes = ("_xplinear_kernel",)
 
     def get_num_threads(self) -> int:
-        return int(_native.get_threads())
+        threads = int(_native.get_threads())
+        return _threads if _threads == threads else threads
 
     def set_num_threads(self, num_threads: int) -> None:
-        _native.set_threads(num_threads)
+        _use(num_threads)
 
     def get_version(self) -> None:
         return None
@@ -31,7 +42,7 @@ class KernelController(threadpoolctl.LibController):  # type: ignore[misc]
 def configure(native: Any) -> None:
     global _native  # noqa: PLW0603 (threadpoolctl makes the controller, so it takes no arguments)
     _native = native
-    native.set_threads(_default_threads())
+    _use(_initial_threads())
     native.set_main_thread(threading.main_thread().ident)
     threadpoolctl.register(KernelController)
 
@@ -48,10 +59,23 @@ def at_most(threads: int) -> Iterator[None]:
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The CPUs that the process may run on, or its quota of them if that is less."""
+    # The kernel sees past an OpenMP runtime's binding of this thread.
+    cpus: int = 0 if _native is None else _native.count_cpus()
+    if not cpus:
+        cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cpus, cpu_quota() or cpus)
 
 
-def _default_threads() -> int:
+def _use(threads: int) -> None:
+    global _threads  # noqa: PLW0603
+    # A default gives way to a call that names its threads, as torch's do. A limit does not.
+    most = max(threads, usable_cpus()) if isinstance(threads, _Default) else threads
+    _native.set_threads(threads, most)
+    _threads = threads
+
+
+def _initial_threads() -> int:
     own = os.environ.get("XPLINEAR_NUM_THREADS", "").strip()
     if own:
         if not own.isdecimal() or int(own) < 1:
@@ -60,6 +84,7 @@ def _default_threads() -> int:
                 "to use every CPU."
             )
         return int(own)
-    # OpenMP's variable may list one count for each level of nesting, and is not ours to refuse.
-    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(outermost) if outermost.isdecimal() and int(outermost) > 0 else usable_cpus()
+    # These are not ours to refuse, and OpenMP's may list one count for each level of nesting.
+    values = (os.environ.get(name, "").partition(",")[0].strip() for name in _OTHERS_VARIABLES)
+    counts = [int(value) for value in values if value.isdecimal() and int(value) > 0]
+    return _Default(min(counts) if counts else usable_cpus())
