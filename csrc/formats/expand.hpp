@@ -17,10 +17,10 @@ void expand_panel(const PanelCursor panel, Index depth, T* to) {
   Decoded unconverted[kPanel] = {};
   for (Index k = 0; k < depth; ++k, to += stride) {
     const char* row = panel.values + k / values.inputs_per_item * panel.width * values.item_bytes;
+    SharedItems<Format> items(panel, k, 0);
     for (Index column = 0; column < panel.width; column += kLanes<Decoded>) {
-      const Vec<Decoded> weights =
-          Format::decode(row + column * values.item_bytes, shared_at<Format>(panel, k, column),
-                         k % values.inputs_per_item);
+      const Vec<Decoded> weights = Format::decode(row + column * values.item_bytes, items.take(),
+                                                  k % values.inputs_per_item);
       if constexpr (converts)
         write(unconverted + column, weights);
       else

@@ -48,21 +48,29 @@ XPLINEAR_INLINE PanelCursor locate_panel(const char* packed, Index m, Index n, I
   return cursor;
 }
 
-// The item of shared part `i` for the input and the output that lie this far beyond the cursor's.
+// The shared parts' items for one input and one output.
 template <class Format>
-XPLINEAR_INLINE const char* shared_item(const PanelCursor& cursor, int i, Index k, Index column) {
-  const Part& part = Format::parts[i + 1];
-  return cursor.shared[i] + (k / part.inputs_per_item * cursor.width + column) * part.item_bytes;
-}
+struct SharedItems {
+  static constexpr int count = Format::info.part_count - 1;
+  const char* at[kMostParts - 1] = {};
 
-template <class Format>
-XPLINEAR_INLINE typename Format::Shared shared_at(const PanelCursor& cursor, Index k,
-                                                  Index column) {
-  const char* items[kMostParts - 1] = {};
-  for (int i = 0; i + 1 < Format::info.part_count; ++i)
-    items[i] = shared_item<Format>(cursor, i, k, column);
-  return Format::load_shared(items);
-}
+  // Those that lie this far beyond the cursor's.
+  XPLINEAR_INLINE SharedItems(const PanelCursor& cursor, std::uint64_t k, Index column) {
+    for (int i = 0; i < count; ++i) {
+      const Part& part = Format::parts[i + 1];
+      const Index row = k / part.inputs_per_item;
+      at[i] = cursor.shared[i] + (row * cursor.width + column) * part.item_bytes;
+    }
+  }
+
+  // Loads a vector of outputs' items, and moves on to the next vector's.
+  XPLINEAR_INLINE typename Format::Shared take() {
+    const typename Format::Shared shared = Format::load_shared(at);
+    for (int i = 0; i < count; ++i)
+      at[i] += kLanes<typename Format::Decoded> * Format::parts[i + 1].item_bytes;
+    return shared;
+  }
+};
 
 }  // namespace
 }  // namespace xplinear

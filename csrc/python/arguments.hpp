@@ -14,8 +14,7 @@ inline bool parse_integer(PyObject* object, Index& value) {
   return value != -1 || !PyErr_Occurred();
 }
 
-inline bool is_c_contiguous(const View& view, Index item_bytes) {
-  if (product_of(view.shape, 0, view.shape.ndim) == 0) return true;
+inline bool has_c_strides(const View& view, Index item_bytes) {
   for (int axis = view.shape.ndim - 1; axis >= 0; item_bytes *= view.shape.length[axis--])
     if (view.shape.length[axis] > 1 && view.stride[axis] != item_bytes) return false;
   return true;
@@ -36,7 +35,7 @@ class Argument {
   }
 
   // None is absent, and an optional operand may be a number, which is a 0-D float64.
-  bool parse(PyObject* object, Type type, Role role) {
+  XPLINEAR_INLINE bool parse(PyObject* object, Type type, Role role) {
     view.type = type;
     view.shape.ndim = 0;
     view.data = nullptr;
@@ -60,12 +59,12 @@ class Argument {
       return parse_number(object);
     }
     return role != Role::result ||
-           require(is_c_contiguous(view, size) && (is_aligned(size) || is_empty()),
+           require(is_empty() || (has_c_strides(view, size) && is_aligned(size)),
                    "the result must be C-contiguous and aligned");
   }
 
   // Sets all of the view but its type.
-  bool parse_buffer(PyObject* object, Index item_bytes, bool is_written) {
+  XPLINEAR_INLINE bool parse_buffer(PyObject* object, Index item_bytes, bool is_written) {
     is_buffer_ = true;
     if (is_numpy_array(object)) {
       if (const Description array = describe_numpy(object); array.item_bytes > 0)
@@ -79,16 +78,17 @@ class Argument {
     if (buffer_.itemsize != item_bytes) return refuse("an array does not have the stated dtype");
     if (buffer_.ndim > kMostAxes) return refuse("an array has more than 64 axes");
     view.shape.ndim = buffer_.ndim;
-    for (int axis = 0; axis < buffer_.ndim; ++axis) view.shape.length[axis] = buffer_.shape[axis];
-    if (!accept(buffer_.buf)) return false;
-    // ctypes gives no strides.
-    for (int axis = buffer_.ndim - 1; axis >= 0; item_bytes *= buffer_.shape[axis--])
-      view.stride[axis] = buffer_.strides ? buffer_.strides[axis] : item_bytes;
-    return true;
+    Index elements = 1;
+    for (int axis = buffer_.ndim - 1; axis >= 0; --axis) {
+      // ctypes gives no strides.
+      const Index stride = buffer_.strides ? buffer_.strides[axis] : elements * item_bytes;
+      if (!set_axis(axis, buffer_.shape[axis], stride, elements)) return false;
+    }
+    return set_address(buffer_.buf);
   }
 
   bool has_buffer() const { return is_buffer_; }
-  bool is_empty() const { return elements_ == 0; }
+  bool is_empty() const { return is_empty_; }
   bool is_aligned(Index bytes) const {
     return (reinterpret_cast<std::uintptr_t>(view.data) & (bytes - 1)) == 0;
   }
@@ -101,19 +101,20 @@ class Argument {
     return !PyErr_Occurred();
   }
 
-  bool parse_description(const Description& array, Index item_bytes, bool is_written) {
+  XPLINEAR_INLINE bool parse_description(const Description& array, Index item_bytes,
+                                         bool is_written) {
     if (array.item_bytes != item_bytes) return refuse("an array does not have the stated dtype");
     if (array.ndim > kMostAxes) return refuse("an array has more than 64 axes");
     if (is_written && !array.is_writable) return refuse("the result is read-only");
     view.shape.ndim = array.ndim;
-    for (int axis = 0; axis < array.ndim; ++axis) {
-      view.shape.length[axis] = array.shape[axis];
-      view.stride[axis] = array.strides[axis] * array.stride_unit;
-    }
-    return accept(array.data);
+    Index elements = 1;
+    for (int axis = 0; axis < array.ndim; ++axis)
+      if (!set_axis(axis, array.shape[axis], array.strides[axis] * array.stride_unit, elements))
+        return false;
+    return set_address(array.data);
   }
 
-  bool parse_tuple(PyObject* tuple, Index item_bytes) {
+  XPLINEAR_ONE_COPY bool parse_tuple(PyObject* tuple, Index item_bytes) {
     const char* const malformed = "a tuple must start with (address, shape, strides)";
     if (PyTuple_Size(tuple) < 3) return refuse(malformed);
     PyObject *shape = PyTuple_GetItem(tuple, 1), *strides = PyTuple_GetItem(tuple, 2);
@@ -122,28 +123,28 @@ class Argument {
     if (PyTuple_Size(strides) != ndim) return refuse(malformed);
     if (ndim > kMostAxes) return refuse("an array has more than 64 axes");
     view.shape.ndim = static_cast<int>(ndim);
-    for (Py_ssize_t axis = 0; axis < ndim; ++axis) {
-      Index stride;
-      if (!parse_integer(PyTuple_GetItem(shape, axis), view.shape.length[axis]) ||
-          !parse_integer(PyTuple_GetItem(strides, axis), stride))
+    Index elements = 1, length, stride;
+    for (int axis = 0; axis < ndim; ++axis) {
+      if (!parse_integer(PyTuple_GetItem(shape, axis), length) ||
+          !parse_integer(PyTuple_GetItem(strides, axis), stride) ||
+          !require(!__builtin_mul_overflow(stride, item_bytes, &stride), "a stride is too long") ||
+          !set_axis(axis, length, stride, elements))
         return false;
-      if (__builtin_mul_overflow(stride, item_bytes, &view.stride[axis]))
-        return refuse("a stride is too long");
     }
     void* address = PyLong_AsVoidPtr(PyTuple_GetItem(tuple, 0));
-    return (address || !PyErr_Occurred()) && accept(address);
+    return (address || !PyErr_Occurred()) && set_address(address);
   }
 
-  // Checks the shape, and takes the address.
-  bool accept(void* address) {
-    Index bound = elements_ = 1;
-    for (int axis = 0; axis < view.shape.ndim; ++axis) {
-      const Index length = view.shape.length[axis];
-      if (length < 0 || __builtin_mul_overflow(bound, larger(length, 1), &bound) ||
-          bound > kMostElements)
-        return refuse("an array has an impossible shape");
-      elements_ *= length;
-    }
+  // `elements` is the product of the lengths so far, but for zeros.
+  XPLINEAR_INLINE bool set_axis(int axis, Index length, Index stride, Index& elements) {
+    view.shape.length[axis] = length, view.stride[axis] = stride;
+    if (length == 0) return is_empty_ = true;
+    return require(length > 0 && !__builtin_mul_overflow(elements, length, &elements) &&
+                       elements <= kMostElements,
+                   "an array has an impossible shape");
+  }
+
+  XPLINEAR_INLINE bool set_address(void* address) {
     // An empty array may have no address, but is not absent.
     view.data = static_cast<char*>(address ? address : &number_);
     return require(address || is_empty(), "an array has no address");
@@ -151,7 +152,7 @@ class Argument {
 
   Py_buffer buffer_;
   bool is_buffer_ = false, has_buffer_ = false;
-  Index elements_ = 1;
+  bool is_empty_ = false;
   double number_;
 };
 

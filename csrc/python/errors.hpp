@@ -6,7 +6,7 @@
 namespace xplinear {
 namespace {
 
-bool refuse(const char* problem) {
+__attribute__((cold)) bool refuse(const char* problem) {
   PyErr_Format(PyExc_ValueError, "The kernel cannot take this call: %s.", problem);
   return false;
 }

@@ -29,11 +29,12 @@ struct Expected {
 
 // Parses arrays, of which the last is the result, and calls `compute` unless that is empty.
 template <int Count, class Compute>
-PyObject* with_views(const Expected (&arrays)[Count], Compute compute) {
+XPLINEAR_INLINE PyObject* with_views(const Expected (&arrays)[Count], Compute compute) {
   Argument arguments[Count];
   bool fine = true;
-  for (int i = 0; fine && i < Count; ++i)
-    fine = arguments[i].parse(arrays[i].object, arrays[i].type, arrays[i].role);
+  XPLINEAR_UNROLL
+  for (int i = 0; i < Count; ++i)
+    fine = fine && arguments[i].parse(arrays[i].object, arrays[i].type, arrays[i].role);
   if (const Argument& y = arguments[Count - 1]; fine && !y.is_empty()) {
     if (!y.has_buffer()) ask_for_huge_pages(y.view);
     fine = compute(arguments);

@@ -25,7 +25,7 @@ bool parse_packed_shape(PyObject* code_object, PyObject* m, PyObject* n, PackedS
 
 bool parse_packed(PyObject* object, bool is_written, Argument& packed) {
   return packed.parse_buffer(object, 1, is_written) &&
-         require(packed.view.shape.ndim == 1 && is_c_contiguous(packed.view, 1) &&
+         require(packed.view.shape.ndim == 1 && has_c_strides(packed.view, 1) &&
                      packed.is_aligned(kCacheLine),
                  "packed weights must be one run of bytes, aligned to 64");
 }
@@ -55,7 +55,7 @@ bool parse_part(PyObject* object, const Part& part, int position, bool is_writte
     return false;
   }
   transfer.parts[position] = {view.data, view.stride[0], view.stride[1]};
-  return require(!is_written || is_c_contiguous(view, part.item_bytes),
+  return require(!is_written || argument.is_empty() || has_c_strides(view, part.item_bytes),
                  "the result must be C-contiguous");
 }
 

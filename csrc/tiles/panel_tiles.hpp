@@ -62,12 +62,11 @@ void panel_tile(PanelTile<T>& tile) {
       const Index end =
           Format::group == kUngrouped ? chain_end : smaller(k + Format::group, chain_end);
       typename Format::Shared shared[V];
+      SharedItems<Format> items(tile.panel, k, tile.column);
       XPLINEAR_UNROLL
       for (int v = 0; v < V; ++v) {
-        shared[v] = shared_at<Format>(tile.panel, k, tile.column + v * lanes);
-        for (int i = 0; i + 1 < Format::info.part_count; ++i)
-          prefetch(address_of(shared_item<Format>(tile.panel, i, k, tile.column + v * lanes)) +
-                   kNear / 2);
+        for (int i = 0; i < items.count; ++i) prefetch(address_of(items.at[i]) + kNear / 2);
+        shared[v] = items.take();
       }
       const auto step = [&](int position) __attribute__((always_inline)) {
         Vec<T> weights[V];
