@@ -30,6 +30,8 @@ PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this CPU runs, best first."},
     {"select", select, METH_O, "Use one of instruction_sets() from now on."},
     {"cpu_multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, nullptr},
+    {"borrow_team", borrow_team_of, METH_O,
+     "A library's OpenMP threads, for calls with `threads`."},
     {"get_threads", get_threads, METH_NOARGS, nullptr},
     fast("set_threads", set_threads,
          "(count[, most]): a call that names its threads gets up to `most`"),

@@ -6,6 +6,7 @@
 
 #include "python/arguments.hpp"
 #include "runtime/affinity.hpp"
+#include "runtime/team.hpp"
 
 namespace xplinear {
 namespace {
@@ -38,6 +39,7 @@ Outcome run(Outcome (*kernel)(const Call&, const Control&), const Call& call, do
     control.threads = asked > 0 ? static_cast<int>(smaller(asked, most_threads)) : threads.load();
     if (const int limit = limit_of_this_thread; limit > 0 && limit < control.threads)
       control.threads = limit;
+    control.uses_team = control.threads == asked && has_team();
     PyThreadState* state = PyEval_SaveThread();
     // Only the main thread handles signals. Another must not touch the GIL while workers use its
     // stack: at interpreter exit it would never come back.
@@ -61,6 +63,11 @@ PyObject* set_threads(PyObject*, PyObject* const* args, Py_ssize_t count) {
   threads = static_cast<int>(clamped(usual, 1, 1 << 16));
   most_threads = static_cast<int>(clamped(most, 1, 1 << 16));
   return Py_NewRef(Py_None);
+}
+
+PyObject* borrow_team_of(PyObject*, PyObject* library_path) {
+  const char* path = PyBytes_AsString(library_path);
+  return path ? PyBool_FromLong(borrow_team(path)) : nullptr;
 }
 
 PyObject* count_cpus(PyObject*, PyObject*) {

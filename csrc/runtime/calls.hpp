@@ -77,6 +77,7 @@ struct Control {
   // If set, called on the calling thread about ten times a second; true stops the call.
   bool (*should_stop)(void*);
   void* context;
+  bool uses_team = false;  // whether `threads` is the size of a borrowed OpenMP team
 };
 
 struct Outcome {

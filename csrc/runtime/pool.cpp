@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "runtime/affinity.hpp"
+#include "runtime/team.hpp"
 
 namespace xplinear {
 namespace {
@@ -263,6 +264,43 @@ void place_workers(Index needed) {
     pool.seats[seat]->place(pool.affinity, cpu, changed);
 }
 
+void share_out(Run& run, Index threads) {
+  run.threads = threads;
+  run.stretches = pool.stretches;
+  std::fegetenv(&run.environment);
+  for (Index seat = 0; seat < threads; ++seat) {
+    Stretch& stretch = run.stretches[seat];
+    stretch.first = run.job.tasks * seat / threads;
+    stretch.end = run.job.tasks * (seat + 1) / threads;
+    stretch.next.store(stretch.first, std::memory_order_relaxed);
+  }
+}
+
+void work_with_seats(Run& run, Index wanted) {
+  share_out(run, 1 + hire(wanted - 1));
+  place_workers(run.threads - 1);
+  for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->offer(run);
+  work(run, 0);
+  Worker caller{nullptr, -1, &run, true};
+  for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->dismiss(caller);
+}
+
+// The whole team is called even if fewer would do, or its runtime would end the other threads.
+void work_with_team(Run& run, Index wanted) {
+  share_out(run, wanted);
+  const auto as_member = [](void* context, int member) {
+    Run& run = *static_cast<Run*>(context);
+    if (member == 0) return work(run, 0);
+    if (member >= run.threads) return;
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&run.environment);
+    work(run, member);
+    std::fesetenv(&own);
+  };
+  run_on_team(run.control.threads, as_member, &run);
+}
+
 }  // namespace
 
 bool is_cancelled(Worker& worker) {
@@ -284,20 +322,7 @@ Status execute(const Job& job, const Control& control) {
     work(run, 0);
     return run.status;
   }
-  run.threads = 1 + hire(wanted - 1);
-  place_workers(run.threads - 1);
-  run.stretches = pool.stretches;
-  std::fegetenv(&run.environment);
-  for (Index seat = 0; seat < run.threads; ++seat) {
-    Stretch& stretch = run.stretches[seat];
-    stretch.first = job.tasks * seat / run.threads;
-    stretch.end = job.tasks * (seat + 1) / run.threads;
-    stretch.next.store(stretch.first, std::memory_order_relaxed);
-  }
-  for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->offer(run);
-  work(run, 0);
-  Worker caller{nullptr, -1, &run, true};
-  for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->dismiss(caller);
+  (control.uses_team ? work_with_team : work_with_seats)(run, wanted);
   pool.taken = false;
   return run.status;
 }

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import threadpoolctl
@@ -12,6 +13,7 @@ import threadpoolctl
 from .quota import cpu_quota
 
 _OTHERS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 
 _native: Any = None
 _threads = 1
@@ -58,6 +60,13 @@ def at_most(threads: int) -> Iterator[None]:
             _native.limit_this_thread(previous)
 
 
+def borrow_team(library_path: str) -> bool:
+    """Run the calls that name their threads on this library's OpenMP team, where that is safe."""
+    if _native is None or sys.platform != "linux" or _was_forked():
+        return False
+    return bool(_native.borrow_team(os.fsencode(library_path)))
+
+
 def usable_cpus() -> int:
     """The CPUs that the process may run on, or its quota of them if that is less."""
     # The kernel sees past an OpenMP runtime's binding of this thread.
@@ -65,6 +74,15 @@ def usable_cpus() -> int:
     if not cpus:
         cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(cpus, cpu_quota() or cpus)
+
+
+def _was_forked() -> bool:
+    """In a forked child, an OpenMP runtime may wait forever for its parent's threads."""
+    try:
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return True
+    return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
 def _use(threads: int) -> None:

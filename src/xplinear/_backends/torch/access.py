@@ -59,6 +59,7 @@ def _introduce_tensors() -> bool:
 
 
 KERNEL_READS_TENSORS = _introduce_tensors()
+_kernel.threads.borrow_team(torch._C.__file__)
 
 
 class TorchAccess(Access):

@@ -1,0 +1,55 @@
+#include "runtime/team.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
+
+namespace xplinear {
+namespace {
+
+// GNU's entry point, which LLVM's and Intel's runtimes have too.
+using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+constexpr int kSoftPause = 1;
+
+std::atomic<Parallel> parallel{nullptr};
+int (*thread_number)();
+int (*pause_threads)(int);
+
+struct Member {
+  void (*body)(void*, int);
+  void* context;
+};
+
+template <class Function>
+bool find(void* library, const char* name, Function& function) {
+  return (function = reinterpret_cast<Function>(dlsym(library, name))) != nullptr;
+}
+
+}  // namespace
+
+bool borrow_team(const char* library_path) {
+  void* library = parallel ? nullptr : dlopen(library_path, RTLD_LAZY | RTLD_NOLOAD);
+  Parallel found;
+  if (library && find(library, "GOMP_parallel", found) &&
+      find(library, "omp_get_thread_num", thread_number) &&
+      find(library, "omp_pause_resource_all", pause_threads)) {
+    // GNU's runtime would wait forever, in a forked child, for the threads of its parent.
+    pthread_atfork([] { pause_threads(kSoftPause); }, nullptr, nullptr);
+    parallel = found;
+  }
+  return has_team();
+}
+
+bool has_team() { return parallel != nullptr; }
+
+void run_on_team(int size, void (*body)(void*, int), void* context) {
+  Member member{body, context};
+  const auto enter = [](void* argument) {
+    const auto& member = *static_cast<Member*>(argument);
+    member.body(member.context, thread_number());
+  };
+  parallel.load()(enter, &member, size, 0);
+}
+
+}  // namespace xplinear
