@@ -46,7 +46,7 @@ struct DLPackExchange {
 // Python names the types, once: nothing here imports a library.
 struct {
   PyTypeObject* numpy_array;
-  PyObject* tensor_types;  // a tuple
+  PyTypeObject* tensor_types[2];
   int (*describe_tensor)(void* object, DLTensor*);
 } known;
 
@@ -64,11 +64,7 @@ static_assert(sizeof(Py_ssize_t) == sizeof(Index));
 inline bool is_numpy_array(PyObject* object) { return Py_TYPE(object) == known.numpy_array; }
 
 inline bool is_tensor(PyObject* object) {
-  if (!known.describe_tensor) return false;
-  for (Py_ssize_t i = 0; i < PyTuple_Size(known.tensor_types); ++i)
-    if (PyTuple_GetItem(known.tensor_types, i) == reinterpret_cast<PyObject*>(Py_TYPE(object)))
-      return true;
-  return false;
+  return Py_TYPE(object) == known.tensor_types[0] || Py_TYPE(object) == known.tensor_types[1];
 }
 
 inline Description describe_numpy(PyObject* object) {
@@ -123,8 +119,9 @@ bool know_tensor_types(PyObject* types, PyObject* capsule) {
       static_cast<const DLPackExchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
   if (!table) return PyErr_Clear(), false;
   if (table->major != 1 || !table->describe) return false;
-  known.tensor_types = Py_NewRef(types);
   known.describe_tensor = table->describe;
+  for (int i = 0; i < 2 && i < PyTuple_Size(types); ++i)
+    known.tensor_types[i] = reinterpret_cast<PyTypeObject*>(Py_NewRef(PyTuple_GetItem(types, i)));
   return true;
 }
 

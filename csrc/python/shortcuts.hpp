@@ -28,7 +28,7 @@ class Fingerprint {
       d = describe_numpy(operand);
     } else {
       // A tracer's lengths are its own.
-      if (!is_tensor(operand) || (!has_tensor_ && !answers(Py_False, gate[kIsTracing])) ||
+      if (!is_tensor(operand) || (!has_tensor_ && !gate.is_tracing.is_as_usual()) ||
           !describe_tensor(operand, d))
         return false;
       has_tensor_ = true;
@@ -81,11 +81,11 @@ PyObject* run_bound(PyObject* bound, PyObject* const* args, Py_ssize_t count) {
           PyTuple_GetItem(bound, verdict == Verdict::unusual ? kInPython : kNextRoute);
       return PyObject_CallFunctionObjArgs(other, x, w, b, nullptr);
     }
-    threads = ask(gate[kThreads]);
+    threads = gate.threads.ask();
     if (!threads) return nullptr;
   }
   w = is_packed ? PyObject_GetAttr(w, attribute) : Py_NewRef(w);
-  PyObject* y = w ? ask(PyTuple_GetItem(bound, kAllocate)) : nullptr;
+  PyObject* y = w ? PyObject_CallNoArgs(PyTuple_GetItem(bound, kAllocate)) : nullptr;
   if (y) {
     PyObject* const arguments[] = {PyTuple_GetItem(bound, kSpec), x, w, b, y, threads};
     PyObject* done = (is_packed ? multiply_packed : multiply)(nullptr, arguments, threads ? 6 : 5);

@@ -7,42 +7,44 @@
 namespace xplinear {
 namespace {
 
-// The fields of Python's `Gate`.
-enum GateField {
-  kIsTracing,
-  kStateProbes,   // pairs of a function and its usual answer
-  kTensorProbes,  // the same, for functions of a tensor
-  kIsGradEnabled,
-  kRequiresGrad,
-  kStorageOf,
-  kBytesOfStorage,
-  kStorageOffset,
-  kThreads,
-  kGateFields
+// A function that Python names. One without arguments is called directly where it can be.
+struct Question {
+  PyObject* function;
+  PyCFunction direct;
+  PyObject* self;
+  PyObject* usual_answer;
+
+  void take(PyObject* callable, PyObject* usual = Py_False) {
+    function = Py_NewRef(callable), usual_answer = Py_NewRef(usual), direct = nullptr;
+    if (PyCFunction_CheckExact(callable) && PyCFunction_GetFlags(callable) == METH_NOARGS)
+      direct = PyCFunction_GetFunction(callable), self = PyCFunction_GetSelf(callable);
+  }
+
+  PyObject* ask(PyObject* argument = nullptr) const {
+    if (argument) return PyObject_CallFunctionObjArgs(function, argument, nullptr);
+    return direct ? direct(self, nullptr) : PyObject_CallNoArgs(function);
+  }
+
+  bool is_as_usual(PyObject* argument = nullptr) const {
+    PyObject* answer = ask(argument);
+    if (!answer) return PyErr_Clear(), false;
+    Py_DECREF(answer);
+    return answer == usual_answer;
+  }
 };
-PyObject* gate[kGateFields];
 
-inline PyObject* ask(PyObject* function, PyObject* argument = nullptr) {
-  return PyObject_CallFunctionObjArgs(function, argument, nullptr);
-}
-
-inline bool answers(PyObject* usual, PyObject* function, PyObject* argument = nullptr) {
-  PyObject* answer = ask(function, argument);
-  if (!answer) return PyErr_Clear(), false;
-  Py_DECREF(answer);
-  return answer == usual;
-}
-
-inline bool all_answer(PyObject* probes, PyObject* argument = nullptr) {
-  for (Py_ssize_t i = 0, count = PyTuple_Size(probes); i + 1 < count; i += 2)
-    if (!answers(PyTuple_GetItem(probes, i + 1), PyTuple_GetItem(probes, i), argument))
-      return false;
-  return true;
-}
+// Python's `_Gate`, field by field. The usual answer is False, except in `state`.
+constexpr int kMostStateQuestions = 8;
+struct {
+  Question is_tracing, is_grad_enabled, requires_grad, is_negated;
+  Question storage_of, bytes_of_storage, storage_offset, threads;
+  Question state[kMostStateQuestions];
+  int state_count;
+} gate;
 
 // -1 on any failure.
-inline Index count_from(PyObject* function, PyObject* argument = nullptr) {
-  PyObject* answer = ask(function, argument);
+inline Index count_from(const Question& question, PyObject* argument) {
+  PyObject* answer = question.ask(argument);
   const Index count = answer ? PyLong_AsLongLong(answer) : -1;
   Py_XDECREF(answer);
   if (count < 0) PyErr_Clear();
@@ -53,12 +55,12 @@ inline Index count_from(PyObject* function, PyObject* argument = nullptr) {
 inline bool has_its_memory(PyObject* tensor) {
   Description d;
   if (!describe_tensor(tensor, d) || !d.data) return false;
-  Index end = count_from(gate[kStorageOffset], tensor) + 1;
+  Index end = count_from(gate.storage_offset, tensor) + 1;
   if (end < 1) return false;
   for (int axis = 0; axis < d.ndim; ++axis) end += (d.shape[axis] - 1) * d.strides[axis];
-  PyObject* storage = ask(gate[kStorageOf], tensor);
+  PyObject* storage = gate.storage_of.ask(tensor);
   if (!storage) return PyErr_Clear(), false;
-  const Index available = count_from(gate[kBytesOfStorage], storage);
+  const Index available = count_from(gate.bytes_of_storage, storage);
   Py_DECREF(storage);
   return end * d.item_bytes <= available;
 }
@@ -67,33 +69,40 @@ enum class Verdict { readable, needs_gradient, unusual };
 
 // Of `operands`, those that are None or Python floats need no check.
 inline Verdict judge(PyObject* const* operands, int count) {
-  if (!all_answer(gate[kStateProbes])) return Verdict::unusual;
+  for (int i = 0; i < gate.state_count; ++i)
+    if (!gate.state[i].is_as_usual()) return Verdict::unusual;
   PyObject* tensors[3];
   int found = 0;
   for (int i = 0; i < count; ++i) {
     if (operands[i] == Py_None || PyFloat_CheckExact(operands[i])) continue;
     if (!is_tensor(tensors[found++] = operands[i])) return Verdict::unusual;
   }
-  if (!answers(Py_False, gate[kIsGradEnabled])) {
+  if (!gate.is_grad_enabled.is_as_usual()) {
     for (int i = found - 1; i >= 0; --i)
-      if (!answers(Py_False, gate[kRequiresGrad], tensors[i])) return Verdict::needs_gradient;
+      if (!gate.requires_grad.is_as_usual(tensors[i])) return Verdict::needs_gradient;
   }
   for (int i = 0; i < found; ++i)
-    if (!all_answer(gate[kTensorProbes], tensors[i]) || !has_its_memory(tensors[i]))
+    if (!gate.is_negated.is_as_usual(tensors[i]) || !has_its_memory(tensors[i]))
       return Verdict::unusual;
   return Verdict::readable;
 }
 
 PyObject* know_tensors(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (!has_arguments(count, 3, 3) ||
+  Question* const fields[] = {&gate.is_tracing,     &gate.is_grad_enabled, &gate.requires_grad,
+                              &gate.is_negated,     &gate.storage_of,      &gate.bytes_of_storage,
+                              &gate.storage_offset, &gate.threads};
+  constexpr Py_ssize_t field_count = sizeof fields / sizeof *fields;
+  if (!has_arguments(count, 4, 4) ||
       !require(PyTuple_Check(args[0]) && PyTuple_Check(args[2]) &&
-                   PyTuple_Size(args[2]) == kGateFields &&
-                   PyTuple_Check(PyTuple_GetItem(args[2], kStateProbes)) &&
-                   PyTuple_Check(PyTuple_GetItem(args[2], kTensorProbes)),
+                   PyTuple_Size(args[2]) == field_count && PyDict_Check(args[3]) &&
+                   PyDict_Size(args[3]) <= kMostStateQuestions,
                "the types or the gate are malformed"))
     return nullptr;
-  for (int field = 0; field < kGateFields; ++field)
-    gate[field] = Py_NewRef(PyTuple_GetItem(args[2], field));
+  for (Py_ssize_t i = 0; i < field_count; ++i) fields[i]->take(PyTuple_GetItem(args[2], i));
+  PyObject *function, *usual;
+  gate.state_count = 0;
+  for (Py_ssize_t position = 0; PyDict_Next(args[3], &position, &function, &usual);)
+    gate.state[gate.state_count++].take(function, usual);
   return PyBool_FromLong(know_tensor_types(args[0], args[1]));
 }
 

@@ -9,7 +9,7 @@ import numpy as np
 from .._core import dtypes
 from .._core.typing import Array, ArrayT, Layout, Pullback
 from .._core.weights import Weights
-from .._dispatch import backend_of, is_being_compiled
+from .._dispatch import backend_of, is_dynamo_tracing
 from .._plan import array_likes, shapes
 from .._plan.cache import find_entry, fingerprint
 from .._plan.frozen import (
@@ -274,7 +274,7 @@ class FrozenLinear:
     def __call__(self, X: Any) -> Any: ...
     def __call__(self, X: Any) -> Any:
         """``activation(X Wᵀ + b)`` with the frozen weights."""
-        if type(X) is np.ndarray or not is_being_compiled():
+        if type(X) is np.ndarray or not is_dynamo_tracing():
             shortcut = find_entry(fingerprint(self._key, None, X))
             if shortcut is not None:
                 return shortcut[0](X, self._weights, self._bias)

@@ -5,7 +5,7 @@ from typing import Any, overload
 from numpy import ndarray
 
 from .._core.typing import ArrayT, Layout, Pullback
-from .._dispatch import is_being_compiled
+from .._dispatch import is_dynamo_tracing
 from .._plan.cache import find_entry, fingerprint
 from .._plan.gradients import planned_vjp
 from .._plan.linear import plan_linear
@@ -56,7 +56,7 @@ def linear(
     TypeError
         For types and dtypes that do not fit.
     """
-    if type(X) is ndarray or not is_being_compiled():
+    if type(X) is ndarray or not is_dynamo_tracing():
         shortcut = find_entry(fingerprint(activation, layout, X, W, b))
         if shortcut is not None:
             return shortcut[0](X, W, b)

@@ -19,20 +19,21 @@ from .library import PLAIN
 _transforms_are_active: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
 _count_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
 # Made so that no mode that is active at import sees them.
-_TEMPLATES = {name: torch.frombuffer(bytearray(8), dtype=getattr(torch, name)) for name in dtypes.REALS}
+_TEMPLATES = {
+    name: torch.frombuffer(bytearray(8), dtype=getattr(torch, name)) for name in dtypes.REALS
+}
 
 
 class _Gate(NamedTuple):
     """The checks of `obstacle` as C functions, for the kernel to make on a repeated call.
 
-    It goes ahead only if each probe gives the answer that follows it. Else `obstacle` decides.
+    It goes ahead only if they all have their usual answers. Else `obstacle` decides.
     """
 
     is_tracing: Callable[[], bool]
-    state_probes: tuple[Any, ...]
-    tensor_probes: tuple[Any, ...]
     is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
     requires_grad: Callable[[Array], bool] = attrgetter("requires_grad")
+    is_negated: Callable[[Array], bool] = torch.Tensor.is_neg
     storage_of: Callable[[Array], Any] = torch.Tensor.untyped_storage
     bytes_of_storage: Callable[[Any], int] = torch.UntypedStorage.nbytes
     storage_offset: Callable[[Array], int] = torch.Tensor.storage_offset
@@ -53,9 +54,10 @@ def _introduce_tensors() -> bool:
         }
     except AttributeError:
         return False
-    probes = tuple(item for pair in usual_state.items() for item in pair)
-    gate = _Gate(torch._C._is_tracing, probes, (torch.Tensor.is_neg, False))
-    return _kernel.ISA is not None and _kernel.native.know_tensors(PLAIN, exchange, gate)
+    gate = _Gate(torch._C._is_tracing)
+    return _kernel.ISA is not None and _kernel.native.know_tensors(
+        PLAIN, exchange, gate, usual_state
+    )
 
 
 KERNEL_READS_TENSORS = _introduce_tensors()

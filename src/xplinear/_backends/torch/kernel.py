@@ -8,7 +8,7 @@ from ..._core.calls import FrozenCall, LinearCall
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._kernel import routes
-from .access import ACCESS
+from .access import ACCESS, KERNEL_READS_TENSORS
 
 
 def linear_route(library: Library, call: LinearCall) -> Route | str:
@@ -37,8 +37,11 @@ def _why_not(call: LinearCall) -> str:
 
 
 def _is_too_small(call: LinearCall) -> bool:
-    """Whether F.linear takes less than about 12 µs: the checks and the allocation cost 8."""
+    """Whether F.linear is done sooner than the kernel's checks and the allocation are."""
     rows = call.rows or 0
+    if KERNEL_READS_TENSORS:  # BLAS calls its threads early for a matrix, and late for a vector
+        is_vector = rows == 1 and call.dtype not in dtypes.HALVES
+        return rows * call.n * call.m < (1 << 15 if is_vector else 1 << 12)
     if call.dtype == "bfloat16" and _kernel.CPU_MULTIPLIES_BFLOAT16:
         return rows * call.n * call.m <= 1 << 12  # beyond, torch starts oneDNN, which takes longer
     if call.dtype in dtypes.HALVES:
