@@ -226,7 +226,12 @@ def sanitize(session: nox.Session) -> None:
     ]
     # Python itself leaks by design.
     session.env.update(LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
-    selection = ["tests/kernel", "-m", "not large and not measures_memory"]
+    selection = [
+        "tests/kernel",
+        "tests/test_damaged_states.py",
+        "-m",
+        "not large and not measures_memory",
+    ]
     for kernel in _kernels(session):
         session.run("pytest", "-q", *selection, env={"XPLINEAR_KERNEL": kernel})
 

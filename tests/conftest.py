@@ -19,6 +19,7 @@ _FILES_BY_MARK = {
         "test_dtypes.py",
         "test_einlinear.py",
         "test_frozen.py",
+        "test_frozen_memory.py",
         "test_gradients.py",
         "test_layer.py",
         "test_layer_operands.py",

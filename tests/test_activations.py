@@ -6,7 +6,7 @@ import pytest
 import reference
 from reference import ACTIVATIONS
 
-from xplinear import linear
+from xplinear import linear, linear_vjp
 
 REALS = ("float16", "bfloat16", "float32", "float64")
 
@@ -62,12 +62,36 @@ def test_known_values(xp, activation, expected):
     np.testing.assert_allclose(activated(xp, z, activation), expected, rtol=0, atol=5e-7)
 
 
-@pytest.mark.parametrize(
-    ("activation", "expected"), [("relu", [0, np.inf]), ("sigmoid", [0, 1]), ("tanh", [-1, 1])]
-)
-def test_limits_at_infinity(xp, activation, expected):
-    z = np.array([-np.inf, np.inf], "float32")
-    np.testing.assert_array_equal(activated(xp, z, activation), expected)
+# The values at -inf and +inf, then the slopes. The others have ReLU's.
+LIMITS = {
+    "sigmoid": [0, 1, 0, 0],
+    "tanh": [-1, 1, 0, 0],
+    "relu2": [0, np.inf, 0, np.inf],
+    "leaky_relu": [-np.inf, np.inf, 0.01, 1],
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_limits_at_infinity(xp, activation):
+    z, limits = (
+        np.float32([-np.inf, np.inf] * 20),
+        np.float32(LIMITS.get(activation, [0, np.inf, 0, 1])),
+    )
+    np.testing.assert_array_equal(activated(xp, z, activation), np.tile(limits[:2], 20))
+    Y, pullback = linear_vjp(xp.asarray(z[:, None]), xp.asarray([[1]], "f4"), activation=activation)
+    np.testing.assert_array_equal(xp.to_numpy(Y)[:2, 0], limits[:2])
+    dX = pullback(xp.asarray(np.ones((40, 1), "f4")), wrt="X")[0]
+    np.testing.assert_array_equal(xp.to_numpy(dX)[:2, 0], limits[2:])
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_limits_under_autograd(xp, activation):
+    X = xp.asarray(np.float32([[-np.inf], [np.inf]] * 20)).requires_grad_()
+    Y = linear(X, [1.0], activation=activation)
+    Y.sum().backward()
+    found = [*xp.to_numpy(Y)[:2], *xp.to_numpy(X.grad)[:2, 0]]
+    np.testing.assert_array_equal(found, np.float32(LIMITS.get(activation, [0, np.inf, 0, 1])))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

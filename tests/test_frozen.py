@@ -54,6 +54,16 @@ def test_half_storage_rounds_to_nearest_even(xp, storage):
     np.testing.assert_array_equal(found, weight.astype(storage or "f4").astype("f4"), strict=True)
 
 
+@pytest.mark.only(*EAGER, "dask")
+@pytest.mark.parametrize(("storage", "bits"), [("float16", 10), ("bfloat16", 7)])
+def test_float64_is_rounded_once(xp, storage, bits):
+    """Through float32, each would first become a tie, and then go the wrong way."""
+    step = 2.0**-bits
+    weight = np.array([[1 + step / 2 + 2.0**-40, -(1 + 3 * step / 2 - 2.0**-40), 0, np.inf]])
+    found = thawed(xp, frozen(xp, storage, weight, None))
+    np.testing.assert_array_equal(found, [[1 + step, -(1 + step), 0, np.inf]])
+
+
 def test_int8_is_symmetric_and_an_outlier_blurs_only_its_group(xp):
     weight = W.copy()
     weight[:, 0], weight[1] = 1000, 0

@@ -3,6 +3,9 @@
 All of them must hold without the kernel too, where every call goes to `F.linear`.
 """
 
+import os
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -15,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from xplinear import _kernel, explain, linear
 from xplinear._backends.torch import access
+from xplinear._kernel import specs
 
 pytestmark = pytest.mark.only("torch")
 each_operand = pytest.mark.parametrize("position", range(3), ids=list("XWb"))
@@ -199,3 +203,44 @@ def test_other_devices_and_dtypes(operands):
 
 def test_a_tiny_call_stays_with_torch():
     assert explain(torch.ones(1, 16), torch.ones(16, 16)).route == "F.linear"
+
+
+needs_shortcuts = pytest.mark.skipif(
+    not access.KERNEL_READS_TENSORS, reason="needs the kernel, and DLPack's C table in torch"
+)
+
+
+@needs_shortcuts
+@each_operand
+@pytest.mark.parametrize("missing", [0, 4, None], ids=["whole", "short", "freed"])
+def test_the_kernels_own_check_of_storage(operands, position, missing):
+    spec = specs.spec("float32", "float32", "float32", "float32", None)
+    product = _kernel.native.bind(spec, lambda: torch.empty(4, 512), None, *[lambda *_: None] * 2)
+    shape = operands[position].shape
+    operands[position] = view = torch.zeros(1 + 2 * shape.numel())[2::2].view(shape)
+    storage = view.untyped_storage()
+    storage.resize_(0 if missing is None else storage.nbytes() - missing)
+    declined = product(*operands) is None
+    assert declined == (missing != 0)
+
+
+_TEAM = """
+import os, torch, xplinear
+torch.set_num_threads(2)
+X = torch.ones(256, 512)
+X.exp()
+threads = set(os.listdir("/proc/self/task"))
+assert (xplinear.linear(X, X) == 512).all()
+assert set(os.listdir("/proc/self/task")) == threads, "the kernel started threads of its own"
+for _ in range(2):
+    if os.fork() == 0:
+        os._exit(0 if (xplinear.linear(X, X) == 512).all() else 1)
+    assert os.wait()[1] == 0
+    assert (xplinear.linear(X, X) == 512).all()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or _kernel.ISA is None, reason="is for Linux's kernel")
+def test_it_runs_on_torchs_threads_and_survives_a_fork():
+    environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
+    subprocess.run([sys.executable, "-c", _TEAM], env=environment, check=True, timeout=120)

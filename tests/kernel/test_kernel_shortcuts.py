@@ -44,7 +44,8 @@ def test_fingerprints_tell_apart_what_plans_depend_on():
 
 
 @pytest.mark.parametrize(
-    "operand", [[1.0], 1, np.float32(1), np.ma.ones(2), np.ones((1,) * 9), np.ones(2).view(np.recarray)]
+    "operand",
+    [[1.0], 1, np.float32(1), np.ma.ones(2), np.ones((1,) * 9), np.ones(2).view(np.recarray)],
 )
 def test_other_operands_have_no_fingerprint(operand):
     assert native.fingerprint(None, "out_in", X, operand) is None
@@ -55,7 +56,9 @@ def test_layers_that_differ_in_one_respect_do_not_share_a_shortcut(xp):
     half = W.astype("float16")
     layers = [(W, b, None), (W, None, None), (W, b, "tanh"), (half, b, None), (W[:7], b[:7], None)]
     layers += [(W, b.astype("float64"), None), (W.astype("float64"), b, None)]
-    layers = [layer for layer in layers if all(a is None or a.dtype in xp.dtypes for a in layer[:2])]
+    layers = [
+        layer for layer in layers if all(a is None or a.dtype in xp.dtypes for a in layer[:2])
+    ]
     for _ in range(2):
         for weight, bias, activation in layers:
             frozen = Linear(xp.asarray(weight), xp.asarray(bias), activation=activation).freeze()

@@ -11,6 +11,7 @@ from .._core.calls import LinearCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
 from .._core.typing import Array, Namespace
+from .._standard.activations import gated
 from .._standard.routes import linear_route
 
 # Donating the matrix lets XLA update it where it lies.
@@ -66,7 +67,7 @@ class JaxLibrary(Library):
 
 
 def _gelu(xp: Namespace, z: Array) -> Array:
-    return z * (0.5 * jax.lax.erfc(z * -math.sqrt(0.5)))
+    return gated(xp, z, lambda z: 0.5 * jax.lax.erfc(z * -math.sqrt(0.5)))
 
 
 def _with_own_erf(library: Library, call: LinearCall) -> Route | str:

@@ -1,6 +1,7 @@
 """The definitions of the activations and their derivatives.
 
-Each keeps NaN, and is written so that autograd finds the right slope at 0. Only relu2 can overflow.
+Each keeps NaN, takes its limits at the infinities, and is written so that autograd finds the right
+slope at 0. Only relu2 can overflow.
 """
 
 import math
@@ -65,7 +66,7 @@ def pull_back_relu(xp: Namespace, z: Array, dy: Array) -> Array:
 
 
 def gelu(xp: Namespace, z: Array) -> Array:
-    return z * _normal_cdf(xp, _bounded(xp, z))
+    return gated(xp, z, lambda z: _normal_cdf(xp, z))
 
 
 def pull_back_gelu(xp: Namespace, z: Array, dy: Array) -> Array:
@@ -75,8 +76,7 @@ def pull_back_gelu(xp: Namespace, z: Array, dy: Array) -> Array:
 
 
 def gelu_tanh(xp: Namespace, z: Array) -> Array:
-    bounded = _bounded(xp, z)
-    return z * sigmoid(xp, bounded * (_LINEAR + _CUBIC * bounded * bounded))
+    return gated(xp, z, lambda z: sigmoid(xp, z * (_LINEAR + _CUBIC * z * z)))
 
 
 def pull_back_gelu_tanh(xp: Namespace, z: Array, dy: Array) -> Array:
@@ -86,10 +86,11 @@ def pull_back_gelu_tanh(xp: Namespace, z: Array, dy: Array) -> Array:
 
 
 def silu(xp: Namespace, z: Array) -> Array:
-    return z * sigmoid(xp, z)
+    return gated(xp, z, lambda z: sigmoid(xp, z))
 
 
 def pull_back_silu(xp: Namespace, z: Array, dy: Array) -> Array:
+    z = _bounded(xp, z)
     return dy * (sigmoid(xp, z) * (1 + z * sigmoid(xp, -z)))
 
 
@@ -122,11 +123,11 @@ def pull_back_relu2(xp: Namespace, z: Array, dy: Array) -> Array:
 
 
 def quick_gelu(xp: Namespace, z: Array) -> Array:
-    return z * sigmoid(xp, _QUICK * z)
+    return gated(xp, z, lambda z: sigmoid(xp, _QUICK * z))
 
 
 def pull_back_quick_gelu(xp: Namespace, z: Array, dy: Array) -> Array:
-    return pull_back_silu(xp, _QUICK * _bounded(xp, z), dy)
+    return pull_back_silu(xp, _QUICK * z, dy)
 
 
 def leaky_relu(xp: Namespace, z: Array) -> Array:
@@ -158,6 +159,12 @@ ACTIVATIONS: dict[str, Definition] = {
     "leaky_relu": Definition(leaky_relu, pull_back_leaky_relu),
     "softplus": Definition(softplus, pull_back_softplus),
 }
+
+
+def gated(xp: Namespace, z: Array, gate: Callable[[Array], Array]) -> Array:
+    """``z · gate(z)`` for a gate that rises from 0 to 1, with no ∞ · 0 in it or in its slope."""
+    bounded = _bounded(xp, z)
+    return xp.where(z > _SATURATED, z, bounded * gate(bounded))
 
 
 def _normal_cdf(xp: Namespace, z: Array) -> Array:

@@ -50,6 +50,9 @@ __device__ inline Real bounded(Real z) {
   return z < -1024 ? Real(-1024) : z > 1024 ? Real(1024) : z;
 }
 
+// What a gate multiplies: at minus infinity the gate is 0, and the product must be too.
+__device__ inline Real gated(Real z) { return z < -1024 ? Real(-1024) : z; }
+
 struct Identity {
   __device__ static Real value(Real z) { return z; }
   __device__ static Real pull_back(Real, Real dy) { return dy; }
@@ -64,7 +67,7 @@ struct Gelu {
   __device__ static Real gate(Real z) {
     return Real(0.5) + Real(0.5) * erf(z * Real(0.70710678118654752));  // z / sqrt(2)
   }
-  __device__ static Real value(Real z) { return z * gate(z); }
+  __device__ static Real value(Real z) { return gated(z) * gate(z); }
   __device__ static Real pull_back(Real z, Real dy) {
     z = bounded(z);
     Real density = exp(Real(-0.5) * z * z) * Real(0.39894228040143268);  // 1 / sqrt(2 pi)
@@ -77,7 +80,9 @@ struct GeluTanh {
   __device__ static Real polynomial(Real z, Real cubic) {
     return Real(1.5957691216057307) * z * (1 + cubic * z * z);  // 2 sqrt(2 / pi)
   }
-  __device__ static Real value(Real z) { return z / (1 + exp(-polynomial(z, Real(0.044715)))); }
+  __device__ static Real value(Real z) {
+    return gated(z) / (1 + exp(-polynomial(z, Real(0.044715))));
+  }
   __device__ static Real pull_back(Real z, Real dy) {
     z = bounded(z);
     Real u = polynomial(z, Real(0.044715));
@@ -86,8 +91,9 @@ struct GeluTanh {
 };
 
 struct Silu {
-  __device__ static Real value(Real z) { return z / (1 + exp(-z)); }
+  __device__ static Real value(Real z) { return gated(z) / (1 + exp(-z)); }
   __device__ static Real pull_back(Real z, Real dy) {
+    z = bounded(z);
     return dy * (logistic(z) * (1 + z * logistic(-z)));
   }
 };
@@ -111,10 +117,8 @@ struct Relu2 {
 };
 
 struct QuickGelu {
-  __device__ static Real value(Real z) { return z / (1 + exp(Real(-1.702) * z)); }
-  __device__ static Real pull_back(Real z, Real dy) {
-    return Silu::pull_back(Real(1.702) * bounded(z), dy);
-  }
+  __device__ static Real value(Real z) { return gated(z) / (1 + exp(Real(-1.702) * z)); }
+  __device__ static Real pull_back(Real z, Real dy) { return Silu::pull_back(Real(1.702) * z, dy); }
 };
 
 struct LeakyRelu {

@@ -21,6 +21,9 @@ from ..._standard.activations import ACTIVATIONS
 _EPILOGUE_BLOCK = 1 << 14
 # Elements in a block of X and Y that is multiplied in another dtype: enough rows for BLAS.
 _PRODUCT_BLOCK = 1 << 20
+# Multiplications in one call of `matmul`, whose integer loop is hundreds of times slower than BLAS.
+_INTEGER_WORK, _BLAS_WORK = 1 << 24, 1 << 34
+_LEAST_BLAS_ROWS = 512  # BLAS packs W anew for each call
 # The largest whole numbers below which each float format is exact.
 _EXACT_UP_TO = {"float32": 1 << 24, "float64": 1 << 53}
 
@@ -99,11 +102,26 @@ def _products(
         out = Y[index]
         Z = out if dtype == call.dtype else np.empty(out.shape, dtype)
         if call.batch_ndim:
-            np.matmul(block, W[leading[:-1]], out=Z)
+            _matmul(block, W[leading[:-1]], Z)
         else:
             count = math.prod(block.shape[:-1])
-            np.matmul(block.reshape(count, call.n), W, out=Z.reshape(count, *W.shape[1:]))
+            _matmul(block.reshape(count, call.n), W, Z.reshape(count, *W.shape[1:]))
         yield index, Z
+
+
+def _matmul(A: Array, B: Array, out: Array) -> None:
+    """In pieces of well under a second, between which Python sees Ctrl-C."""
+    is_integer, n = out.dtype.kind == "i", A.shape[-1]
+    most = (_INTEGER_WORK if is_integer else _BLAS_WORK) // max(n, 1)
+    if out.size <= most:
+        np.matmul(A, B, out=out)
+        return
+    if B.ndim == 1:
+        B, out = B[:, None], out[..., None]
+    if not is_integer:
+        most = max(most, _LEAST_BLAS_ROWS * out.shape[-1])
+    for *batch, rows, columns in blocks(out.shape, max(most, 1)):
+        np.matmul(A[*batch, rows], B[*batch, :, columns], out=out[*batch, rows, columns])
 
 
 def _bias_block(call: LinearCall, b: Any, index: Any) -> Any:

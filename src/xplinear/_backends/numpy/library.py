@@ -66,6 +66,9 @@ class NumPyLibrary(Library):
     def copy(self, array: Array) -> Array:
         return np.array(self.adopt("array", array), order="C")
 
+    def can_fill(self, like: Array) -> bool:
+        return True  # even if `like` itself is read-only
+
     def reshape(self, array: Array, shape: Shape) -> Array:
         return array.reshape(shape)
 

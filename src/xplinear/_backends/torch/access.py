@@ -108,6 +108,15 @@ def obstacle(*operands: Any) -> str | None:
     return None
 
 
+def values_are_at_hand(tensor: Array) -> bool:
+    """Whether Python may branch on them: a plain CPU tensor that nothing traces or transforms."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) not in PLAIN:
+        return False
+    probes = _transforms_are_active, _count_dispatch_modes
+    is_dense = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and all(probe is not None and not probe() for probe in probes)
+
+
 def _allocator(shape: Shape, dtype: str) -> Callable[[], Array]:
     # Half the time of `torch.empty`, most of which goes to parsing its arguments.
     return partial(_TEMPLATES[dtype].new_empty, *(shape or [shape]))

@@ -1,5 +1,6 @@
 """The routes through `torch.nn.functional`, on which every framework feature keeps working."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array
 from ..._standard.activations import ACTIVATIONS
+from .access import values_are_at_hand
 from .library import PLAIN
 
 _OWN_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -26,6 +28,7 @@ _OWN_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "leaky_relu": F.leaky_relu,
     "softplus": lambda Z: F.softplus(Z, threshold=40),  # torch's 20 is too early for float64
 }
+_NAN_AT_AN_INFINITY = ("gelu", "gelu_tanh", "silu", "quick_gelu")
 
 
 def linear_route(library: Library, call: LinearCall) -> Route:
@@ -76,14 +79,21 @@ def activation_route(library: Library, call: ActivationCall) -> Route:
 def _activation(library: Library, name: str | None) -> Callable[[Array], Array]:
     if name is None:
         return lambda Z: Z
-    if name in _OWN_ACTIVATIONS:
-        return _OWN_ACTIVATIONS[name]
 
     def defined(Z: Array) -> Array:
         wide = library.astype(Z, dtypes.accumulator(library.dtype_name(Z)))
         return ACTIVATIONS[name].value(library.xp, wide).to(Z.dtype)
 
-    return defined
+    own = _OWN_ACTIVATIONS.get(name, defined)
+    if name not in _NAN_AT_AN_INFINITY:
+        return own
+    # Looking costs one quick pass, where mending every call would cost several slow ones.
+    return lambda Z: defined(Z) if _may_be_infinite(Z) else own(Z)
+
+
+def _may_be_infinite(Z: Array) -> bool:
+    """False too where reading Z would wait for a device, or fix a traced graph."""
+    return values_are_at_hand(Z) and not math.isfinite(Z.detach().sum())
 
 
 def _fuses_bias(call: LinearCall) -> bool:

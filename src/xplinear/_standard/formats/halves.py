@@ -23,7 +23,9 @@ class _Half(NamedTuple):
     def encode(self, library: Library, W: Array) -> Parts:
         xp, holder = library.xp, library.holder_of(self.name, library.device(W))
         W = library.astype(W, dtypes.accumulator(library.dtype_name(W)))
-        values = self.rounded(xp, W) if holder == "float32" else W
+        # A cast from float64 may pass through float32, and so round twice.
+        casts_once = holder != "float32" and library.dtype_name(W) == "float32"
+        values = W if casts_once else self.rounded(xp, W)
         values = _upper_bits(library, values) if holder == "uint16" else values
         values = library.astype(values, holder)
         kept = library.astype(_decode(library, 0, values), "float32")
