@@ -44,6 +44,7 @@ XPLINEAR_INLINE F32 load_bytes(const void* p, Index bytes) {
 XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) {
   copy_short<kVectorBytes>(p, &v, bytes);
 }
+XPLINEAR_INLINE F32 load_pieces(const char* p, Index stride) { return load_two_pieces(p, stride); }
 XPLINEAR_INLINE float load_one_f16(const void* p) { return _cvtsh_ss(read<std::uint16_t>(p)); }
 
 // Left to itself, GCC moves a tile's sums from register to register, and with only 16 of them it

@@ -32,6 +32,10 @@ XPLINEAR_INLINE F32 load_bytes(const void* p, Index bytes) {
 XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) {
   _mm512_mask_storeu_epi8(p, (1ull << bytes) - 1, (__m512i)v);
 }
+XPLINEAR_INLINE F32 load_pieces(const char* p, Index stride) {
+  return _mm512_insertf32x8(_mm512_castps256_ps512(load_two_pieces(p, stride)),
+                            load_two_pieces(p + 2 * stride, stride), 1);
+}
 XPLINEAR_INLINE float load_one_f16(const void* p) { return _cvtsh_ss(read<std::uint16_t>(p)); }
 
 template <class V>

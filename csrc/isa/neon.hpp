@@ -37,6 +37,7 @@ XPLINEAR_INLINE F32 load_bytes(const void* p, Index bytes) {
 XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) {
   copy_short<kVectorBytes>(p, &v, bytes);
 }
+XPLINEAR_INLINE F32 load_pieces(const char* p, Index) { return read<F32>(p); }
 XPLINEAR_INLINE float load_one_f16(const void* p) { return read<__fp16>(p); }
 
 template <class V>

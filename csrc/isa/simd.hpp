@@ -6,6 +6,7 @@
 //   load_f16, load_u16, load_i8, load_one_f16   loads that widen to 32 bits
 //   store_f16, store_u16       stores that narrow, the first to nearest even
 //   load_bytes, store_bytes    moves of a vector's first bytes that touch no memory beyond them
+//   load_pieces                a vector from pieces of 16 bytes that lie a stride apart
 //   in_register                keeps the compiler from loading a value again for each use
 //   kMultipliesPairs           whether it defines fma_pairs
 //
@@ -129,16 +130,17 @@ XPLINEAR_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b) {
   return interleave<T, Run, Second>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
-template <class T, int Run = 1>
+// Of `Side` vectors, each square of `Side` lanes.
+template <class T, int Run = 1, int Side = kLanes<T>>
 XPLINEAR_INLINE void transpose(Vec<T>* square) {
   XPLINEAR_UNROLL
-  for (int i = 0; i < kLanes<T>; ++i) {
+  for (int i = 0; i < Side; ++i) {
     if (i & Run) continue;
     const Vec<T> a = square[i], b = square[i + Run];
     square[i] = interleave<T, Run, false>(a, b);
     square[i + Run] = interleave<T, Run, true>(a, b);
   }
-  if constexpr (2 * Run < kLanes<T>) transpose<T, 2 * Run>(square);
+  if constexpr (2 * Run < Side) transpose<T, 2 * Run, Side>(square);
 }
 
 // Sums each of `Count` vectors across its lanes. The totals end up in the array's first lanes.

@@ -10,7 +10,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-#include "runtime/types.hpp"
+#include "isa/bytes.hpp"
 
 namespace xplinear {
 namespace {
@@ -21,6 +21,10 @@ XPLINEAR_INLINE V in_register(V value) {
   asm("" : "+v"(value));
 #endif
   return value;
+}
+
+XPLINEAR_INLINE __m256 load_two_pieces(const char* p, Index stride) {
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(read<__m128>(p)), read<__m128>(p + stride), 1);
 }
 
 }  // namespace

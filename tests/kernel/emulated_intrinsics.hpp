@@ -53,6 +53,11 @@ EMULATED void mask_storeu_epi8(void* to, std::uint64_t mask, __m512i vector) {
     if (mask >> i & 1) static_cast<char*>(to)[i] = reinterpret_cast<const char*>(&vector)[i];
 }
 
+EMULATED __m512 with_half(__m512 vector, __m256 half, int position) {
+  for (int i = 0; i < 8; ++i) vector[8 * position + i] = half[i];
+  return vector;
+}
+
 // Subnormal numbers are not taken as zero here.
 EMULATED __m512 dpbf16_ps(__m512 sum, __m512 a, __m512 b) {
   const auto upper = [](__m512 pairs) { return (__m512)((Int32x16)pairs & ~0xffff); };
@@ -65,6 +70,9 @@ EMULATED __m512 dpbf16_ps(__m512 sum, __m512 a, __m512 b) {
 
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
+#undef _mm512_insertf32x8
+#define _mm512_insertf32x8 emulated::with_half
+#define _mm512_castps256_ps512(half) emulated::with_half(__m512{}, half, 0)
 #define _mm512_fmadd_ps emulated::fmadd_ps
 #define _mm512_fmadd_pd emulated::fmadd_pd
 #define _mm512_cvtph_ps emulated::cvtph_ps

@@ -312,6 +312,9 @@ std::vector<ProductCase> covering_cases(const Kernels& kernels) {
       cases.push_back({1, 3, 150, 21, nullptr, type, false, wide, activation, "dot"});
       cases.push_back({1, 9, 150, 2, nullptr, type, false, wide, activation, "narrow"});
       cases.push_back({1, 3, 37, 70, nullptr, type, true, wide, activation, "in_place"});
+      if (size_of(type) >= 4)
+        cases.push_back(
+            {2, 1 + code % 4, 1 + code, 70, nullptr, type, false, wide, activation, "short"});
       cases.push_back({1, 40, 37, 70, nullptr, type, true, wide, activation, "staged"});
     }
     for (int i = 0; i < kernels.format_count; ++i) {

@@ -83,9 +83,40 @@ def test_the_shapes_reach_every_path(w_dtype):
             paths[layout].add(native.last_path())
         Linear(W).freeze()(X)
         paths["frozen"].add(native.last_path())
-    assert paths["out_in"] == {"dot", "narrow", "staged"}
+    assert paths["out_in"] - {"short"} == {"dot", "narrow", "staged"}
     assert paths["in_out"] >= {"in_place", "narrow", "staged"}
     assert paths["frozen"] == ({"streamed"} if w_dtype is np.float32 else {"streamed", "staged"})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", range(1, 17))
+def test_short_rows_at_a_guard_page(n, dtype):
+    for rows, m in [(1, 64), (2, 67), (3, 130), (4, 9001)]:
+        X, W, b = (whole_numbers(shape, dtype) for shape in [(rows, n), (m, n), (rows, m)])
+        W[5] = np.nan  # must not reach its neighbours
+        Y = linear(before_guard_page(X), before_guard_page(W), b)
+        assert native.last_path() == "short"
+        np.testing.assert_array_equal(Y, X @ W.T + b, strict=True)
+
+
+@pytest.mark.parametrize("n", [1, 3, 8, 13])
+def test_short_rows_of_x_beside_one_output(n):
+    X, W, b = (
+        whole_numbers((3, 70, n)),
+        whole_numbers((1, 2 * n))[:, ::2],
+        whole_numbers((3, 70, 1)),
+    )
+    for bias in (None, 2.0, b, b[0, 0]):
+        Y = linear(before_guard_page(X), W, bias, activation="relu")
+        assert native.last_path() == "short"
+        np.testing.assert_array_equal(Y, np.maximum(X @ W.T + (0 if bias is None else bias), 0))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7])
+def test_a_strided_vector_of_weights(rows):
+    X, W = whole_numbers((rows, 9000)), whole_numbers((9000, 3))[:, 1]
+    np.testing.assert_array_equal(linear(X, W), X @ W)
+    assert native.last_path() == "narrow"
 
 
 @pytest.mark.parametrize(("queries", "path"), [(1, "few_queries"), (70, "many_queries")])

@@ -4,6 +4,7 @@
 #include "ops/product/dot.hpp"
 #include "ops/product/in_place.hpp"
 #include "ops/product/narrow.hpp"
+#include "ops/product/short.hpp"
 #include "ops/product/staged.hpp"
 #include "ops/product/streamed.hpp"
 
@@ -24,8 +25,9 @@ Outcome multiply_on_first(const Product& p, const Control& control) {
 
 template <class T>
 Outcome multiply(const Product& p, const Control& control) {
-  return multiply_on_first<T, StreamedPath<T>, NarrowPath<T>, DotPath<T>, InPlacePath<T>,
-                           StagedPath<T>>(p, control);
+  if (is_better_swapped<T>(p)) return multiply_on_first<T, ShortPath<T>>(swapped(p), control);
+  return multiply_on_first<T, StreamedPath<T>, ShortPath<T>, NarrowPath<T>, DotPath<T>,
+                           InPlacePath<T>, StagedPath<T>>(p, control);
 }
 
 }  // namespace

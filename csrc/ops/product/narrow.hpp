@@ -18,7 +18,8 @@ class NarrowPath : public PathBase<T> {
   // A panel tile would leave most lanes empty, which matters once n repays the sums across lanes.
   static bool serves(const Product& p) {
     const bool fits_registers = p.m <= 4 && dot_columns_at_once(p.m) == kDotColumns;
-    return !p.packed && fits_registers && p.n >= 16 * p.m * p.m && p.rows > kDotRows;
+    if (p.packed || !fits_registers || p.n < 16 * p.m * p.m) return false;
+    return p.rows > kDotRows || !inputs_of_w_adjoin(p);  // dot tiles could not read such weights
   }
 
   static BlockLimits limits(const Product& p, bool) {

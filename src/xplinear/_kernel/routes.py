@@ -21,8 +21,9 @@ from .access import Access
 
 # Beyond this many rows a float64 product is bound by arithmetic, and BLAS is as fast.
 _MOST_FLOAT64_ROWS = 32
-# With one output the kernel pays a few nanoseconds a row, which short rows do not cover.
-_LEAST_INPUTS_FOR_ONE_OUTPUT = 64
+# With one output the kernel pays a few nanoseconds for each row that is too long for its short
+# tiles, which these lengths do not cover.
+_AWKWARD_INPUTS = range(17, 64)
 _MOST_SHORT_ROWS = 4096
 # Keeps the attention kernel's buffers within a few MiB.
 _MOST_ATTENTION_DEPTH = 2048
@@ -140,7 +141,7 @@ def _why_blas_wins(call: LinearCall) -> str:
     rows = call.rows or 0
     if call.dtype == call.w_dtype == "float64" and rows > _MOST_FLOAT64_ROWS:
         return "BLAS is as fast as the kernel for float64 with many rows"
-    short_rows = call.n < _LEAST_INPUTS_FOR_ONE_OUTPUT and rows > _MOST_SHORT_ROWS
+    short_rows = call.n in _AWKWARD_INPUTS and rows > _MOST_SHORT_ROWS
     is_single = call.dtype == call.x_dtype == "float32"
     if call.m == 1 and short_rows and is_single and not call.batch_ndim:
         return "BLAS's matrix-vector product wins on many short rows"

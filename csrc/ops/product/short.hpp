@@ -1,0 +1,76 @@
+// Short tiles on a W of shape (m, n) with very few inputs, where it lies.
+#pragma once
+
+#include "ops/product/loop_nest.hpp"
+#include "tiles/short_tiles.hpp"
+
+namespace xplinear {
+namespace {
+
+template <class T>
+class ShortPath : public PathBase<T> {
+  using PathBase<T>::p, PathBase<T>::sums;
+
+ public:
+  static constexpr const char* kName = "short";
+  static constexpr bool kSumsAcrossLanes = false;
+
+  static bool serves(const Product& p) {
+    return !p.packed && p.rows <= kShortRows && reads(p.w, p.m, p.n);
+  }
+
+  // Whether `w`, as `m` rows of `n` inputs, suits these tiles.
+  static bool reads(const Operand& w, Index m, Index n) {
+    if (n < 1 || n > kMostShortInputs || m < kPanel || w.rows.count > 1) return false;
+    // What lies beyond a row that is shorter than a piece must be the next row.
+    return w.type == kTypeOf<T> && w.step == sizeof(T) &&
+           (n >= kPiece<T> || w.rows.stride[0] == n * w.step);
+  }
+
+  static BlockLimits limits(const Product& p, bool) {
+    return {kShortRows, kShortRows, kPanel, 8 * kKiB<T> / p.rows, p.n};
+  }
+
+  ShortPath(const PathBase<T>& base, ScratchLayout&) : PathBase<T>(base) {}
+
+  void multiply(const Strip<T>& strip, Worker& worker) const {
+    const Region y = strip.region();
+    const Block w = weights_at(p, y.batch, 0, y.column);
+    Tile<T> tile{};
+    strip.describe(tile);
+    sums.describe(tile, strip, worker);
+    tile.w = w.data, tile.w_stride = w.column_stride;
+    const Index readable = p.m - y.column - (p.n < kPiece<T> ? kPiece<T> : 0);
+    const Index in_place = clamped(readable, 0, y.columns) / kLanes<T>;
+    sweep_short(tile, y.rows, in_place);
+    // W's last rows go through a padded copy.
+    for (Index column = in_place * kLanes<T>; column < y.columns; column += kLanes<T>) {
+      T padded[kLanes<T>][kMostShortInputs] = {};
+      for (Index i = 0; i < smaller(kLanes<T>, y.columns - column); ++i)
+        std::memcpy(padded[i], w.from(0, column + i).data, p.n * sizeof(T));
+      Tile<T> edge = tile;
+      edge.w = reinterpret_cast<const char*>(padded), edge.w_stride = sizeof padded[0];
+      edge.sums += column;
+      sweep_short(edge, y.rows, 1);
+    }
+    sums.write_out(tile, y, 0, worker);
+  }
+};
+
+// With one output, short rows of X are served as those of W are: (rows, 1) is (1, rows) in memory.
+template <class T>
+bool is_better_swapped(const Product& p) {
+  return p.m == 1 && !p.packed && p.b.rows.count == 1 && ShortPath<T>::reads(p.x, p.rows, p.n);
+}
+
+inline Product swapped(const Product& p) {
+  Product other = p;
+  other.x = p.w, other.w = p.x;
+  other.rows = 1, other.m = p.rows;
+  other.b.step = p.b.rows.stride[0];
+  other.b.rows.length[0] = 1, other.b.rows.stride[0] = 0;
+  return other;
+}
+
+}  // namespace
+}  // namespace xplinear
