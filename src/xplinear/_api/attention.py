@@ -7,7 +7,8 @@ from .._core.calls import AttentionGradientCall, AttentionOperands
 from .._core.typing import ArrayT, Causal, Pullback
 from .._dispatch import route
 from .._plan.attention import AttentionOptions, plan_attention
-from .._plan.pullbacks import checked_cotangent, wanted_gradients
+from .._plan.labels import attention_terms
+from .._plan.pullbacks import checked_cotangent, minding_labels, wanted_gradients
 
 
 @overload
@@ -128,4 +129,4 @@ def attention_vjp(
         )
         return tuple(found.get(name) for name in differentiable)
 
-    return Y, pullback
+    return Y, minding_labels(pullback, given, lambda: attention_terms(given.named(), Y.ndim))

@@ -6,7 +6,7 @@ from typing import Any, overload
 from .._core.typing import ArrayT, Pullback
 from .._plan.einlinear import plan_einlinear
 from .._plan.gradients import planned_vjp
-from .._plan.pullbacks import checked_cotangent, refuse_complex
+from .._plan.pullbacks import checked_cotangent, minding_labels, refuse_complex
 from .._standard.activations import Activation
 
 
@@ -64,4 +64,4 @@ def einlinear_vjp(
             for gradient, step in zip(gradients, (lowering.x, lowering.w, lowering.b), strict=True)
         )
 
-    return Y, pullback
+    return Y, minding_labels(pullback, (X, W, b), lambda: lowering.terms(X, W, b))

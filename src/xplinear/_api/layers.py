@@ -10,8 +10,9 @@ from .._core import dtypes
 from .._core.typing import Array, ArrayT, Layout, Pullback
 from .._core.weights import Weights
 from .._dispatch import backend_of, is_dynamo_tracing
-from .._plan import array_likes, shapes
+from .._plan import labels, shapes
 from .._plan.cache import find_entry, fingerprint
+from .._plan.checkpoints import weight_and_bias
 from .._plan.frozen import (
     FrozenState,
     format_of,
@@ -19,8 +20,8 @@ from .._plan.frozen import (
     plan_frozen,
     thawed,
 )
-from .._plan.layer import checked_arrays, checked_count, kept, weight_and_bias
-from .._plan.linear import check_activation, weight_labels
+from .._plan.layer import checked_arrays, checked_count, kept
+from .._plan.linear import check_activation
 from .._plan.operands import gather
 from .._standard.activations import Activation
 from .._standard.formats import Storage
@@ -62,7 +63,7 @@ class Linear:
         shapes.check_layout(layout)
         self._activation = activation
         self._hold(W, b, layout)
-        self._labels = weight_labels(W, layout)
+        self._labels = labels.of_layer(W, b, layout)
 
     @classmethod
     def init(
@@ -120,7 +121,7 @@ class Linear:
     def __call__(self, X: Any) -> Any:
         """``linear(X, ...)`` with the layer's arguments."""
         if self._labels is not None:
-            array_likes.check_labels(array_likes.feature_labels(X, -1), self._labels)
+            labels.check_inputs(X, self._labels)
         return linear(X, self._W, self._b, activation=self._activation, layout=self._layout)
 
     @overload
@@ -129,11 +130,12 @@ class Linear:
     def vjp(self, X: Any) -> tuple[Any, Pullback]: ...
     def vjp(self, X: Any) -> tuple[Any, Pullback]:
         """`linear_vjp` with the layer's arguments; dW and db are shaped like weight and bias."""
-        array_likes.check_labels(array_likes.feature_labels(X, -1), self._labels)
+        labels.check_inputs(X, self._labels)
         Y, pull = linear_vjp(X, self._W, self._b, activation=self._activation, layout=self._layout)
-        library, layout, m = self._library, self._layout, self.out_features
+        library, layout, m, held = self._library, self._layout, self.out_features, self._labels
 
         def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
+            labels.check_outputs("dY", dY, -1, held)
             dX, dW, db = pull(dY, wrt=wrt)
             if dW is not None and layout == "in_out":
                 dW = library.transposed(dW)
@@ -143,7 +145,7 @@ class Linear:
 
     def explain(self, X: Any) -> Explanation:
         """`explain` with the layer's arguments."""
-        array_likes.check_labels(array_likes.feature_labels(X, -1), self._labels)
+        labels.check_inputs(X, self._labels)
         return explain(X, self._W, self._b, activation=self._activation, layout=self._layout)
 
     @property
@@ -164,8 +166,11 @@ class Linear:
                 f"weight must keep the shape {wanted}, (out_features, in_features), but the new "
                 f"one has shape {library.shape(array)}."
             )
+        if self._b is not None:  # which stays in the outputs' present order
+            labels.check_outputs("weight", value, -2, self._labels)
+        new_labels = labels.of_layer(value, None, "out_in", self._labels)
         self._hold(kept(library, value, array), self._b, "out_in")
-        self._labels = weight_labels(value, "out_in") or self._labels
+        self._labels = new_labels
 
     @property
     def bias(self) -> Any:
@@ -175,7 +180,9 @@ class Linear:
     @bias.setter
     def bias(self, value: Any) -> None:
         if not self._is_held(value, self.bias):
+            labels.check_outputs("b", value, -1, self._labels)
             self._hold(self._W, value, self._layout)
+            self._labels = labels.of_layer(None, value, self._layout, self._labels)
 
     @property
     def in_features(self) -> int:
@@ -226,15 +233,15 @@ class Linear:
             b=self._b,
             activation=self._activation,
             layout=self._layout,
-            labels=self._labels,
             attributes=vars(self),
+            **stored.of_labels(self._labels),
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored.check_linear(state)
         self._activation = state["activation"]
         self._hold(state["W"], state["b"], state["layout"])
-        self._labels = state["labels"]
+        self._labels = stored.to_labels(state)
         vars(self).update(state["attributes"])
 
     def _is_held(self, value: Any, seen: Array) -> bool:

@@ -8,8 +8,9 @@ from .._core.typing import ArrayT, Layout, Pullback
 from .._dispatch import is_dynamo_tracing
 from .._plan.cache import find_entry, fingerprint
 from .._plan.gradients import planned_vjp
+from .._plan.labels import linear_terms
 from .._plan.linear import plan_linear
-from .._plan.pullbacks import refuse_complex
+from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
 
 
@@ -87,6 +88,9 @@ def linear_vjp(
     those of absent, integer and `scipy.sparse` operands. Operands are held by reference: pull
     back before updating them.
     """
-    plan, (X, W, b) = plan_linear(X, W, b, activation, layout)
+    plan, operands = plan_linear(X, W, b, activation, layout)
     refuse_complex("linear_vjp", plan.call.dtype)
-    return planned_vjp(plan, X, W, b)
+    Y, pullback = planned_vjp(plan, *operands)
+    if operands[0] is X and operands[1] is W and operands[2] is b:
+        return Y, pullback
+    return Y, minding_labels(pullback, (X, W, b), lambda: linear_terms(plan.call, X, W, b))

@@ -9,6 +9,7 @@ from .._core.weights import Arrangement, Parts
 from .._dispatch import backend_of
 from .._plan import shapes
 from .._plan.frozen import FrozenState, arrangement_of, format_of, loaded_weights
+from .._plan.labels import LayerLabels
 from .._plan.layer import checked_arrays
 from .._plan.linear import check_activation
 from .._plan.operands import gather
@@ -29,7 +30,7 @@ def check_linear(state: dict[str, Any]) -> None:
         shapes.check_layout(state["layout"])
         _check_is_array("W", state["W"])
         library, W, _ = checked_arrays(state["W"], state["b"], state["layout"])
-        _check_labels(state["labels"], shapes.features(library.shape(W), state["layout"])[0])
+        _check_labels(state, *shapes.features(library.shape(W), state["layout"]))
         attributes = state["attributes"]
         if not isinstance(attributes, dict) or not all(isinstance(key, str) for key in attributes):
             raise ValueError(f"attributes is {attributes!r}, but must map names to values.")
@@ -43,7 +44,7 @@ def of_frozen(layer: FrozenState) -> dict[str, Any]:
         like=layer.like,  # not a name: unpickling a bfloat16 array imports ml_dtypes
         bias=layer.bias,
         activation=layer.activation,
-        labels=layer.labels,
+        **of_labels(layer.labels),
     )
 
 
@@ -60,9 +61,23 @@ def to_frozen(state: dict[str, Any]) -> FrozenState:
         if bias is not None:
             _check_shape("bias", bias, shape[:1])
             bias = arrangement.backend.library.copy(bias)
-        _check_labels(state["labels"], shape[1])
+        _check_labels(state, shape[1], shape[0])
     weights = loaded_weights(arrangement, parts)
-    return FrozenState(weights, like, bias, state["activation"], state["labels"])
+    return FrozenState(weights, like, bias, state["activation"], to_labels(state))
+
+
+def of_labels(labels: LayerLabels | None) -> dict[str, Any]:
+    """`labels` are pandas' alone, which are held to a stricter rule. The other keys are optional."""
+    inputs, outputs, is_strict = labels or (None, None, True)
+    optional = {"input_labels": None if is_strict else inputs, "output_labels": outputs}
+    present = {key: value for key, value in optional.items() if value is not None}
+    return {"labels": inputs if is_strict else None, **present}
+
+
+def to_labels(state: dict[str, Any]) -> LayerLabels | None:
+    is_strict, outputs = state["labels"] is not None, state.get("output_labels")
+    inputs = state["labels"] if is_strict else state.get("input_labels")
+    return None if inputs is None and outputs is None else LayerLabels(inputs, outputs, is_strict)
 
 
 @contextlib.contextmanager
@@ -124,6 +139,8 @@ def _check_shape(name: str, array: Array, wanted: tuple[int, ...]) -> None:
         raise ValueError(f"{name} has shape {tuple(array.shape)}, but must have shape {wanted}.")
 
 
-def _check_labels(labels: Any, count: int) -> None:
-    if labels is not None and not (isinstance(labels, list) and len(labels) == count):
-        raise ValueError(f"labels must be None, or a list with one for each of {count} inputs.")
+def _check_labels(state: dict[str, Any], n: int, m: int) -> None:
+    for key, count in (("labels", n), ("input_labels", n), ("output_labels", m)):
+        labels, axis = state.get(key), "outputs" if key == "output_labels" else "inputs"
+        if labels is not None and not (isinstance(labels, list) and len(labels) == count):
+            raise ValueError(f"{key} must be None, or a list with one for each of {count} {axis}.")

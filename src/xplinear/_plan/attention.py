@@ -13,7 +13,7 @@ from .._core.library import Library
 from .._core.routes import Backend, Route
 from .._core.typing import Array, Shape
 from .._dispatch import route, signature
-from . import array_likes, cache, shapes
+from . import cache, labels, shapes
 from .operands import Operands, gather, result_dtype
 
 _PLAIN_OPTIONS = frozenset([bool, str, int, float, type(None)])
@@ -43,6 +43,7 @@ def plan_attention(
         return plan, given
     operands = gather(given.named())
     call = _describe(given, operands, options)
+    labels.check(*labels.attention_terms(given.named(), len(call.shape)))
     plan = AttentionPlan(operands.backend, call, route(operands.backend, call))
     if key is not None:
         cache.keep(plan, key, signed, given, operands)
@@ -69,9 +70,6 @@ def _describe(
         raise TypeError(f"attention needs real Q, K and V, but together they are {dtype}.")
     q, k, v = library.shape(arrays.Q), library.shape(arrays.K), library.shape(arrays.V)
     _check_matrices(q, k, v)
-    if arrays.Q is not given.Q and arrays.K is not given.K:
-        q_labels, k_labels = (array_likes.feature_labels(a, -1) for a in (given.Q, given.K))
-        array_likes.check_labels(q_labels, k_labels, ("Q", "K"))
     if not isinstance(options.grouped, (bool, np.bool_)):
         raise ValueError(f"grouped is {options.grouped!r}. Valid values: False, True.")
     leading, group = _leading_axes(q, k, v, bool(options.grouped))

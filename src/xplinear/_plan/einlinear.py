@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from .._core.library import Library
 from .._core.typing import Array, Shape
 from .._dispatch import route
-from . import array_likes, cache, shapes
+from . import cache, shapes
+from .labels import FEATURE, OUTPUT, Term
+from .labels import check as check_labels
 from .linear import Plan, assemble, check_activation
 from .operands import Operands, gather, is_python_number
 from .spec import Indices, parse, refuse
@@ -40,13 +42,24 @@ class Lowering(NamedTuple):
     b: Rearrangement | None  # None where b is absent or a scalar
     y: Rearrangement
     shape: Shape  # the result's
-    summed_axes: list[tuple[int, int]]  # the axis in X and in W of each summed index
+    indices: Indices
 
-    def check_labels(self, X: Any, W: Any) -> None:
-        for x_axis, w_axis in self.summed_axes:
-            array_likes.check_labels(
-                array_likes.feature_labels(X, x_axis), array_likes.feature_labels(W, w_axis)
-            )
+    def terms(self, X: Any, W: Any, b: Any) -> list[Term]:
+        """The operands as they were given and then the result, for comparing their labels."""
+        x, w, output = self.indices
+
+        def roles(indices: list[str]) -> list[str]:
+            return [
+                f"{FEATURE if i not in output else 'row' if i in x else OUTPUT} {i}"
+                for i in indices
+            ]
+
+        return [
+            Term("X", X, roles(x)),
+            Term("W", W, roles(w)),
+            Term("b", b, roles([index for index in output if index in w])),
+            Term("dY", None, roles(output)),
+        ]
 
     def operands(self, X: Array, W: Array, b: Any) -> tuple[Array, Array, Any]:
         library = self.plan.backend.library
@@ -86,8 +99,8 @@ def plan_einlinear(
         )
     operands = gather({"X": X, "W": W, "b": b})
     lowering = _lower(spec, operands, activation)
-    if operands.arrays[0] is not X and operands.arrays[1] is not W:
-        lowering.check_labels(X, W)
+    if operands.arrays[0] is not X or operands.arrays[1] is not W:
+        check_labels(*lowering.terms(X, W, b))
     cache.keep(lowering, options, (X, W, b), (X, W, b), operands)
     return lowering, operands.arrays
 
@@ -123,8 +136,7 @@ def _lower(spec: str, operands: Operands, activation: str | None) -> Lowering:
     call = assemble(operands, lowered, y_step.target, bias, activation, layout)
     plan = Plan(operands.backend, call, route(operands.backend, call))
     shape = tuple(lengths[label] for label in output)
-    summed_axes = [(x.index(label), w.index(label)) for label in summed]
-    return Lowering(plan, x_step, w_step, b_step, y_step, shape, summed_axes)
+    return Lowering(plan, x_step, w_step, b_step, y_step, shape, indices)
 
 
 def _roles(spec: str, indices: Indices, x_shape: Shape, w_shape: Shape) -> _Roles:

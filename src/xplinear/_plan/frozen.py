@@ -11,7 +11,8 @@ from .._core.weights import Arrangement, Format, Parts, Weights, joined, row_blo
 from .._dispatch import decoded, route
 from .._standard.activations import Activation
 from .._standard.formats import FORMATS
-from . import array_likes, cache
+from . import cache
+from .labels import LayerLabels, check_inputs
 from .linear import Plan, describe
 from .operands import Operands, gather
 
@@ -28,7 +29,7 @@ class FrozenState:
         like: Array,
         bias: Array,
         activation: Activation | None,
-        labels: list[Any] | None,
+        labels: LayerLabels | None,
     ) -> None:
         self.weights, self.bias, self.activation, self.labels = weights, bias, activation, labels
         self.like = like  # one element with the library, device and dtype of the original weights
@@ -111,7 +112,7 @@ def plan_frozen(X: Any, layer: FrozenState) -> tuple[Plan, Array]:
     operands = gather({"X": X, "W": layer.like, "b": layer.bias})
     call = describe(operands, layer.activation, "out_in", arrangement.shape)
     call = call._replace(w_dtype=arrangement.decoded_dtype)
-    array_likes.check_labels(array_likes.feature_labels(X, -1), layer.labels)
+    check_inputs(X, layer.labels)
     plan = Plan(operands.backend, call, route(operands.backend, FrozenCall(call, arrangement)))
     if cache.keep(plan, layer.key, signed, (X, layer.like, layer.bias), operands):
         cache.keep_shortcut(plan.route, (layer.key, None), X)

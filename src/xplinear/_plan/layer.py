@@ -1,8 +1,6 @@
 """The rules for what a layer is made of."""
 
-import difflib
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,21 +25,6 @@ def checked_arrays(W: Any, b: Any, layout: str) -> tuple[Library, Array, Array]:
     if bias is not None:
         _check_bias(() if is_python_number(bias) else library.shape(bias), shape, layout)
     return library, kept(library, W, weight), kept(library, b, bias)
-
-
-def weight_and_bias(tensors: Mapping[str, Any], prefix: str) -> tuple[Any, Any]:
-    """Those of the layer under `prefix` in a state dict."""
-    if not hasattr(tensors, "keys"):
-        raise TypeError(
-            f"tensors is a {type(tensors).__name__}, but must map names to arrays. Pass a "
-            "module's state_dict(), or what safetensors' load_file returns."
-        )
-    key = prefix + "weight"
-    if key not in tensors:
-        keys = [str(name) for name in tensors]
-        nearest = difflib.get_close_matches(key, keys, n=5, cutoff=0)
-        raise KeyError(f"There is no tensor {key!r}. The nearest keys are {nearest}.")
-    return tensors[key], tensors.get(prefix + "bias")
 
 
 def kept(library: Library, given: Any, converted: Array) -> Array:

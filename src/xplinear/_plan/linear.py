@@ -8,7 +8,7 @@ from .._core.routes import Backend, Route
 from .._core.typing import Shape
 from .._dispatch import route
 from .._standard.activations import ACTIVATIONS
-from . import array_likes, cache, shapes
+from . import cache, labels, shapes
 from .operands import Operands, gather, is_python_number, result_dtype
 
 
@@ -27,8 +27,8 @@ def plan_linear(X: Any, W: Any, b: Any, activation: Any, layout: Any) -> tuple[P
     shapes.check_layout(layout)
     operands = gather({"X": X, "W": W, "b": b})
     call = describe(operands, activation, layout)
-    if operands.arrays[0] is not X and operands.arrays[1] is not W:
-        array_likes.check_labels(array_likes.feature_labels(X, -1), weight_labels(W, layout))
+    if operands.arrays[0] is not X or operands.arrays[1] is not W:
+        labels.check(*labels.linear_terms(call, X, W, b))
     plan = Plan(operands.backend, call, route(operands.backend, call))
     if cache.keep(plan, (activation, layout), (X, W, b), (X, W, b), operands):
         cache.keep_shortcut(plan.route, (activation, layout), X, W, b)
@@ -90,7 +90,3 @@ def check_activation(activation: object) -> None:
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         valid = ", ".join(f'"{name}"' for name in ACTIVATIONS)
         raise ValueError(f"activation is {activation!r}. Valid values: None, {valid}.")
-
-
-def weight_labels(W: Any, layout: str) -> list[Any] | None:
-    return array_likes.feature_labels(W, -1 if layout == "out_in" else 0)

@@ -9,7 +9,7 @@ from .._core.library import Library
 from .._core.routes import Backend
 from .._core.typing import Array
 from .._dispatch import NUMPY, backend_of
-from . import array_likes
+from . import array_likes, units
 
 # Operands that may be None. `b` may be a number too.
 _OPTIONAL = ("b", "mask", "bias")
@@ -25,11 +25,14 @@ def gather(named: dict[str, Any]) -> Operands:
     """The operands as arrays of one library. `named` maps argument names to what was passed."""
     values: dict[str, Any] = {}
     owners: dict[str, Backend] = {}
+    found_units: dict[str, list[Any]] = {argument: [] for argument in named}
     for argument, value in named.items():
         owner = backend_of(value)
         if owner is not None:
             owners[argument] = owner
             values[argument] = owner.library.adopt(argument, value)
+            if values[argument] is not value and (unit := units.unit_of(value)) is not None:
+                found_units[argument].append(unit)
         elif value is None and argument in _OPTIONAL:
             values[argument] = None
         elif argument == "b" and _is_number(value):
@@ -41,7 +44,9 @@ def gather(named: dict[str, Any]) -> Operands:
     for argument in owners:
         dtypes.check_supported(argument, library.dtype_name(values[argument]))
     if len(values) < len(named):
-        _convert_array_likes(named, values, library, device)
+        _convert_array_likes(named, values, found_units, library, device)
+    if any(found_units.values()):
+        units.check(found_units)
     return Operands(backend, device, [values[argument] for argument in named])
 
 
@@ -110,7 +115,11 @@ def _common_device(library: Library, arrays: dict[str, Array]) -> Any:
 
 
 def _convert_array_likes(
-    named: dict[str, Any], values: dict[str, Any], library: Library, device: Any
+    named: dict[str, Any],
+    values: dict[str, Any],
+    found_units: dict[str, list[Any]],
+    library: Library,
+    device: Any,
 ) -> None:
     """Add to `values` each operand that is not a library's array yet."""
     lists: dict[str, tuple[Any, str]] = {}
@@ -129,9 +138,7 @@ def _convert_array_likes(
         if traced_dtype is not None:
             lists[argument] = value, traced_dtype
             continue
-        for row in array_likes.inner_arrays(value):
-            NUMPY.library.adopt(argument, row)  # joining masked rows would drop their masks
-        host = NUMPY.library.adopt(argument, array_likes.to_numpy(argument, value))
+        host = array_likes.to_numpy(argument, value, found_units[argument])
         dtype = NUMPY.library.dtype_name(host)
         dtypes.check_supported(argument, dtype)
         if is_list:

@@ -1,12 +1,13 @@
 """The rules that every pullback shares."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._core import dtypes
 from .._core.library import Library
-from .._core.typing import Array, Shape
+from .._core.typing import Array, Pullback, Shape
 from .._dispatch import backend_of, signature
+from . import labels
 from .operands import gather, is_python_number
 
 
@@ -46,6 +47,20 @@ def checked_cotangent(library: Library, dY: Any, like: Array, shape: Shape) -> A
         raise ValueError(f"dY has shape {library.shape(dY)}, but must have Y's shape {shape}.")
     refuse_complex("A pullback", library.dtype_name(dY))
     return dY
+
+
+def minding_labels(
+    pullback: Pullback, given: Iterable[Any], terms: Callable[[], list[labels.Term]]
+) -> Pullback:
+    """`pullback`, which compares the labels of dY with those of the `given` operands, if any."""
+    if not any(labels.may_have_labels(operand) for operand in given):
+        return pullback
+
+    def checked(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
+        labels.check_cotangent(terms(), dY)
+        return pullback(dY, wrt=wrt)
+
+    return checked
 
 
 def _has_gradient(library: Library, operand: Any) -> bool:

@@ -24,12 +24,19 @@ def _dtype_name(dtype: "np.dtype[Any]") -> str:
 class NumPyLibrary(Library):
     def adopt(self, argument: str, value: Any) -> Array:
         if type(value) is not np.ndarray:
-            if isinstance(value, np.ma.MaskedArray):
+            # astropy has masked arrays of its own.
+            if isinstance(value, np.ma.MaskedArray) or hasattr(type(value), "unmasked"):
                 raise TypeError(
                     f"{argument} is a masked array, and the product would ignore its mask. Say "
                     f"what masked entries count as: {argument}.filled(0) or .filled(np.nan)."
                 )
             value = np.asarray(value)
+        if value.dtype.names is not None:
+            raise TypeError(
+                f"{argument} has a structured dtype, with the fields {list(value.dtype.names)}, "
+                "which is not supported. Select them in the other operands' order, and convert "
+                f"with numpy.lib.recfunctions.structured_to_unstructured({argument}[names])."
+            )
         return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
 
     def device(self, array: Array) -> None:
