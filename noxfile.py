@@ -37,6 +37,7 @@ CPU_BACKENDS = {
     "torch": [TORCH],
     "jax": ["jax"],
     "dask": [*EXTRAS["dask"], "tqdm", "zarr"],
+    "mlx": ["mlx[cpu]"],
     "strict": ["array-api-strict", "sparse"],
 }
 GPU_BACKENDS = {"torch-cuda": [TORCH], "cupy": [f"cupy-cuda{CUDA}x[ctk]"]}

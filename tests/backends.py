@@ -30,6 +30,12 @@ class Library:
             return values
         return self.send(np.asarray(values, dtype=dtype))
 
+    def result_dtype(self, dtype, operands):
+        """`dtype` from the table, where MLX keeps int64 operands wide and has no complex128."""
+        if dtype == "int32" and any(a is not None and a.dtype == "int64" for a in operands):
+            return "int64" if "int64" in self.dtypes else dtype
+        return "complex64" if dtype == "complex128" and dtype not in self.dtypes else dtype
+
     def to_numpy(self, array):
         assert isinstance(array, self.array_type), f"{type(array)} is not a {self.library} array"
         return self.fetch(array)
@@ -100,6 +106,24 @@ def _dask():
     )
 
 
+def _mlx():
+    import mlx.core as mx
+
+    def send(array):
+        name = "bool_" if array.dtype == bool else array.dtype.name
+        host = np.array(array, "float32" if name == "bfloat16" else None, order="C")
+        return mx.array(host, dtype=getattr(mx, name, mx.complex64))
+
+    def fetch(array):
+        if array.dtype == mx.bfloat16:
+            return np.array(array.astype(mx.float32)).astype(ml_dtypes.bfloat16)
+        return np.array(array)
+
+    mx.set_default_device(mx.cpu)  # its GPUs have no float64
+    dtypes = tuple(name for name in EVERY if name != "complex128")
+    return Library("mlx", "mlx", mx.array, send, fetch, dtypes, "int32", "float32")
+
+
 def _strict():
     import array_api_strict as strict
 
@@ -124,6 +148,7 @@ BACKENDS = {
     "cupy-simulated": lambda: replace(_cupy(), simulated=True),  # conftest.py starts the simulator
     "jax": _jax,
     "dask": _dask,
+    "mlx": _mlx,
     "strict": _strict,
 }
 

@@ -8,7 +8,9 @@ import pytest
 from backends import BACKENDS, load
 
 # These import more than pytest, ml_dtypes and the backend.
-_NOT_MINIMAL = ("test_*properties.py", "test_*pandas.py", "test_*scipy.py")
+_NOT_MINIMAL = ("test_*properties.py", "test_*pandas.py", "test_*scipy.py", "test_cupy_dask.py")
+# These import table and unit libraries, and run on NumPy alone.
+_WITH_CONTAINERS = ("test_labels.py", "test_units.py")
 # These need downloads, so they run only when named on the command line.
 _ON_REQUEST = ("models",)
 # Marks that whole files get. pyproject.toml says what each means.
@@ -41,6 +43,11 @@ _FILES_BY_MARK = {
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=list(BACKENDS), default="numpy")
+    parser.addoption(
+        "--containers",
+        action="store_true",
+        help="add the tests that need polars, pyarrow, xarray and the libraries of units",
+    )
     parser.addoption(
         "--minimal",
         action="store_true",
@@ -94,6 +101,8 @@ def pytest_ignore_collect(collection_path, config):
             return True
     if config.getoption("--minimal") and any(map(collection_path.match, _NOT_MINIMAL)):
         return True
+    if any(map(collection_path.match, _WITH_CONTAINERS)):
+        return not config.getoption("--containers") or None
     return None
 
 

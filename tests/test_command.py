@@ -34,7 +34,8 @@ def test_the_self_check_passes(xp, monkeypatch, capsys):
     assert kernel.startswith(
         f"kernel: {_kernel.ISA}, threads: " if _kernel.ISA else "kernel: absent"
     )
-    assert backend.startswith(f"{xp.name}: {sys.modules[xp.library].__version__}, self-check ok")
+    module = sys.modules["mlx.core" if xp.library == "mlx" else xp.library]
+    assert backend.startswith(f"{xp.name}: {module.__version__}, self-check ok")
 
 
 def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
@@ -60,6 +61,7 @@ def test_the_command_reports_every_backend_and_why_the_kernel_is_absent():
         "cupy",
         "jax",
         "dask",
+        "mlx",
         "strict",
     ]
     assert "XPLINEAR_KERNEL=off" in report["kernel"]
@@ -78,4 +80,4 @@ def test_importing_and_calling_loads_no_other_array_library():
     loaded = set(python("-c", script).stdout.split())
     assert "xplinear" in loaded
     libraries = {"torch", "jax", "cupy", "dask", "scipy", "pandas", "sparse", "ml_dtypes"}
-    assert not loaded & {*libraries, "array_api_strict"}
+    assert not loaded & {*libraries, "array_api_strict", "mlx", "polars", "pyarrow", "xarray"}

@@ -62,7 +62,8 @@ def test_the_table(xp, row, n, m):
     x, w, b, dtype = row
     X, W, b = random((4, n), x), random((m, n), w), b and random(m, b)
     result = linear(xp.asarray(X), xp.asarray(W), xp.asarray(b))
-    assert_linear(xp, result, X, W, b, dtype=xp.default_integer if dtype == INTEGER else dtype)
+    dtype = xp.default_integer if dtype == INTEGER else dtype
+    assert_linear(xp, result, X, W, b, dtype=xp.result_dtype(dtype, (X, W, b)))
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_generated_calls_match_the_reference(xp, kinds):
     @given(calls(reals if kinds == "real" else xp.dtypes))
     def check(call):
         operands, options = call
-        dtype = expected_dtype(xp, operands, options["activation"])
+        dtype = xp.result_dtype(expected_dtype(xp, operands, options["activation"]), operands)
         sent = [xp.asarray(operand) for operand in operands]
         if dtype == xp.default_integer and not xp.multiplies_integers:
             with pytest.raises(TypeError, match=dtype):

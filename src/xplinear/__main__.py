@@ -32,6 +32,7 @@ _BACKENDS: dict[str, tuple[str, Callable[[Any], _Converters | None]]] = {
     "cupy": ("cupy", _cupy),
     "jax": ("jax.numpy", lambda xp: (xp.asarray, np.asarray)),
     "dask": ("dask.array", lambda xp: (xp.from_array, np.asarray)),
+    "mlx": ("mlx.core", lambda xp: (xp.array, np.asarray)),
     "strict": ("array_api_strict", lambda xp: (xp.asarray, np.from_dlpack)),
 }
 
@@ -53,7 +54,10 @@ def _report(module: str, converters: Callable[[Any], _Converters | None]) -> tup
         return "not installed", True
     try:
         found = converters(importlib.import_module(module))
-        version = sys.modules[library].__version__
+        # MLX keeps its version in the module, and the others in their package.
+        version = (
+            getattr(sys.modules[library], "__version__", None) or sys.modules[module].__version__
+        )
         if found is None:
             return f"{version}, no GPU", True
         return f"{version}, self-check ok (route {_self_check(*found)})", True

@@ -62,6 +62,10 @@ def backend_of(value: Any) -> Backend | None:
         from ._backends.cupy import BACKEND as backend
     elif _is_instance(value, "jax", "Array"):
         from ._backends.jax import BACKEND as backend
+    elif _is_instance(value, "mlx.core", "array"):
+        from ._backends.mlx import BACKEND as backend
+    elif _is_instance(value, "ndonnx", "Array"):
+        from ._backends.ndonnx import BACKEND as backend
     elif _is_instance(value, "sparse", "SparseArray"):
         from ._backends.pydata_sparse import BACKEND as backend
     elif "scipy.sparse" in _modules and _modules["scipy.sparse"].issparse(value):

@@ -54,9 +54,8 @@ def explanation(plan: Plan, X: Any, W: Any, b: Any) -> Explanation:
         f"result:  {dtype} on {library.name}, {work} flops",
         f"route:   {route.name}, because {route.reason}",
     ]
-    return Explanation(
-        library.name, route.name, call.shape, library.dtype(dtype), flops, "\n".join(lines)
-    )
+    shape, text = library.reported(call.shape), "\n".join(lines)
+    return Explanation(library.name, route.name, shape, library.dtype(dtype), flops, text)
 
 
 def _formulas(call: LinearCall) -> list[str]:

@@ -67,7 +67,7 @@ def to_frozen(state: dict[str, Any]) -> FrozenState:
 
 
 def of_labels(labels: LayerLabels | None) -> dict[str, Any]:
-    """`labels` are pandas' alone, which are held to a stricter rule. The other keys are optional."""
+    """`labels` are pandas' alone, which have a stricter rule. The other keys are optional."""
     inputs, outputs, is_strict = labels or (None, None, True)
     optional = {"input_labels": None if is_strict else inputs, "output_labels": outputs}
     present = {key: value for key, value in optional.items() if value is not None}

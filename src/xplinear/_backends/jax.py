@@ -1,6 +1,8 @@
 """JAX: the portable route, with JAX's own dtypes, weak types and erf."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -39,6 +41,16 @@ class JaxLibrary(Library):
 
     def is_weak_scalar(self, array: Array) -> bool:
         return bool(getattr(array, "weak_type", False)) and array.shape in ((), (1,))
+
+    @contextlib.contextmanager
+    def computing(self, device: Any) -> Iterator[None]:
+        # These switches guard the caller's own arithmetic. Ours follows rules that were checked.
+        with (
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            super().computing(device),
+        ):
+            yield
 
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         return self._placed(jnp.array(array, dtype=self.offered(dtype, device)), device)

@@ -56,7 +56,11 @@ class Library:
 
     def device(self, array: Array) -> Any:
         """None where the array goes with any device."""
-        return array.device
+        return getattr(array, "device", None)
+
+    def reported(self, shape: Shape) -> Shape:
+        """A shape that was worked out from those of `shape`, as the library itself spells it."""
+        return shape
 
     def is_dense(self, array: Array) -> bool:
         return True
@@ -97,7 +101,7 @@ class Library:
         """`dtype`, or its 32-bit kin on a device with no 64-bit types."""
         if dtype not in _NARROWER or not hasattr(self.xp, "__array_namespace_info__"):
             return dtype
-        on_device = self.xp.__array_namespace_info__().dtypes(device=device)
+        on_device = self.xp.__array_namespace_info__().dtypes(device=device, kind=None)
         return dtype if dtype in on_device else _NARROWER[dtype]
 
     def check_product(self, dtype: str, device: Any) -> None:

@@ -63,6 +63,8 @@ def result_dtype(
     elif b is not None:
         strong.append(library.dtype_name(b))
     promoted = dtypes.promote(strong, weak_kinds, library.default_dtypes(device))
+    if promoted == "int32" and "int64" in strong:  # MLX has int64, though not as its default
+        promoted = "int64"
     return library.offered(promoted, device)
 
 

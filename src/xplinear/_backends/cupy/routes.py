@@ -1,6 +1,7 @@
 """CuPy's routes: flatten, one `dot`, then one kernel for the bias and the activation."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,11 @@ from ..._core.routes import Route
 from ..._core.typing import Array, Shape
 from ..._core.weights import Weights
 from ..._standard.routes import activation_route as activation_definition
+from . import integers
 from .kernels import finish, has_activation, has_decoder, kernel, launch
+
+# Up to 14.2, a batched `@` takes half precision to float32 and back.
+BATCHES_HALVES = tuple(map(int, cupy.__version__.split(".")[:2])) >= (14, 3)
 
 
 def linear_route(library: Library, call: LinearCall) -> Route:
@@ -99,7 +104,7 @@ def working_dtype(call: LinearCall) -> str:
     # An operand of another dtype may not fit a half result's range, though the result does.
     uniform = call.x_dtype == call.w_dtype == (call.b_dtype or call.dtype) == call.dtype
     # For a result of one element, `dot` rounds each term to the operands' dtype.
-    if uniform and not call.batch_ndim and math.prod(call.shape) != 1:
+    if uniform and (BATCHES_HALVES if call.batch_ndim else math.prod(call.shape) != 1):
         return call.dtype
     return dtypes.accumulator(call.dtype)
 
@@ -116,7 +121,8 @@ def product(call: LinearCall, work: str) -> Callable[[Array, Array], Array]:
     """``X Wᵀ`` as a new C-contiguous array of the result's shape."""
     transposes, is_integer = call.layout == "out_in", work in dtypes.INTEGERS
     if call.batch_ndim:
-        return lambda X, W: X @ (W.swapaxes(-1, -2) if transposes else W)
+        matmul = integers.matmul if is_integer else operator.matmul
+        return lambda X, W: matmul(X, W.swapaxes(-1, -2) if transposes else W)
     # Only a 2-D `dot` reads a transposed W in place, and keeps half precision operands so.
     shape, rows_shape, row_shape = call.shape, (call.rows, call.n), (1, call.n)
     flattens, is_vector = len(call.x_shape) != 2, len(call.w_shape) == 1
@@ -124,11 +130,13 @@ def product(call: LinearCall, work: str) -> Callable[[Array, Array], Array]:
     def multiply(X: Array, W: Array) -> Array:
         X = X.reshape(rows_shape) if flattens else X
         W = W.reshape(row_shape) if is_vector else W
-        if transposes and is_integer:
-            # The integer `dot` copies a transposed operand, so let that be X.
-            Y = cupy.ascontiguousarray(W.dot(X.T).T)
-        else:
+        if not is_integer:
             Y = X.dot(W.T if transposes else W)
+        elif transposes:
+            # The integer product copies a transposed operand, so let that be X.
+            Y = cupy.ascontiguousarray(integers.matmul(W, X.T).T)
+        else:
+            Y = integers.matmul(X, W)
         return Y.reshape(shape) if flattens or is_vector else Y
 
     return multiply

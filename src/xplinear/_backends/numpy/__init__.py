@@ -12,6 +12,7 @@ from ..._core.typing import Array, Shape
 from ..._kernel import routes as kernel
 from ..._kernel import specs
 from ..._kernel.access import Access
+from .. import accelerate
 from ..blockwise import Blockwise
 from . import blas
 from .library import NumPyLibrary
@@ -26,6 +27,8 @@ def _allocator(shape: Shape, dtype: str) -> Callable[[], Array]:
 def _matmul_in_kernel(A: Array, B: Array) -> Array:
     """``A @ B`` for matrices of one rank and dtype, whose batch axes broadcast."""
     dtype = _LIBRARY.dtype_name(A)
+    if accelerate.wins("numpy", dtype, dtype, A.shape[-2]):
+        return A @ B
     batch = [b if a == 1 else a for a, b in zip(A.shape[:-2], B.shape[:-2], strict=True)]
     Y = np.empty((*batch, A.shape[-2], B.shape[-1]), A.dtype)
     spec = specs.spec(dtype, dtype, None, dtype, None, layout="in_out", batch_ndim=len(batch))
@@ -40,7 +43,11 @@ BLOCKWISE = Blockwise(np, np.matmul if _kernel.ISA is None else _matmul_in_kerne
 BACKEND = Backend(
     _LIBRARY,
     {
-        calls.LinearCall: (blas.integer_route, partial(kernel.linear, ACCESS), blas.floating_route),
+        calls.LinearCall: (
+            blas.integer_route,
+            accelerate.leaving_large_products(partial(kernel.linear, ACCESS)),
+            blas.floating_route,
+        ),
         calls.FrozenCall: (partial(kernel.frozen, ACCESS),),
         calls.ArrangeCall: (partial(kernel.arrange, ACCESS),),
         calls.ActivationCall: (partial(kernel.activation, ACCESS),),

@@ -4,13 +4,18 @@ import array_api_compat.torch as xp
 
 from ..._core import calls
 from ..._core.routes import Backend
+from .. import accelerate
 from . import attention, functional, integers, kernel, weights
 from .library import TorchLibrary
 
 BACKEND = Backend(
     TorchLibrary("torch", xp),
     {
-        calls.LinearCall: (integers.linear_route, kernel.linear_route, functional.linear_route),
+        calls.LinearCall: (
+            integers.linear_route,
+            accelerate.leaving_large_products(kernel.linear_route),
+            functional.linear_route,
+        ),
         calls.FrozenCall: (kernel.frozen_route,),
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
         calls.ActivationCall: (functional.activation_route,),

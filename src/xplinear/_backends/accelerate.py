@@ -1,0 +1,45 @@
+"""Apple's Accelerate multiplies on matrix units that the kernel's instructions do not reach."""
+
+import functools
+import sys
+
+import numpy as np
+
+from .._core.calls import LinearCall
+from .._core.library import Library
+from .._core.routes import Offer, Route
+
+# With fewer rows a product waits for memory, and not for arithmetic. Not measured on a Mac.
+_LEAST_ROWS = 16
+
+
+def leaving_large_products(offer: Offer) -> Offer:
+    """`offer`, but for the calls that the library's own product hands to Accelerate."""
+
+    def guarded(library: Library, call: LinearCall) -> Route | str:
+        found = offer(library, call)
+        # Only a call that the kernel would take has plain numbers as its lengths.
+        if isinstance(found, Route) and wins(library.name, call.w_dtype, call.dtype, call.rows):
+            return (
+                f"{library.name} has Apple's Accelerate for float32 products of many rows"
+            )
+        return found
+
+    return guarded
+
+
+def wins(library: str, w_dtype: str, dtype: str, rows: int | None) -> bool:
+    return dtype == w_dtype == "float32" and (rows or 0) >= _LEAST_ROWS and is_used_by(library)
+
+
+@functools.cache
+def is_used_by(library: str) -> bool:
+    """Whether the build of "numpy" or "torch" names it as its BLAS."""
+    if library == "numpy":
+        blas = np.show_config(mode="dicts").get("Build Dependencies", {}).get("blas", {})
+        return "accelerate" in str(blas.get("name")).lower()
+    torch = sys.modules["torch"]
+    if torch.version.cuda or torch.version.hip:  # describing such a build starts its GPU driver
+        return False
+    settings = torch.__config__.show().lower()
+    return "blas_info=accelerate" in settings or "blas_info=veclib" in settings
