@@ -18,6 +18,8 @@ EXTRAS = PROJECT["optional-dependencies"]
 
 TORCH = "torch==2.13.0"
 PYTEST = ["pytest", "hypothesis", "ml_dtypes", "scipy", "pandas", "tabulate"]
+# Tables and quantities, which `pytest --containers` passes beside NumPy arrays.
+CONTAINERS = ["polars", "pyarrow", "xarray", "pint", "astropy", "unyt", "quantities"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 MESON = ["meson", "ninja"]
 
@@ -151,7 +153,9 @@ def typecheck(session: nox.Session) -> None:
 def tests(session: nox.Session, backend: str) -> None:
     """The suite on one backend; then its numerical tests on each other way to compute."""
     _require_device(session, backend)
-    _install_xplinear(session, *PYTEST, "pytest-xdist", *BACKENDS.get(backend, []))
+    beside = {"numpy": CONTAINERS, "cupy": ["dask[array]"], SIMULATED: ["dask[array]"]}
+    libraries = [*BACKENDS.get(backend, []), *beside.get(backend, [])]
+    _install_xplinear(session, *PYTEST, "pytest-xdist", *libraries)
     if backend == SIMULATED:
         _install_simulator(session)
     # A GPU is left to one process, since a test there watches whether a call waits for it.
@@ -166,7 +170,7 @@ def tests(session: nox.Session, backend: str) -> None:
         session.run(*command, env=variables, success_codes=codes)
 
     if backend in WITH_SOLITARY_TESTS:
-        run(f"not ({SOLITARY})", *in_parallel)
+        run(f"not ({SOLITARY})", *in_parallel, *(["--containers"] if backend == "numpy" else []))
         run(SOLITARY)
     else:
         run("", *in_parallel)
@@ -185,7 +189,14 @@ def gpu_tests_left_out(session: nox.Session) -> None:
 
 
 @nox.session
-@_for_each("backend", *BACKENDS)
+def ndonnx(session: nox.Session) -> None:
+    """Models that are built with ndonnx and run with ONNX Runtime. Building them takes minutes."""
+    _install_xplinear(session, "pytest", "ml_dtypes", "ndonnx", "onnxruntime")
+    session.run("pytest", "-q", "--minimal", "tests/onnx_models", *session.posargs)
+
+
+@nox.session
+@_for_each("backend", *(backend for backend in BACKENDS if backend != "mlx"))
 def bench(session: nox.Session, backend: str) -> None:
     """The benchmarks on one backend, beside its peers. Results go to results/."""
     _require_device(session, backend)

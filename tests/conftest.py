@@ -11,8 +11,8 @@ from backends import BACKENDS, load
 _NOT_MINIMAL = ("test_*properties.py", "test_*pandas.py", "test_*scipy.py", "test_cupy_dask.py")
 # These import table and unit libraries, and run on NumPy alone.
 _WITH_CONTAINERS = ("test_labels.py", "test_units.py")
-# These need downloads, so they run only when named on the command line.
-_ON_REQUEST = ("models",)
+# These need downloads or minutes, so they run only when named on the command line.
+_ON_REQUEST = ("models", "onnx_models")
 # Marks that whole files get. pyproject.toml says what each means.
 _FILES_BY_MARK = {
     "numerical": (

@@ -23,10 +23,11 @@ def blas(request, monkeypatch):
     if torch := sys.modules.get("torch"):
         monkeypatch.setattr(torch.__config__, "show", lambda: f"BLAS_INFO={request.param}, ")
         monkeypatch.setattr(torch.version, "cuda", None)
-    monkeypatch.setattr(cache, "PLANS", {})
     accelerate.is_used_by.cache_clear()
+    cache.PLANS.clear()
     yield request.param
     accelerate.is_used_by.cache_clear()
+    cache.PLANS.clear()
 
 
 def test_only_float32_products_of_many_rows_stay_with_it(xp, blas):

@@ -53,8 +53,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("real", [name for name in (*HALVES, "float32") if name in offered])
 
 
-INTEGER_BACKENDS = ("numpy", "torch", "cupy", "jax", "dask", "strict")
-HALF_BACKENDS = ("numpy", "torch", "torch-cuda", "cupy", "jax", "dask")
+INTEGER_BACKENDS = ("numpy", "torch", "cupy", "jax", "dask", "mlx", "strict")
+HALF_BACKENDS = ("numpy", "torch", "torch-cuda", "cupy", "jax", "dask", "mlx")
 
 
 @pytest.mark.parametrize(("n", "m"), [(3, 5), (150, 130)])
@@ -80,7 +80,7 @@ def test_a_complex_scalar_makes_the_result_complex_but_no_wider(xp, real, b):
     assert_linear(xp, linear(xp.asarray(X), xp.asarray(W), b), X, W, b, dtype="complex64")
 
 
-@pytest.mark.only("numpy", "torch", "torch-cuda", "cupy", "dask", "strict")
+@pytest.mark.only("numpy", "torch", "torch-cuda", "cupy", "dask", "mlx", "strict")
 def test_a_0d_array_widens_like_any_array(xp):
     X, W, b = random((4, 3)), random((5, 3)), random((), "float64")
     assert_linear(xp, linear(*map(xp.asarray, (X, W, b))), X, W, b, dtype="float64")

@@ -46,7 +46,7 @@ def test_the_text_follows_the_layout():
     assert "y = w · x + b" in str(explain(random((8, 3)), random(3), 1.0))
 
 
-@pytest.mark.only("jax", "strict")
+@pytest.mark.only("jax", "mlx", "strict")
 def test_other_libraries_take_the_portable_route(xp):
     assert explain(xp.asarray(random((4, 3))), xp.asarray(random((5, 3)))).route == "portable"
 

@@ -115,7 +115,7 @@ def test_numpy_operands_may_accompany_jax_and_dask(xp, function, own):
     assert_same(xp, function(*given), function(*OPERANDS))
 
 
-@pytest.mark.only("torch", "torch-cuda", "cupy", "strict")
+@pytest.mark.only("torch", "torch-cuda", "cupy", "mlx", "strict")
 @functions
 @pytest.mark.parametrize("stranger", range(3))
 def test_two_libraries_are_refused(xp, function, stranger):
@@ -124,7 +124,7 @@ def test_two_libraries_are_refused(xp, function, stranger):
         function(*given)
 
 
-@pytest.mark.only("torch", "cupy", "jax", "dask", "strict")
+@pytest.mark.only("torch", "cupy", "jax", "dask", "mlx", "strict")
 def test_dy_must_be_of_ys_library(xp):
     _, pullback = linear_vjp(*OPERANDS)
     with pytest.raises(TypeError, match=f"dY is a {xp.library}"):

@@ -11,7 +11,7 @@ from xplinear import explain, linear
 # Around the vector widths and tile sizes, where edge handling changes.
 LENGTHS = st.one_of(st.integers(0, 20), st.sampled_from([31, 32, 33, 63, 64, 65, 127, 129, 257]))
 # JAX compiles each new shape, and Dask builds a graph for each call.
-EXAMPLES = {"jax": 8, "dask": 40}
+EXAMPLES = {"jax": 8, "dask": 40, "mlx": 40}
 
 
 @st.composite

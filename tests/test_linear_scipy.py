@@ -112,7 +112,7 @@ def test_sparse_operands_get_the_same_refusals():
         linear(sparse.csr_array(np.ones((8, 3), "uint64")), np.ones(3))
 
 
-@pytest.mark.only("torch", "cupy", "jax", "dask", "strict")
+@pytest.mark.only("torch", "cupy", "jax", "dask", "mlx", "strict")
 def test_only_numpy_may_accompany_it(xp):
     with pytest.raises(TypeError, match=rf"scipy\.sparse.*{xp.library}"):
         linear(sparse.csr_array(thin((8, 3))), xp.asarray(random((5, 3))))

@@ -174,13 +174,13 @@ def test_unsupported_numpy_dtypes_are_named(position, dtype, name):
     assert refusal(TypeError, *operands).startswith(f"{'XWb'[position]} has dtype {name}")
 
 
-@pytest.mark.only("torch", "torch-cuda", "cupy", "dask", "strict")
+@pytest.mark.only("torch", "torch-cuda", "cupy", "dask", "mlx", "strict")
 def test_uint64_is_refused_in_every_library(xp):
     X = xp.asarray(np.ones((2, 3), "uint64"))
     assert "X has dtype uint64" in refusal(TypeError, X, *ones(xp, (3, 3)))
 
 
-@pytest.mark.only("torch", "torch-cuda", "cupy", "strict")
+@pytest.mark.only("torch", "torch-cuda", "cupy", "mlx", "strict")
 @pytest.mark.parametrize("position", range(3))
 def test_two_libraries_are_both_named(xp, position):
     shapes = (2, 3), (3, 3), (3,)
@@ -192,7 +192,7 @@ def test_two_libraries_are_both_named(xp, position):
         assert xp.library in message
 
 
-@pytest.mark.only("torch", "torch-cuda", "cupy", "jax", "dask", "strict")
+@pytest.mark.only("torch", "torch-cuda", "cupy", "jax", "dask", "mlx", "strict")
 def test_a_list_of_another_librarys_arrays_is_not_copied_to_the_host(xp):
     assert "stack" in refusal(TypeError, ones(xp, (3,), (3,)), *ones(xp, (3, 3)))
 

@@ -10,6 +10,13 @@ from xplinear._backends.cupy import integers, routes
 from xplinear._plan import cache
 
 
+@pytest.fixture(autouse=True)
+def _own_plans():
+    cache.PLANS.clear()
+    yield
+    cache.PLANS.clear()
+
+
 @pytest.mark.only("cupy-simulated")
 @pytest.mark.parametrize("is_native", [True, False], ids=["14.3", "14.2"])
 @pytest.mark.parametrize("spec", ["hdn,hmn->hdm", "hdn,hnm->hdm"])
@@ -17,7 +24,6 @@ from xplinear._plan import cache
 def test_batched_halves_are_widened_only_for_an_older_cupy(xp, monkeypatch, dtype, spec, is_native):
     assert routes.BATCHES_HALVES
     monkeypatch.setattr(routes, "BATCHES_HALVES", is_native)
-    monkeypatch.setattr(cache, "PLANS", {})
     X, W = random((3, 6, 40), dtype), random((3, 40, 40), dtype)
     sent = xp.asarray(X), xp.asarray(W)
     with cuda_simulator.record() as seen:

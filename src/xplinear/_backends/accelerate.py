@@ -20,9 +20,7 @@ def leaving_large_products(offer: Offer) -> Offer:
         found = offer(library, call)
         # Only a call that the kernel would take has plain numbers as its lengths.
         if isinstance(found, Route) and wins(library.name, call.w_dtype, call.dtype, call.rows):
-            return (
-                f"{library.name} has Apple's Accelerate for float32 products of many rows"
-            )
+            return f"{library.name} has Apple's Accelerate for float32 products of many rows"
         return found
 
     return guarded

@@ -43,7 +43,8 @@ def plan_attention(
         return plan, given
     operands = gather(given.named())
     call = _describe(given, operands, options)
-    labels.check(*labels.attention_terms(given.named(), len(call.shape)))
+    if any(array is not passed for array, passed in zip(operands.arrays, given, strict=True)):
+        labels.check(*labels.attention_terms(given.named(), len(call.shape)))
     plan = AttentionPlan(operands.backend, call, route(operands.backend, call))
     if key is not None:
         cache.keep(plan, key, signed, given, operands)

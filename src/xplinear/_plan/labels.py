@@ -10,8 +10,8 @@ from .._dispatch import backend_of
 from .caution import warn
 from .tables import is_from, unwrapped
 
-# The roles of axes. Those that are summed over start with FEATURE; the name of any other role is
-# up to the operation.
+# Axes with one role are matched with each other. A role's first word is its kind: one of these,
+# or "row".
 FEATURE, OUTPUT = "feature", "output"
 
 
@@ -121,7 +121,8 @@ def along(value: Any, axis: int) -> list[Any] | None:
         name = _axis_name(value, axis)
         return _listed(value.coords[name].to_index()) if name in value.coords else None
     if hasattr(type(value), "axes") and hasattr(type(value), "iloc"):  # pandas, and its likes
-        return _listed(value.axes[axis]) if -axis <= len(value.axes) else None
+        index = value.axes[axis] if -axis <= len(value.axes) else None
+        return _listed(index) if hasattr(index, "tolist") else None  # a lazy one has none
     return _column_names(value) if axis == -1 else None
 
 
