@@ -20,7 +20,7 @@ def main(xp):
             setattr(_kernel.native, name, forbidden)
         _kernel.native.bind = lambda *arguments: forbidden
     if xp.library == "cupy":
-        importlib.import_module("xplinear._backends.cupy.routes").kernel = forbidden
+        importlib.import_module("xplinear._backends.cupy.routes").kernel = lambda *names: forbidden
 
     X, W, b = random((40, 256)), random((200, 256)) / 16, random(200)
     sent, options = [xp.asarray(operand) for operand in (X, W, b)], {"activation": "relu"}

@@ -47,5 +47,5 @@ def test_a_weight_under_another_name_is_explained(name, mend):
 
 def test_other_tensors_do_not_matter():
     levels = W.astype("int8")
-    tensors = dict.fromkeys(["input_scale", "other.weight_scale", "norm.scale", "steps"], W)
+    tensors = dict.fromkeys(["input_scale", "other.weight_scale", "norm.scale", "scaler.mean"], W)
     assert Linear.from_state_dict({"weight": levels, **tensors}).weight is levels

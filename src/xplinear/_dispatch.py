@@ -3,7 +3,6 @@
 Only libraries that are already imported are looked at.
 """
 
-import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from ._backends import numpy as numpy_backend
 from ._core import calls
 from ._core.library import Library
 from ._core.routes import Backend, Offer, Route
+from ._core.settings import PORTABLE
 from ._core.typing import Array
 from ._core.weights import Weights
 from ._standard import routes as standard
@@ -29,19 +29,6 @@ _REGISTERED: list[tuple[str, str, Callable[[], Backend]]] = []
 _FOR_NAMESPACE: dict[Any, Backend] = {}
 # The signature function of each array type met so far.
 _SIGNATURES: dict[type, Callable[[Any, Any, Any], Hashable | None]] = {}
-
-
-def _wants_portable() -> bool:
-    setting = os.environ.get("XPLINEAR_PORTABLE", "").strip()
-    if setting not in ("", "0", "1"):
-        raise ValueError(
-            f"XPLINEAR_PORTABLE is {setting!r}. Valid values: 1 for the array API definitions "
-            "alone; 0, or unset it, for the fastest routes."
-        )
-    return setting == "1"
-
-
-PORTABLE = _wants_portable()
 
 
 def register(module: str, array_class: str, load: Callable[[], Backend]) -> None:

@@ -20,7 +20,7 @@ _QUANTIZED = _Scheme(
     # GPTQ and AWQ; compressed-tensors, FP8, quanto, MLX and HQQ; bitsandbytes; torch.ao.
     r"qweight|qzeros|g_idx|W_q|SCB|_packed_params\..*|(weight|w)?[._]*(q?scal(e|es|er|ing)|zeros?"
     r"|zero_points?|biases|offsets?|shift|packed|global_scale|absmax|quant_(map|state|scale))"
-    r"([._].*)?|weight\._data|(weight_quantizer|weight_fake_quant)\..*",
+    r"(_\w*)?|weight\.(_data|quant_state\..*)|(weight_quantizer|weight_fake_quant)\..*",
     "quantized",
     "Pass the unpacked levels and their scales to FrozenLinear.from_quantized, or multiply them "
     "out and call Linear(W, b).",

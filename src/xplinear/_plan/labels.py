@@ -1,6 +1,6 @@
 """Operands are matched by position, so labels that say otherwise are refused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,7 +130,7 @@ def _column_names(table: Any) -> list[Any] | None:
     for attribute in ("column_names", "columns"):  # Arrow's `columns` are the values
         names = getattr(table, attribute, None)
         names = names() if callable(names) else names
-        if hasattr(names, "__len__") and all(isinstance(name, str | int) for name in names):
+        if isinstance(names, Collection) and all(isinstance(name, str | int) for name in names):
             return list(names)
     if hasattr(type(table), "__dataframe__"):
         return list(table.__dataframe__().column_names())

@@ -11,7 +11,7 @@ MOST_ELEMENTS = 2**31 - 1
 
 def matmul(A: Array, B: Array) -> Array:
     """``A @ B`` as a new C-contiguous array, for matrices with equal batch axes."""
-    rows, n, m = *A.shape[-2:], B.shape[-1]
+    rows, n, m = A.shape[-2], A.shape[-1], B.shape[-1]
     width = max(min(m, MOST_ELEMENTS // max(n, 1)), 1)
     height = max(min(MOST_ROWS, MOST_ELEMENTS // max(n, width)), 1)
     if rows <= height and m <= width:

@@ -12,6 +12,7 @@ from ..._core.blocks import blocks
 from ..._core.calls import LinearCall
 from ..._core.library import Library
 from ..._core.routes import Route
+from ..._core.settings import PORTABLE
 from ..._core.typing import Array
 from ..._kernel import routes as kernel
 from ..._kernel import specs
@@ -84,7 +85,7 @@ def epilogue(library: Library, call: LinearCall) -> Callable[[Array, Any, Array]
             Y[...] = Z
 
     has_work = call.bias != "none" or call.activation is not None or wide != call.dtype
-    usable = not kernel.why_not(call.dtype, call.activation)
+    usable = not (PORTABLE or kernel.why_not(call.dtype, call.activation))
     return in_kernel if usable and has_work else in_numpy
 
 
