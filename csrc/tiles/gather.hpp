@@ -80,8 +80,10 @@ template <class T, Type Stored>
 void gather_one_by_one(const Block from, Index rows, Index columns, T* to, Index stride) {
   for (Index row = 0; row < rows; ++row, to += stride) {
     if (columns % kLanes<T>) write(to + columns - columns % kLanes<T>, Vec<T>{});
-    for (Index column = 0; column < columns; ++column)
-      to[column] = load_one<T, Stored>(from.from(row, column).data);
+    const char* source = from.from(row, 0).data;
+    _Pragma("GCC unroll 4") for (Index column = 0; column < columns;
+                                 ++column, source += from.column_stride) to[column] =
+        load_one<T, Stored>(source);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "formats/table.hpp"
 #include "ops/jobs.hpp"
+#include "runtime/caches.hpp"
 #include "tiles/activations.hpp"
 #include "tiles/tile.hpp"
 
@@ -23,6 +24,12 @@ struct BlockLimits {
 
 template <class T>
 constexpr Index kKiB = 1024 / sizeof(T);  // in elements
+
+// The elements in `kib`, or in this share of the L2 cache if that is less.
+template <class T>
+Index within_l2(Index kib, Index divisor) {
+  return smaller(kib, l2_cache_kib() / divisor) * kKiB<T>;
+}
 
 // Rows that are staged, multiplied and finished together: whole tiles of 6 or 8, whose sums for
 // one panel fit the L1 cache.

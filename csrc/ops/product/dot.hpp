@@ -29,7 +29,7 @@ class DotPath : public PathBase<T> {
   static BlockLimits limits(const Product& p, bool) {
     const Index deep = clamped(p.n, 1, kFold);
     // Weights that are read again, and the next that are being fetched, take half an L2 cache.
-    const Index weights = (dot_streams<T>(p.rows, deep) ? 1024 : 256) * kKiB<T>;
+    const Index weights = dot_streams<T>(p.rows, deep) ? 1024 * kKiB<T> : within_l2<T>(256, 4);
     return {2 * kDotRows, (p.m <= 16 ? 8 : 2) * kStrip, 16, clamped(weights / deep, 16, 512), deep};
   }
 

@@ -15,7 +15,9 @@ constexpr Index kFewRows = 192;
 template <class T>
 BlockLimits panel_limits(const Product& p, Index least_rows, bool read_once) {
   const bool few = p.rows <= kFewRows;
-  const Index weights = (read_once ? 4096 : few ? 128 : kManyRowsKiB) * kKiB<T>;
+  const Index weights = read_once ? 4096 * kKiB<T>
+                        : few     ? within_l2<T>(128, 4)
+                                  : within_l2<T>(kManyRowsKiB, 2);
   const Index narrowest = few || p.m <= kPanel ? kPanel : kLeastPanels * kPanel;
   const Index depth =
       p.n * narrowest <= weights ? larger(p.n, 1) : even_block(p.n, weights / narrowest, kChain);
