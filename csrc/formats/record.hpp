@@ -23,9 +23,10 @@ constexpr Index kUngrouped = 0;
 constexpr Index kAnyRows = INT64_MAX;
 
 template <int Count>
-constexpr FormatInfo format_info(const char* name, const Part (&parts)[Count]) {
+constexpr FormatInfo format_info(const char* name, const Part (&parts)[Count],
+                                 decltype(FormatInfo::encode_row) encode_row = nullptr) {
   static_assert(Count <= kMostParts);
-  return {name, parts, Count, pack_by_transposing, unpack_by_transposing};
+  return {name, parts, Count, pack_by_transposing, unpack_by_transposing, encode_row};
 }
 
 // A place in one panel of packed weights.

@@ -2,6 +2,7 @@
 #include <Python.h>
 #include <pthread.h>
 
+#include "python/encoding.hpp"
 #include "python/shortcuts.hpp"
 
 namespace xplinear {
@@ -25,6 +26,8 @@ PyMethodDef methods[] = {
     fast("pull_back", map<true>, "(spec, Z, dY, dZ): dZ = dY * activation'(Z)"),
     fast("attend", attend, "(types, Q, K, V, mask, bias, Y, scale, diagonal[, threads])"),
     fast("packed_size", packed_size, "(format, m, n): the bytes of a buffer for packed weights"),
+    fast("encode", encode, "(format, W, *parts) -> whether the format holds W"),
+    {"can_encode", can_encode, METH_O, "Whether `encode` knows this format."},
     fast("pack", transfer_rows<true>, "(format, packed, m, n, first_row, *parts)"),
     fast("unpack", transfer_rows<false>, "(format, packed, m, n, first_row, *parts)"),
     {"last_path", last_path, METH_NOARGS, "That of this thread's last product or attention."},

@@ -55,6 +55,8 @@ struct FormatInfo {
   int part_count;
   void (*pack)(const FormatInfo&, const Transfer&);
   void (*unpack)(const FormatInfo&, const Transfer&);  // into rows whose items adjoin
+  // Optional: one row of n weights into each part's items. False if the format cannot hold them.
+  bool (*encode_row)(const float* weights, Index n, char* const* items) = nullptr;
 };
 
 static constexpr Index packed_bytes(const FormatInfo& format, Index m, Index n) {

@@ -66,6 +66,13 @@ class FrozenCall(NamedTuple):
     weights: Arrangement
 
 
+class EncodeCall(NamedTuple):
+    """The parts that hold some rows of weights, or a refusal. Routes are ``run(W)``."""
+
+    weights: Arrangement
+    example: Array  # of W's kind
+
+
 class DecodeCall(NamedTuple):
     """The (rows, n) values of frozen weights. Routes are ``run(**parts)``."""
 

@@ -1,11 +1,10 @@
 """Making frozen weights, and the plan of a call on them."""
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from .._core import dtypes
-from .._core.calls import ArrangeCall, FrozenCall
+from .._core.calls import ArrangeCall, EncodeCall, FrozenCall
 from .._core.typing import Array
 from .._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
 from .._dispatch import decoded, route
@@ -68,15 +67,9 @@ def frozen_weights(operands: Operands, like: Array, record: Format) -> Weights:
     library = operands.backend.library
     W = library.detached(operands.arrays[0])
     arrangement = arrangement_of(like, record, library.shape(W))
-    holder = arrangement.backend.library  # differs where W is a scipy.sparse one
-
-    def blocks() -> Iterator[Parts]:
-        for rows in row_blocks(library, W, arrangement.shape):
-            with holder.computing(arrangement.device):
-                parts = record.encode(holder, library.rows(W, rows))
-            yield parts
-
-    weights: Weights = route(arrangement.backend, ArrangeCall(arrangement, W)).run(blocks())
+    encode = route(arrangement.backend, EncodeCall(arrangement, W)).run
+    blocks = (encode(library.rows(W, rows)) for rows in row_blocks(library, W, arrangement.shape))
+    weights: Weights = route(arrangement.backend, ArrangeCall(arrangement, W)).run(blocks)
     return weights
 
 

@@ -13,6 +13,7 @@ from .._core.calls import (
     AttentionGradientCall,
     AttentionOperands,
     DecodeCall,
+    EncodeCall,
     LinearCall,
 )
 from .._core.library import Library
@@ -68,6 +69,14 @@ def activation_gradient_route(library: Library, call: ActivationGradientCall) ->
         with library.computing(call.device):
             dZ = pull_back(library.xp, library.astype(Z, wide), library.astype(dY, wide))
             return library.astype(dZ, library.dtype_name(Z))
+
+    return _portable(run)
+
+
+def encode_route(library: Library, call: EncodeCall) -> Route:
+    def run(W: Array) -> Parts:
+        with library.computing(call.weights.device):
+            return call.weights.format.encode(library, W)
 
     return _portable(run)
 
@@ -130,6 +139,7 @@ DEFINITIONS: dict[type, Callable[[Library, Any], Route]] = {
     LinearCall: linear_route,
     ActivationCall: activation_route,
     ActivationGradientCall: activation_gradient_route,
+    EncodeCall: encode_route,
     DecodeCall: decode_route,
     ArrangeCall: arrange_route,
     AttentionCall: attention_route,

@@ -12,6 +12,7 @@ from ..._core.typing import Array, Shape
 from ..._kernel import routes as kernel
 from ..._kernel import specs
 from ..._kernel.access import Access
+from ..._kernel.encode import encode_route
 from .. import accelerate
 from ..blockwise import Blockwise
 from . import blas
@@ -49,6 +50,7 @@ BACKEND = Backend(
             blas.floating_route,
         ),
         calls.FrozenCall: (partial(kernel.frozen, ACCESS),),
+        calls.EncodeCall: (partial(encode_route, ACCESS),),
         calls.ArrangeCall: (partial(kernel.arrange, ACCESS),),
         calls.ActivationCall: (partial(kernel.activation, ACCESS),),
         calls.ActivationGradientCall: (partial(kernel.activation_gradient, ACCESS),),

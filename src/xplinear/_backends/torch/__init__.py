@@ -17,6 +17,7 @@ BACKEND = Backend(
             functional.linear_route,
         ),
         calls.FrozenCall: (kernel.frozen_route,),
+        calls.EncodeCall: (weights.encode_route,),
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
         calls.ActivationCall: (functional.activation_route,),
         calls.AttentionCall: (attention.route,),

@@ -20,7 +20,7 @@ _transforms_are_active: Any = getattr(torch._C, "_are_functorch_transforms_activ
 _count_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
 # Made so that no mode that is active at import sees them.
 _TEMPLATES = {
-    name: torch.frombuffer(bytearray(8), dtype=getattr(torch, name)) for name in dtypes.REALS
+    name: torch.frombuffer(bytearray(16), dtype=getattr(torch, name)) for name in dtypes.SUPPORTED
 }
 
 

@@ -7,15 +7,22 @@ import numpy as np
 import torch
 
 from ... import _kernel
-from ..._core.calls import ArrangeCall
+from ..._core.calls import ArrangeCall, EncodeCall
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array
 from ..._core.weights import Parts, Weights
+from ..._kernel import encode
 from ..._kernel.packed import PackedWeights, why_not_packed
 from ..._standard.routes import arrange_route
-from .access import ACCESS
+from .access import ACCESS, values_are_at_hand
 from .library import PLAIN
+
+
+def encode_route(library: Library, call: EncodeCall) -> Route | str:
+    if not values_are_at_hand(call.example):
+        return "the kernel takes only plain tensors on the CPU, in eager mode"
+    return encode.encode_route(ACCESS, library, call)
 
 
 def packed_route(library: Library, call: ArrangeCall) -> Route | str:

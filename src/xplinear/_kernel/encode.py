@@ -1,0 +1,33 @@
+"""The kernel's encoders, which give a format's parts in one pass and with the same bits."""
+
+from typing import Any
+
+import numpy as np
+
+from .._core.calls import EncodeCall
+from .._core.library import Library
+from .._core.routes import Route
+from .._core.typing import Array
+from .._core.weights import Parts
+from . import native, packed
+from .access import Access
+
+
+def encode_route(access: Access, library: Library, call: EncodeCall) -> Route | str:
+    weights = call.weights
+    if declined := packed.why_not_packed(weights):
+        return declined
+    code = native.FORMATS.index(packed.format_name(weights))
+    if not native.can_encode(code):
+        return "the kernel has no encoder for this format"
+
+    def run(W: Array) -> Parts:
+        rows = np.require(access.buffer(library.astype(W, "float32")), requirements="CA")
+        parts = {n: access.allocator((len(rows), p.columns), p.dtype)() for n, p in weights.parts}
+        buffers: list[Any] = [access.buffer(part) for part in parts.values()]
+        if native.encode(code, rows, *buffers):
+            return parts
+        with library.computing(weights.device):  # the definition says why the format cannot
+            return weights.format.encode(library, W)
+
+    return Route("kernel", run)

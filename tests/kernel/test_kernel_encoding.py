@@ -1,0 +1,38 @@
+"""The kernel's encoder gives the definition's bits."""
+
+import numpy as np
+import pytest
+
+from xplinear import Linear
+from xplinear._dispatch import NUMPY
+from xplinear._kernel import native
+from xplinear._standard.formats import FORMATS
+
+INT8 = native.FORMATS.index("int8")
+
+
+@pytest.mark.parametrize("n", [1, 31, 32, 45, 256])
+def test_int8_over_the_whole_range(n):
+    rng = np.random.default_rng(n)
+    sizes = np.geomspace(1e-46, 5e37, 400)[:, None]
+    W = np.concatenate(
+        [rng.standard_normal((400, n)) * sizes, rng.integers(-254, 255, (50, n)) / 2]
+    )
+    W = W.astype(np.float32)
+    with np.errstate(all="ignore"):
+        wanted = FORMATS["int8"].encode(NUMPY.library, W)
+    found = {name: np.empty(part.shape, part.dtype) for name, part in wanted.items()}
+    assert native.encode(INT8, W, found["values"], found["scales"])
+    state = Linear(np.asfortranarray(W)).freeze("int8").__getstate__()
+    for name, part in wanted.items():
+        np.testing.assert_array_equal(found[name], part)
+        np.testing.assert_array_equal(state[name], part)
+
+
+@pytest.mark.parametrize(
+    ("w_shape", "values", "scales"),
+    [((3, 40), (2, 40), (2, 2)), ((3, 40), (3, 39), (3, 2)), ((3, 40), (3, 40), (3, 1))],
+)
+def test_parts_of_the_wrong_size(w_shape, values, scales):
+    with pytest.raises(ValueError, match="cannot take"):
+        native.encode(INT8, np.ones(w_shape, "f4"), np.empty(values, "i1"), np.empty(scales, "f4"))
