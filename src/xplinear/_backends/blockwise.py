@@ -1,4 +1,4 @@
-"""Attention and its gradients in blocks, with a running softmax, for NumPy-like libraries.
+"""Attention and its gradients in blocks, for libraries whose arrays can be updated in place.
 
 Only one block of scores exists at a time, and blocks that causality hides are never computed.
 """
@@ -43,6 +43,15 @@ class Blockwise(NamedTuple):
         return call.forward.beyond(_KEYWORDS) or Route("blocks", run, _REASON)
 
 
+class _Softmax(NamedTuple):
+    """Some queries' attention to some of the keys."""
+
+    Y: Array  # already divided by the total, so it is no larger than the values
+    peak: Array  # the largest score; -inf with nothing to attend
+    total: Array  # of exp(score - peak)
+    weights: Array = None  # kept where the keys are one block
+
+
 class _Pass:
     """One run of one call."""
 
@@ -61,7 +70,8 @@ class _Pass:
         Y = self.library.zeros(self.call.shape, self.call.dtype, self.call.device)
         split = Y.reshape(self.shape)
         for rows in self._query_blocks():
-            split[rows] = self._attend(rows, self._queries(rows))[0]
+            if keys := self._key_blocks(rows):
+                split[rows] = self._attend(rows, keys, self._queries(rows)).Y
         return Y
 
     def gradients(self, dY: Array, wanted: tuple[str, ...]) -> dict[str, Array]:
@@ -72,47 +82,61 @@ class _Pass:
         }
         dY, aligned = self._aligned(dY), {name: self._aligned(sums[name]) for name in sums}
         for rows in self._query_blocks():
-            self._pull_back(rows, self._block(dY, rows), aligned)
+            if keys := self._key_blocks(rows):
+                self._pull_back(rows, keys, self._block(dY, rows), aligned)
         return {
             name: library.astype(total, library.dtype_name(operands[name]))
             for name, total in sums.items()
         }
 
-    def _attend(self, rows: _Index, Q: Array) -> tuple[Array, Array, Array, Array]:
-        """A block of the result, its softmax's shift and total, and the last keys' weights."""
-        xp, zeros, device = self.xp, self.library.zeros, self.call.device
-        Y = zeros((*Q.shape[:-1], self.call.value_depth), self.wide, device)
-        total = shift = zeros((*Q.shape[:-1], 1), self.wide, device)
-        peak, weights = total - math.inf, None
-        for keys in self._key_blocks(rows):
-            weights = self._scores(rows, keys, Q)
-            previous, peak = peak, xp.maximum(peak, weights.max(axis=-1, keepdims=True))
-            shift = xp.where(peak == -math.inf, xp.zeros_like(peak), peak)
-            weights -= shift
-            xp.exp(weights, out=weights)
-            fade = xp.exp(previous - shift)
-            total = total * fade + weights.sum(axis=-1, keepdims=True)
-            Y *= fade
-            Y += self.matmul(weights, self._block(self.V, (*rows[:-1], keys)))
-        total = xp.where(total == 0, xp.ones_like(total), total)  # nothing to attend
-        Y /= total
-        return Y, shift, total, weights
+    def _attend(self, rows: _Index, key_blocks: list[slice], Q: Array) -> _Softmax:
+        """Halves are joined, not blocks in turn, so the error does not grow with the keys."""
+        xp, half = self.xp, len(key_blocks) // 2
+        if half:
+            first = self._attend(rows, key_blocks[:half], Q)._replace(weights=None)
+            return self._joined(first, self._attend(rows, key_blocks[half:], Q))
+        (keys,) = key_blocks
+        weights = self._scores(rows, keys, Q)
+        peak = xp.amax(weights, axis=-1, keepdims=True)
+        weights -= self._shift(peak)
+        xp.exp(weights, out=weights)
+        total = weights.sum(axis=-1, keepdims=True)
+        weights /= self._divisor(total)
+        Y = self.matmul(weights, self._block(self.V, (*rows[:-1], keys)))
+        return _Softmax(Y, peak, total, weights)
 
-    def _pull_back(self, rows: _Index, dY: Array, sums: dict[str, Array]) -> None:
+    def _joined(self, first: _Softmax, second: _Softmax) -> _Softmax:
+        peak = self.xp.maximum(first.peak, second.peak)
+        shift = self._shift(peak)
+        a, b = (part.total * self.xp.exp(part.peak - shift) for part in (first, second))
+        total = a + b
+        divisor = self._divisor(total)
+        return _Softmax(first.Y * (a / divisor) + second.Y * (b / divisor), peak, total)
+
+    def _shift(self, peak: Array) -> Array:
+        return self.xp.where(peak == -math.inf, self.xp.zeros_like(peak), peak)
+
+    def _divisor(self, total: Array) -> Array:
+        return total + (total == 0)  # 1 where there is nothing to attend
+
+    def _pull_back(
+        self, rows: _Index, key_blocks: list[slice], dY: Array, sums: dict[str, Array]
+    ) -> None:
         dQ, dK, dV, dbias = (sums.get(name) for name in ("Q", "K", "V", "bias"))
         xp, matmul, transposed = self.xp, self.matmul, self.library.transposed
         Q = self._queries(rows)
         # The forward pass is repeated because its result belongs to the caller, who may change it.
-        Y, shift, total, P = self._attend(rows, Q)
+        Y, peak, total, P = self._attend(rows, key_blocks, Q)
+        shift, divisor = self._shift(peak), self._divisor(total)
         finite_Q = without_masked_junk(xp, Q)
         expected = (dY * Y).sum(axis=-1, keepdims=True)
-        for step, keys in enumerate(reversed(self._key_blocks(rows))):
+        for keys in key_blocks:
             columns = (*rows[:-1], keys)
-            if step > 0:
+            if len(key_blocks) > 1:
                 P = self._scores(rows, keys, Q)
                 P -= shift
                 xp.exp(P, out=P)
-            P /= total
+                P /= divisor
             if dV is not None:
                 self._add(dV, columns, matmul(transposed(P), dY))
             if dQ is None and dK is None and dbias is None:
