@@ -222,6 +222,14 @@ def models(session: nox.Session, part: str) -> None:
 
 
 @nox.session
+def tracers(session: nox.Session) -> None:
+    """Every function under torch.compile, torch.export, make_fx and both ONNX exporters."""
+    _install_xplinear(session, *PYTEST, "pytest-xdist", TORCH, "onnx", "onnxruntime", "onnxscript")
+    selection = ["--backend=torch", "--numprocesses=2", "tests/tracers"]
+    session.run("pytest", "-q", *selection, *session.posargs)
+
+
+@nox.session
 def sanitize(session: nox.Session) -> None:
     """The kernel under AddressSanitizer and UBSan, and its pool under ThreadSanitizer (GCC)."""
     _install(session, *MESON, *PYTEST)

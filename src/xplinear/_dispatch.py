@@ -165,6 +165,12 @@ def _other_backend(value: Any) -> Backend | None:
     for module, array_class, load in _REGISTERED:
         if _is_instance(value, module, array_class):
             return load()
+    if _is_instance(value, "torch.fx", "Proxy"):
+        raise TypeError(
+            "torch.fx.symbolic_trace cannot trace into xplinear, because its proxies have no "
+            "shapes or dtypes to check. Make the calling function a leaf with torch.fx.wrap, or "
+            "trace with torch.export or make_fx."
+        )
     if not hasattr(type(value), "__array_namespace__"):
         return None
     xp = array_api_compat.array_namespace(value)

@@ -58,6 +58,9 @@ class JaxLibrary(Library):
     def zeros(self, shape: Any, dtype: str, device: Any) -> Array:
         return self._placed(jnp.zeros(shape, self.offered(dtype, device)), device)
 
+    def arange(self, stop: int, device: Any) -> Array:
+        return self._placed(jnp.arange(stop), device)  # NumPy cannot count to a symbolic length
+
     def astype(self, array: Array, dtype: str) -> Array:
         return jnp.asarray(array, dtype=self.offered(dtype, None))
 

@@ -54,6 +54,14 @@ class Library:
     def shape(self, array: Array) -> Shape:
         return tuple(array.shape)
 
+    def is_fixed(self, length: Any) -> bool:
+        """False where a tracer may give `length` another value later."""
+        return type(length) is int
+
+    def surely_equal(self, first: Any, second: Any) -> bool:
+        """Whether two lengths are equal whatever a tracer gives them. Asking constrains neither."""
+        return bool(first == second)
+
     def device(self, array: Array) -> Any:
         """None where the array goes with any device."""
         return getattr(array, "device", None)

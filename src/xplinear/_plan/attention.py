@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core import dtypes
+from .._core import dtypes, lengths
 from .._core.calls import AttentionCall, AttentionOperands
 from .._core.library import Library
 from .._core.routes import Backend, Route
@@ -123,14 +123,15 @@ def _check_matrices(q: Shape, k: Shape, v: Shape) -> None:
 def _broadcast(candidates: list[Shape]) -> Shape | None:
     result: list[Any] = [1] * max(len(shape) for shape in candidates)
     for axis in range(-len(result), 0):
-        lengths = [shape[axis] for shape in candidates if len(shape) >= -axis]
-        result[axis] = lengths[0]
-        for length in lengths[1:]:
-            if length == result[axis] or length == 1:
-                continue
-            if result[axis] != 1:
+        found = [shape[axis] for shape in candidates if len(shape) >= -axis]
+        result[axis] = found[0]
+        for length in found[1:]:
+            if length == result[axis]:
+                result[axis] = lengths.common(result[axis], length)
+            elif result[axis] == 1:
+                result[axis] = length
+            elif length != 1:
                 return None
-            result[axis] = length
     return tuple(result)
 
 
@@ -142,11 +143,16 @@ def _grouped_axes(q: Shape, k: Shape, v: Shape) -> tuple[Shape, int] | None:
     outer = _broadcast([q[:-3], shared[:-1]])
     if outer is None:
         return None
-    if shared_heads in (heads, 1):
+    if shared_heads == heads or shared_heads == 1:
         return (*outer, heads), 1
     if 0 < shared_heads < heads and heads % shared_heads == 0:
-        return (*outer, heads), heads // shared_heads
+        return (*outer, heads), _fixed(heads // shared_heads)
     return None
+
+
+def _fixed(length: Any) -> Any:
+    """Routes choose by the size of a group, so a recorded trace keeps the example's."""
+    return int(length) if lengths.is_recorded(length) else length
 
 
 def _leading_axes(q: Shape, k: Shape, v: Shape, grouped: bool) -> tuple[Shape, int]:

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from .._core.lengths import common
 from .._core.library import Library
 from .._core.typing import Array, Shape
 from .._dispatch import route
@@ -120,8 +121,9 @@ def _lower(spec: str, operands: Operands, activation: str | None) -> Lowering:
     # Where W must be copied after all, keeping its last axis last copies whole runs.
     layout = "in_out" if not batch and w and w[-1] in columns else "out_in"
     matrix = [summed, columns] if layout == "in_out" else [columns, summed]
-    x_step = _rearrangement(x, [*leading, summed], lengths)
-    w_step = _rearrangement(w, [*stacks, *matrix], lengths)
+    in_x, in_w = dict(zip(x, x_shape, strict=True)), dict(zip(w, w_shape, strict=True))
+    x_step = _rearrangement(x, [*leading, summed], in_x)
+    w_step = _rearrangement(w, [*stacks, *matrix], in_w)
     y_step = _rearrangement(output, [*leading, columns], lengths)
 
     b_shape = None if b is None or is_python_number(b) else library.shape(b)
@@ -129,7 +131,7 @@ def _lower(spec: str, operands: Operands, activation: str | None) -> Lowering:
     if b_shape is not None and b_shape not in ((), (1,)):
         b_labels = [label for label in output if label in w]
         _check_bias(spec, b_shape, b_labels, tuple(w_shape[w.index(label)] for label in b_labels))
-        b_step = _rearrangement(b_labels, [*stacks, [], columns] if batch else [columns], lengths)
+        b_step = _rearrangement(b_labels, [*stacks, [], columns] if batch else [columns], in_w)
         bias, b_shape = "residual" if batch else "vector", b_step.target
 
     lowered = (x_step.target, w_step.target, b_shape)
@@ -162,12 +164,13 @@ def _roles(spec: str, indices: Indices, x_shape: Shape, w_shape: Shape) -> _Role
                 f"{index} has length {in_x[label]} in X, of shape {x_shape}, but "
                 f"{in_w[label]} in W, of shape {w_shape}. They must be equal.",
             )
+    batch = [label for label in output if label in in_x and label in in_w]
     return _Roles(
-        batch=[label for label in output if label in in_x and label in in_w],
+        batch=batch,
         rows=[label for label in output if label not in in_w],
         columns=[label for label in in_w if label not in in_x],
         summed=[label for label in in_w if label not in output],
-        lengths={**in_x, **in_w},
+        lengths={**in_x, **in_w, **{label: common(in_w[label], in_x[label]) for label in batch}},
     )
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .._core import dtypes
+from .._core import dtypes, lengths
 from .._core.calls import ActivationCall, ActivationGradientCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
-from .._core.typing import Array, Pullback
+from .._core.typing import Array, Pullback, Shape
 from .._dispatch import route
 from .linear import Plan, assemble, plan_linear
 from .operands import Operands
@@ -64,7 +64,8 @@ def _activation(backend: Backend, call: LinearCall, name: str) -> _Activation:
 def _input_gradient(backend: Backend, call: LinearCall, dZ: Array, W: Array) -> Array:
     library = backend.library
     if call.batch_ndim:
-        return library.astype(_matmul(backend, call.device, dZ, W), call.x_dtype)
+        dX = _matmul(backend, call.device, dZ, W)
+        return library.astype(_unbroadcast(library, call, dX, call.x_shape), call.x_dtype)
     matrix = library.reshape(W, (1, call.n)) if len(call.w_shape) == 1 else W
     dX = _linear(dZ, matrix, "in_out" if call.layout == "out_in" else "out_in")
     return library.astype(dX, call.x_dtype)
@@ -74,7 +75,7 @@ def _weight_gradient(backend: Backend, call: LinearCall, dZ: Array, X: Array) ->
     library = backend.library
     if call.batch_ndim:
         dW = _matmul(backend, call.device, library.transposed(dZ), X)
-        return library.astype(dW, call.w_dtype)
+        return library.astype(_unbroadcast(library, call, dW, call.w_shape), call.w_dtype)
     rows = call.rows
     dZ, X = library.reshape(dZ, (rows, call.m)), library.reshape(X, (rows, call.n))
     left, right = (dZ, X) if call.layout == "out_in" else (X, dZ)
@@ -83,6 +84,13 @@ def _weight_gradient(backend: Backend, call: LinearCall, dZ: Array, X: Array) ->
     is_lazy = rows is None
     dW = _matmul(backend, call.device, left, right) if is_lazy else _linear(left, right, "in_out")
     return library.astype(library.reshape(dW, call.w_shape), call.w_dtype)
+
+
+def _unbroadcast(library: Library, call: LinearCall, gradient: Array, shape: Shape) -> Array:
+    """Batch axes are equal, except when a trace is replayed whose example had a length of 1."""
+    pairs = zip(call.x_shape[:-2], call.w_shape[:-2], strict=True)
+    is_unclear = any(lengths.may_broadcast_later(x, w) for x, w in pairs)
+    return library.sum_to(gradient, shape) if is_unclear else gradient
 
 
 def _bias_gradient(library: Library, call: LinearCall, dZ: Array) -> Array:

@@ -33,7 +33,7 @@ def wanted_gradients(
 
 def checked_cotangent(library: Library, dY: Any, like: Array, shape: Shape) -> Array:
     """`dY` as an array of the library and device of `like`, with the result's `shape`."""
-    usual = signature(like, like, None)
+    usual = signature(like, like, None) if library.may_cache() else None
     if usual is not None and usual == signature(like, dY, None):
         return dY  # just like Y, so there is nothing to convert or refuse
     common, _, (_, dY) = gather({"Y": like, "dY": dY})

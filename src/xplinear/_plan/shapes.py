@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+from .._core.lengths import may_broadcast_later
 from .._core.typing import Layout, Shape
 
 LAYOUTS = get_args(Layout)
@@ -96,7 +97,9 @@ def _bias_form(b: Shape | None, w: Shape, shape: Shape) -> str | None:
     if len(b) == 1:
         return "vector"
     if len(b) == 2 and b[0] == 1:
-        return "vector"
+        # In a trace's example, a residual of one row looks the same. Adding it as one serves both.
+        is_unclear = len(shape) > 1 and may_broadcast_later(b[0], shape[-2])
+        return "residual" if is_unclear else "vector"
     if any(length is None for length in shape):
         return None
     return "residual" if broadcasts_into(b, shape) else None

@@ -9,10 +9,17 @@ from collections.abc import Collection
 from .._core.calls import AttentionOperands
 from .._core.typing import Array, Namespace
 
+# A library's product may add its terms one after another, with an error that grows as they do.
+_RUN = 512
+_MOST_KEYS_AT_ONCE = 4 * _RUN
 
-def attention(xp: Namespace, operands: AttentionOperands, scale: float) -> Array:
-    """``softmax(Q Kᵀ · scale + bias) V``."""
-    return xp.matmul(_probabilities(xp, operands, scale), operands.V)
+
+def attention(xp: Namespace, operands: AttentionOperands, scale: float, *, in_runs: bool) -> Array:
+    """``softmax(Q Kᵀ · scale + bias) V``. `in_runs` needs a number of keys that cannot change."""
+    P, V = _probabilities(xp, operands, scale), operands.V
+    if in_runs and V.shape[-2] > _MOST_KEYS_AT_ONCE:
+        return _product_in_runs(xp, P, V)
+    return xp.matmul(P, V)
 
 
 def attention_gradients(
@@ -29,9 +36,7 @@ def attention_gradients(
     if "Q" in wanted:
         gradients["Q"] = xp.matmul(dS, without_masked_junk(xp, operands.K)) * scale
     if "K" in wanted:
-        gradients["K"] = xp.matmul(
-            xp.matrix_transpose(dS), without_masked_junk(xp, operands.Q) * scale
-        )
+        gradients["K"] = xp.matmul(_transposed(xp, dS), without_masked_junk(xp, operands.Q) * scale)
     if "bias" in wanted:
         gradients["bias"] = dS
     return gradients
@@ -40,6 +45,27 @@ def attention_gradients(
 def without_masked_junk(xp: Namespace, array: Array) -> Array:
     """A masked key or query may be NaN, and its zero gradient times that must stay zero."""
     return xp.where(xp.isfinite(array), array, xp.zeros_like(array))
+
+
+def _transposed(xp: Namespace, array: Array) -> Array:
+    """Unlike `matrix_transpose`, this works on the batches of torch's `is_grads_batched`."""
+    last = array.ndim - 1
+    return xp.permute_dims(array, (*range(last - 1), last, last - 1))
+
+
+def _product_in_runs(xp: Namespace, P: Array, V: Array) -> Array:
+    """``P @ V``, as products over runs of keys that are then added in pairs."""
+    count = V.shape[-2] // _RUN
+    whole = count * _RUN
+    rest = xp.matmul(P[..., whole:], V[..., whole:, :]) if whole < V.shape[-2] else 0.0
+    P = xp.moveaxis(xp.reshape(P[..., :whole], (*P.shape[:-1], count, _RUN)), -2, -3)
+    terms = xp.matmul(P, xp.reshape(V[..., :whole, :], (*V.shape[:-2], count, _RUN, V.shape[-1])))
+    while count > 1:
+        if count % 2:
+            rest = rest + terms[..., count - 1, :, :]
+        count //= 2
+        terms = terms[..., :count, :, :] + terms[..., count : 2 * count, :, :]
+    return terms[..., 0, :, :] + rest
 
 
 def _probabilities(xp: Namespace, operands: AttentionOperands, scale: float) -> Array:

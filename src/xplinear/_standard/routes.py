@@ -1,10 +1,9 @@
 """The last route of each operation: widen and align the operands, and call the definition."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._core import dtypes
+from .._core import dtypes, lengths
 from .._core.calls import (
     ActivationCall,
     ActivationGradientCall,
@@ -102,10 +101,11 @@ def arrange_route(library: Library, call: ArrangeCall) -> Route:
 def attention_route(library: Library, call: AttentionCall) -> Route:
     def run(operands: AttentionOperands) -> Array:
         dtype = library.product_dtype(call.dtype, call.device)
-        if _is_empty(call):
+        if is_empty(library, call):
             return library.zeros(call.shape, dtype, call.device)
         with library.computing(call.device):
-            Y = attention(library.xp, _aligned(library, call, operands), call.scale)
+            aligned = _aligned(library, call, operands)
+            Y = attention(library.xp, aligned, call.scale, in_runs=library.is_fixed(call.keys))
             return library.astype(library.reshape(Y, call.shape), dtype)
 
     return _portable(run)
@@ -116,7 +116,7 @@ def attention_gradient_route(library: Library, gradient_call: AttentionGradientC
 
     def run(operands: AttentionOperands, dY: Array) -> dict[str, Array]:
         given = {name: getattr(operands, name) for name in wanted}
-        if _is_empty(call):
+        if is_empty(library, call):
             return {
                 name: library.zeros(library.shape(array), library.dtype_name(array), call.device)
                 for name, array in given.items()
@@ -156,7 +156,12 @@ def split_heads(library: Library, call: AttentionCall, array: Array) -> Array:
 def causal_mask(library: Library, call: AttentionCall) -> Array:
     """(L, S), True where a query sees a key."""
     queries, keys = (library.arange(count, call.device) for count in (call.queries, call.keys))
-    return keys[None, :] <= queries[:, None] + call.diagonal
+    return keys[None, :] <= queries[:, None] + lengths.live(call.diagonal)
+
+
+def is_empty(library: Library, call: AttentionCall) -> bool:
+    """Whether the result is surely all zeros, or has no elements."""
+    return any(library.surely_equal(length, 0) for length in (call.keys, *call.shape))
 
 
 def with_rank(array: Array, rank: int) -> Array:
@@ -166,10 +171,6 @@ def with_rank(array: Array, rank: int) -> Array:
 
 def _portable(run: Callable[..., Any]) -> Route:
     return Route("portable", run, "the array API standard serves this library")
-
-
-def _is_empty(call: AttentionCall) -> bool:
-    return call.keys == 0 or math.prod(call.shape) == 0
 
 
 def _aligned(

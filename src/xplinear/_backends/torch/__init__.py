@@ -5,7 +5,7 @@ import array_api_compat.torch as xp
 from ..._core import calls
 from ..._core.routes import Backend
 from .. import accelerate
-from . import attention, functional, integers, kernel, weights
+from . import attention, cpu_attention, functional, integers, kernel, weights
 from .library import TorchLibrary
 
 BACKEND = Backend(
@@ -20,6 +20,7 @@ BACKEND = Backend(
         calls.EncodeCall: (weights.encode_route,),
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
         calls.ActivationCall: (functional.activation_route,),
-        calls.AttentionCall: (attention.route,),
+        calls.AttentionCall: (cpu_attention.kernel_route, cpu_attention.route, attention.route),
+        calls.AttentionGradientCall: (cpu_attention.gradient_route,),
     },
 )

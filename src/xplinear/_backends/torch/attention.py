@@ -1,23 +1,33 @@
-"""`attention` through torch's `scaled_dot_product_attention`, under this package's rules."""
+"""`attention` through torch's `scaled_dot_product_attention`, under this package's rules.
+
+Every tracer and transform comes here, so no choice depends on a length that may change.
+"""
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ..._core import dtypes
+from ..._core import dtypes, lengths
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array, Shape
-from ..._standard.routes import causal_mask
+from ..._standard.routes import causal_mask, is_empty, with_rank
+from .library import PLAIN, has_shape, live_shape
 
-_KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
+KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
 
 
 def route(library: Library, call: AttentionCall) -> Route | str:
-    return call.beyond(_KEYWORDS) or Route("sdpa", partial(_attention, library, call))
+    return call.beyond(KEYWORDS) or Route("sdpa", partial(_attention, library, call))
+
+
+def is_causal(library: Library, call: AttentionCall) -> bool:
+    """Whether causality may hide a key. It hides none from a decoder's one query."""
+    return call.diagonal is not None and not library.surely_equal(call.diagonal + 1, call.keys)
 
 
 def _attention(library: Library, call: AttentionCall, operands: AttentionOperands) -> Array:
@@ -27,37 +37,102 @@ def _attention(library: Library, call: AttentionCall, operands: AttentionOperand
     work = call.dtype if uniform else dtypes.accumulator(call.dtype)
     Q, K, V = library.astype(Q, work), library.astype(K, work), library.astype(V, work)
     bias = None if bias is None else library.astype(bias, work)
-    if call.keys == 0 or any(length == 0 for length in call.shape):
+    if is_empty(library, call):
         # Zeros, as sums of nothing so that autograd reaches the operands.
         zero: Array = sum(a[..., :0].sum() for a in (Q, K, V, bias) if a is not None)
-        return library.astype(zero.expand(call.shape).clone(), call.dtype)
+        dtype = library.product_dtype(call.dtype, call.device)
+        return library.astype(zero.expand(live_shape(call.shape)).clone(), dtype)
 
-    scale = call.scale
-    if scale <= 0:  # the fused kernels scale their -inf too
+    scale = call.scale if "scale" in call.keywords else None
+    if scale is not None and scale <= 0:  # the fused kernels scale their -inf too
         Q, scale = (-Q, -scale) if scale else (Q * 0, 1.0)
-    causal = call.diagonal is not None and call.diagonal < call.keys - 1
-    if causal and (call.diagonal != 0 or mask is not None or bias is not None):
-        mask = causal_mask(library, call) if mask is None else mask & causal_mask(library, call)
-        causal = False
-    if causal:  # no query sees the later keys, which may be an unfilled cache
-        K, V = K[..., : call.queries, :], V[..., : call.queries, :]
-    elif mask is not None:
-        K = _without_hidden_keys(call, K, mask)
-    allowed, blind = _combined(mask, bias)
-
-    shared = (*call.leading[:-1], call.leading[-1] // call.group) if call.leading else ()
-    Y = F.scaled_dot_product_attention(
-        _four_axes(Q, call.leading),
-        _four_axes(K, shared),
-        _four_axes(V, shared),
-        attn_mask=None if allowed is None else _mask_in_four_axes(allowed, call),
-        is_causal=causal,
-        scale=scale,
-        enable_gqa=call.group > 1,
-    ).reshape(call.shape)
-    if blind is not None:
-        Y = Y.masked_fill(blind, 0)
+    causal = is_causal(library, call)
+    is_unmasked = mask is None and bias is None
+    if causal and is_unmasked and _has_lower_right_kernels(library, call, Q):
+        Y = _lower_right(library, call, Q, K, V, scale)
+    else:
+        if causal and not (is_unmasked and library.surely_equal(call.diagonal, 0)):
+            mask = causal_mask(library, call) if mask is None else mask & causal_mask(library, call)
+            causal = False
+        if causal:
+            K, V = without_later_keys(library, call, K, V)
+        elif mask is not None:
+            K = without_hidden_keys(library, call, K, mask)
+        allowed, blind = _combined(mask, bias)
+        allowed = None if allowed is None else mask_in_four_axes(library, call, allowed)
+        Y = _sdpa(library, call, Q, K, V, allowed, causal=causal, scale=scale)
+        if call.device.type == "cpu":  # where torch's kernel gives zeros for a NaN query
+            Y = Y + (Q.detach() * 0).sum(-1, keepdim=True).to(Y.dtype)
+        if blind is not None:
+            Y = Y.masked_fill(blind, 0)
     return library.astype(Y, call.dtype) if Y.dtype == Q.dtype else Y  # else autocast chose
+
+
+def _sdpa(
+    library: Library,
+    call: AttentionCall,
+    Q: Array,
+    K: Array,
+    V: Array,
+    allowed: Any,
+    *,
+    causal: bool,
+    scale: float | None,
+) -> Array:
+    Q, K, V = in_four_axes(library, call, Q, K, V)
+    grouped = bool(call.group > 1)
+    if grouped and not _takes_groups(library, call, Q, allowed):
+        K, V = _repeated(library, K, call.group), _repeated(library, V, call.group)
+        grouped = False
+    options = {"enable_gqa": True} if grouped else {}
+    Y = F.scaled_dot_product_attention(Q, K, V, allowed, is_causal=causal, scale=scale, **options)
+    return library.reshape(Y, call.shape)
+
+
+def _takes_groups(library: Library, call: AttentionCall, Q: Array, allowed: Any) -> bool:
+    """Whether `enable_gqa` costs nothing. Repeating K and V costs less than holding the scores."""
+    if not torch.compiler.is_compiling() and torch.jit.is_tracing():
+        return False  # the ONNX exporter that reads such traces may refuse it
+    if call.device.type != "cuda":
+        return True
+    # The flash kernel knows groups, but needs half precision and no mask. The memory-efficient
+    # kernel, which serves the rest, needs equal numbers of heads.
+    dtype = library.product_dtype(library.dtype_name(Q), call.device)
+    has_mask = isinstance(allowed, torch.Tensor) and not hasattr(allowed, "seq_len_q")
+    return dtype in dtypes.HALVES and not has_mask and call.depth == call.value_depth
+
+
+def _repeated(library: Library, array: Array, group: int) -> Array:
+    batch, heads, length, depth = library.shape(array)
+    copies = array[:, :, None].expand(-1, -1, group, -1, -1)
+    return library.reshape(copies, (batch, heads * group, length, depth))
+
+
+def _has_lower_right_kernels(library: Library, call: AttentionCall, Q: Array) -> bool:
+    """torch reaches them through a tensor subclass, which tracers and transforms cannot follow."""
+    if call.device.type != "cuda" or not library.is_fixed(call.diagonal) or call.diagonal == 0:
+        return False
+    return type(Q) in PLAIN and not torch._C._are_functorch_transforms_active()
+
+
+def _lower_right(
+    library: Library, call: AttentionCall, Q: Array, K: Array, V: Array, scale: float | None
+) -> Array:
+    """With no dense mask, which would rule out the flash kernel."""
+    blind = call.queries - call.keys
+    if blind > 0:  # these queries precede every key, and the rest are a square
+        square = call._replace(queries=call.keys)
+        Y = _sdpa(library, square, Q[..., blind:, :], K, V, None, causal=True, scale=scale)
+        return F.pad(Y, (0, 0, blind, 0))
+    from torch.nn.attention.bias import causal_lower_right  # imports torch's compiler
+
+    # Given the lengths, its constructor allocates an unused (2, L, S) tensor on the host.
+    allowed = causal_lower_right(0, 0)
+    allowed.seq_len_q, allowed.seq_len_kv = call.queries, call.keys
+    # It calls the kernels directly, past autocast.
+    dtype = library.product_dtype(library.dtype_name(Q), call.device)
+    Q, K, V = (library.astype(array, dtype) for array in (Q, K, V))
+    return _sdpa(library, call, Q, K, V, allowed, causal=False, scale=scale)
 
 
 def _combined(mask: Array, bias: Array) -> tuple[Array, Array]:
@@ -76,24 +151,50 @@ def _combined(mask: Array, bias: Array) -> tuple[Array, Array]:
     return bias.masked_fill(blind, 0), blind
 
 
-def _without_hidden_keys(call: AttentionCall, K: Array, mask: Array) -> Array:
+def without_later_keys(
+    library: Library, call: AttentionCall, K: Array, V: Array
+) -> tuple[Array, Array]:
+    """With the upper left alignment no query sees them, and they may be an unfilled cache."""
+    if library.surely_equal(call.queries, call.keys):
+        return K, V
+    if library.is_fixed(call.queries) and library.is_fixed(call.keys):
+        return K[..., : call.queries, :], V[..., : call.queries, :]
+    # A slice would make the tracer ask which length is the greater.
+    seen = library.arange(call.keys, call.device) < lengths.live(call.queries)
+    return torch.where(seen[:, None], K, 0), V
+
+
+def without_hidden_keys(library: Library, call: AttentionCall, K: Array, mask: Array) -> Array:
     """torch adds -inf to masked scores, which a NaN in padded keys would survive."""
     seen = mask if mask.ndim == 1 else mask.any(dim=-2)
-    if call.group > 1 and seen.ndim > 1 and seen.shape[-2] != 1:
-        seen = seen.unflatten(-2, (-1, call.group)).any(dim=-2)
+    if call.group > 1 and seen.ndim > 1 and library.shape(seen)[-2] != 1:
+        *outer, heads, keys = library.shape(seen)
+        seen = library.reshape(seen, (*outer, heads // call.group, call.group, keys)).any(dim=-2)
     return torch.where(seen[..., None], K, 0)
 
 
-def _four_axes(array: Array, leading: Shape) -> Array:
+def in_four_axes(
+    library: Library, call: AttentionCall, Q: Array, K: Array, V: Array
+) -> tuple[Array, Array, Array]:
     """(batch, heads, length, depth), which the fused kernels need."""
-    matrix = array.shape[-2:]
-    if tuple(array.shape[:-2]) != leading:
-        array = array.expand(*leading, *matrix)
-    return array.flatten(0, -4) if array.ndim >= 4 else array[(None,) * (4 - array.ndim)]
+    shared = call.leading
+    if call.group > 1:
+        shared = (*shared[:-1], shared[-1] // call.group)
+    Q = _four_axes(library, Q, call.leading)
+    return Q, _four_axes(library, K, shared), _four_axes(library, V, shared)
 
 
-def _mask_in_four_axes(mask: Array, call: AttentionCall) -> Array:
-    mask = mask.expand(*mask.shape[:-1], call.keys)
+def mask_in_four_axes(library: Library, call: AttentionCall, mask: Array) -> Array:
+    mask = _expanded(library, mask, (*library.shape(mask)[:-1], call.keys))
     if mask.ndim > 4:
-        return _four_axes(mask, (*call.leading[:-1], mask.shape[-3]))
-    return mask[(None,) * (4 - mask.ndim)]
+        return _four_axes(library, mask, (*call.leading[:-1], library.shape(mask)[-3]))
+    return with_rank(mask, 4)
+
+
+def _four_axes(library: Library, array: Array, leading: Shape) -> Array:
+    array = _expanded(library, array, (*leading, *library.shape(array)[-2:]))
+    return array.flatten(0, array.ndim - 4) if array.ndim > 4 else with_rank(array, 4)
+
+
+def _expanded(library: Library, array: Array, shape: Shape) -> Array:
+    return array if has_shape(library, array, shape) else array.expand(live_shape(shape))

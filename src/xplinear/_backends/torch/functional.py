@@ -59,7 +59,7 @@ def linear_route(library: Library, call: LinearCall) -> Route:
         # F.linear refuses a bias beside some sparse operands that it can multiply.
         joins = fused and W.layout == b.layout == torch.strided
         if call.batch_ndim:
-            Y = X @ (W if transposes else W.mT)
+            Y = X @ (W if transposes else W.transpose(-2, -1))  # ONNX export lacks mT
         else:
             Y = F.linear(X, W.t() if transposes else W, b if joins else None)
         if b is not None and not joins:

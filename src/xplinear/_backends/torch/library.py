@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._core import dtypes
+from ..._core import dtypes, lengths
 from ..._core.library import Library
 from ..._core.typing import Array, Shape
 
@@ -43,8 +43,22 @@ class TorchLibrary(Library):
             return _nested_shape(array)
         if not torch.compiler.is_compiling() and torch.jit.is_tracing():
             with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-                return tuple(int(length) for length in array.shape)
+                return tuple(lengths.RecordedLength(int(n), n) for n in array.shape)
         return tuple(array.shape)
+
+    def is_fixed(self, length: Any) -> bool:
+        # Dynamo presents symbolic lengths as ints.
+        return type(length) is int and not torch.compiler.is_dynamo_compiling()
+
+    def surely_equal(self, first: Any, second: Any) -> bool:
+        if self.is_fixed(first) and self.is_fixed(second):
+            return bool(first == second)
+        if lengths.is_recorded(first) or lengths.is_recorded(second):
+            return first is second
+        # Slow to import, but whatever made a length symbolic has done so.
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return bool(statically_known_true(first == second))
 
     def dtype_name(self, array: Array) -> str:
         dtype = array.dtype
@@ -107,8 +121,11 @@ class TorchLibrary(Library):
         host = torch.from_numpy(np.array(array, order="C"))
         return host.to(device=device, dtype=self.dtype(dtype))
 
+    def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
+        return torch.zeros(live_shape(shape), dtype=self.dtype(dtype), device=device)
+
     def arange(self, stop: int, device: Any) -> Array:
-        return torch.arange(stop, device=device)
+        return torch.arange(lengths.live(stop), device=device)
 
     def astype(self, array: Array, dtype: str) -> Array:
         return array if array.dtype == self.dtype(dtype) else array.to(self.dtype(dtype))
@@ -123,10 +140,46 @@ class TorchLibrary(Library):
         return type(like) in PLAIN and not like.is_meta
 
     def reshape(self, array: Array, shape: Shape) -> Array:
-        return array if self.shape(array) == shape else array.reshape(shape)
+        return array if has_shape(self, array, shape) else array.reshape(live_shape(shape))
 
     def permute(self, array: Array, order: tuple[int, ...]) -> Array:
         return array if order == tuple(range(len(order))) else array.permute(order)
+
+    def sum_to(self, array: Array, shape: Shape) -> Array:
+        own = self.shape(array)
+        padded = (1,) * (len(own) - len(shape)) + tuple(shape)
+        split: list[Any] = []
+        axes: list[int] = []
+        for length, kept in zip(own, padded, strict=True):
+            if lengths.may_broadcast_later(length, kept):
+                # As (kept, rest), which is right both where `kept` stays 1 and where it grows.
+                split += [kept, length // kept]
+                axes.append(len(split) - 1)
+                continue
+            split.append(length)
+            if self.surely_equal(kept, 1) or kept != length:
+                axes.append(len(split) - 1)
+        if len(split) > len(own):
+            array = self.reshape(array, tuple(split))
+        return self.reshape(self.sum(array, tuple(axes)), shape)
+
+    def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
+        wide = self.astype(array, dtypes.accumulator(self.dtype_name(array)))
+        return wide.sum(axes) if axes else wide * 1
+
+
+def has_shape(library: Library, array: Array, shape: Shape) -> bool:
+    """Whether it surely has, whatever a tracer makes of the lengths."""
+    if torch.compiler.is_compiling():
+        return False  # asking takes long, and the compiler drops a reshape that does nothing
+    own = library.shape(array)
+    return len(own) == len(shape) and all(
+        library.surely_equal(a, b) for a, b in zip(own, shape, strict=True)
+    )
+
+
+def live_shape(shape: Shape) -> list[Any]:
+    return [lengths.live(length) for length in shape]
 
 
 def _is_distributed(array: Array) -> bool:
@@ -143,4 +196,4 @@ def _nested_shape(array: Array) -> Shape:
         return tuple(array.shape)
     parts = [part.shape for part in array.unbind()]
     columns = zip(*parts, strict=True)
-    return (len(parts), *(lengths[0] if len(set(lengths)) == 1 else None for lengths in columns))
+    return (len(parts), *(column[0] if len(set(column)) == 1 else None for column in columns))

@@ -1,0 +1,175 @@
+"""`attention` on plain CPU tensors in eager mode, in memory that is linear in the lengths."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ... import _kernel
+from ..._core.calls import AttentionCall, AttentionGradientCall, AttentionOperands
+from ..._core.library import Library
+from ..._core.routes import Route
+from ..._core.typing import Array
+from ..._kernel import routes as kernel
+from ..._standard import routes as standard
+from ..blockwise import Blockwise
+from . import cpu_flash
+from .access import ACCESS, obstacle
+from .attention import KEYWORDS
+
+_AS_NUMPY = SimpleNamespace(
+    amax=torch.amax,
+    arange=partial(torch.arange, device="cpu"),
+    broadcast_to=torch.broadcast_to,
+    copyto=lambda array, value, where: array.masked_fill_(where, value),
+    exp=torch.exp,
+    isfinite=torch.isfinite,
+    maximum=torch.maximum,
+    where=torch.where,
+    zeros_like=torch.zeros_like,
+)
+# A block of float32 scores is 4 MiB: smaller ones do not repay starting torch's threads.
+_BLOCKWISE = Blockwise(_AS_NUMPY, torch.matmul, side=1024)
+_MOST_BFLOAT16_QUERIES = 32
+_NAMES = AttentionOperands._fields
+
+
+def kernel_route(library: Library, call: AttentionCall) -> Route | str:
+    """For calls that need neither a gradient nor autocast."""
+    if declined := _why_not(library, call):
+        return declined
+    if _suits_bfloat16_instructions(call):
+        return "torch uses this CPU's bfloat16 instructions, which win with many queries"
+    return kernel.attention(ACCESS, library, call)
+
+
+def route(library: Library, call: AttentionCall) -> Route | str:
+    def run(operands: AttentionOperands) -> Array:
+        dtype = library.product_dtype(call.dtype, call.device)
+        if torch.is_autocast_enabled("cpu"):
+            Q, K, V = (library.astype(array, dtype) for array in operands[:3])
+            operands = operands._replace(Q=Q, K=K, V=V)
+        with _without_autocast():
+            return _attention(library, call._replace(dtype=dtype), operands)
+
+    return _why_not(library, call) or Route("cpu", run, obstacle=lambda given: _obstacle(*given))
+
+
+def gradient_route(library: Library, call: AttentionGradientCall) -> Route | str:
+    blocks = _why_not(library, call.forward) or _BLOCKWISE.gradients(library, call)
+    if isinstance(blocks, str):
+        return blocks
+
+    def run(operands: AttentionOperands, dY: Array) -> dict[str, Array]:
+        with _without_autocast():
+            if not _needs_gradient(dY, *operands):
+                gradients: dict[str, Array] = blocks.run(operands, dY)
+                return gradients
+            found = _Gradients.apply(library, call, blocks.run, dY, *operands)
+            return dict(zip(call.wanted, found, strict=True))
+
+    return blocks._replace(run=run, obstacle=lambda operands, dY: _obstacle(dY, *operands))
+
+
+def _attention(library: Library, call: AttentionCall, operands: AttentionOperands) -> Array:
+    own: Any = kernel.attention(ACCESS, library, call)
+    needs_gradient = _needs_gradient(*operands)
+    if needs_gradient or isinstance(own, str) or _suits_bfloat16_instructions(call):
+        Y = cpu_flash.attempt(library, call, operands)
+        if Y is not None:
+            return Y
+    own = _BLOCKWISE.attention(library, call) if isinstance(own, str) else own
+    if needs_gradient:
+        return _Attention.apply(library, call, own.run, *operands)
+    return own.run(operands)
+
+
+class _Attention(torch.autograd.Function):  # type: ignore[misc]
+    """Keeps only the operands for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, library: Library, call: AttentionCall, run: Callable[..., Array], *operands: Array
+    ) -> Array:
+        ctx.library, ctx.call = library, call
+        ctx.save_for_backward(*operands)
+        return run(AttentionOperands(*operands))
+
+    @staticmethod
+    def backward(ctx: Any, dY: Array) -> tuple[Array, ...]:
+        operands = AttentionOperands(*ctx.saved_tensors)
+        needs = zip(_NAMES, ctx.needs_input_grad[3:], strict=True)
+        call = AttentionGradientCall(ctx.call, tuple(name for name, needed in needs if needed))
+        chosen: Any = gradient_route(ctx.library, call)
+        if isinstance(chosen, str) or chosen.obstacle(operands, dY):  # such as a batch of dY
+            chosen = standard.attention_gradient_route(ctx.library, call)
+        found = chosen.run(operands, dY)
+        return None, None, None, *(found.get(name) for name in _NAMES)
+
+
+class _Gradients(torch.autograd.Function):  # type: ignore[misc]
+    """The gradients as a function that has its own. Only those hold all the scores."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        library: Library,
+        call: AttentionGradientCall,
+        run: Callable[..., dict[str, Array]],
+        dY: Array,
+        *operands: Array,
+    ) -> tuple[Array, ...]:
+        ctx.definition, ctx.wanted = standard.attention_gradient_route(library, call), call.wanted
+        ctx.save_for_backward(dY, *operands)
+        found = run(AttentionOperands(*operands), dY)
+        return tuple(found[name] for name in call.wanted)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Array) -> tuple[Array, ...]:
+        needs, keeps_graph = ctx.needs_input_grad[3:], torch.is_grad_enabled()
+        with torch.enable_grad(), _without_autocast():
+            # Views, so that a tensor that was passed twice gets each gradient once.
+            inputs = [None if t is None else t.view_as(t) for t in ctx.saved_tensors]
+            found = ctx.definition.run(AttentionOperands(*inputs[1:]), inputs[0])
+            pairs = zip(ctx.wanted, cotangents, strict=True)
+            reached = [(found[name], seed) for name, seed in pairs if found[name].requires_grad]
+        if not reached:
+            return (None,) * len(ctx.needs_input_grad)
+        outputs, seeds = zip(*reached, strict=True)
+        needed = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+        gradients = iter(
+            torch.autograd.grad(outputs, needed, seeds, create_graph=keeps_graph, allow_unused=True)
+        )
+        return None, None, None, *(next(gradients) if need else None for need in needs)
+
+
+def _why_not(library: Library, call: AttentionCall) -> str:
+    lengths = (*call.shape, call.keys, call.depth)
+    is_eager = not torch.compiler.is_compiling() and all(map(library.is_fixed, lengths))
+    if not (is_eager and call.device.type == "cpu"):
+        return "only torch's own function serves other devices, and tracers"
+    return "there is nothing to compute" if 0 in lengths[:-1] else call.beyond(KEYWORDS)
+
+
+def _suits_bfloat16_instructions(call: AttentionCall) -> bool:
+    if call.dtype != "bfloat16" or not _kernel.CPU_MULTIPLIES_BFLOAT16:
+        return False
+    return call.queries > _MOST_BFLOAT16_QUERIES
+
+
+def _obstacle(*tensors: Array) -> str | None:
+    """Those of the kernel, except the two that these routes serve themselves."""
+    with torch.no_grad(), _without_autocast():
+        return obstacle(*tensors)
+
+
+def _without_autocast() -> contextlib.AbstractContextManager[Any]:
+    is_on = torch.is_autocast_enabled("cpu")
+    return torch.autocast("cpu", enabled=False) if is_on else contextlib.nullcontext()
+
+
+def _needs_gradient(*tensors: Array) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)

@@ -1,0 +1,113 @@
+"""torch's fused CPU attention, for the eager calls on which it is right and needs no scores.
+
+Its own operator is called, because that takes a mask beside causality and returns the log-sum-exp.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from ..._core import dtypes
+from ..._core.calls import AttentionCall, AttentionOperands
+from ..._core.library import Library
+from ..._core.typing import Array
+from ..._standard.routes import causal_mask
+from . import attention
+
+_flash: Any = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
+_choose_kernel: Any = getattr(torch, "_fused_sdp_choice", None)
+
+# The backward pass subtracts the rounded log-sum-exp from the scores. Beyond this, that costs the
+# weights more than five digits of float32; beside a bias of -1e9 it makes each of them 1.
+_MOST_LOG_SUM_EXP = 256
+# A mask that must be built may have this many entries, or this many for each of Q's.
+_MOST_MASK_ENTRIES = 1 << 20
+_MASK_ENTRIES_PER_QUERY_ENTRY = 4
+
+
+def attempt(library: Library, call: AttentionCall, operands: AttentionOperands) -> Array | None:
+    """The result, with torch's own backward pass; None where another route must give it."""
+    Q, K, V, mask, bias = operands.Q, operands.K, operands.V, operands.mask, operands.bias
+    causal = attention.is_causal(library, call)
+    is_shifted = causal and call.diagonal != 0
+    if not (_suits(library, call, operands) and _mask_is_small(call, operands, is_shifted)):
+        return None
+    if is_shifted:
+        mask = causal_mask(library, call) if mask is None else mask & causal_mask(library, call)
+        causal = False
+    if causal and mask is None and bias is None:
+        K, V = attention.without_later_keys(library, call, K, V)
+    if not _are_finite(Q, K):
+        if mask is None:
+            return None
+        Q = torch.where(mask.any(dim=-1, keepdim=True), Q, 0)
+        K = attention.without_hidden_keys(library, call, K, mask)
+        if not _are_finite(Q, K):
+            return None
+
+    Q, K, V = attention.in_four_axes(library, call, Q, K, V)
+    if _choose_kernel(Q, K, V, enable_gqa=call.group > 1) != SDPBackend.FLASH_ATTENTION.value:
+        return None
+    added = _additive_mask(library, call, mask, bias)
+    Y, log_sum_exp = _flash(Q, K, V, is_causal=causal, attn_mask=added, scale=call.scale)
+    if not (log_sum_exp.detach().abs().max().item() <= _MOST_LOG_SUM_EXP and _are_finite(Y)):
+        return None
+    if added is not None and Y.requires_grad:
+        Y = Y.clone()  # the backward pass reads the original, and the caller may change this
+    return library.reshape(Y, call.shape)
+
+
+def _suits(library: Library, call: AttentionCall, operands: AttentionOperands) -> bool:
+    if _flash is None or _choose_kernel is None:
+        return False
+    if operands.bias is not None and operands.bias.requires_grad and torch.is_grad_enabled():
+        return False
+    uniform = all(library.dtype_name(array) == call.dtype for array in operands[:3])
+    return uniform and call.depth == call.value_depth > 0 and call.scale > 0
+
+
+def _mask_is_small(call: AttentionCall, operands: AttentionOperands, is_shifted: bool) -> bool:
+    """Whether the one mask that torch takes exists already, or grows no faster than Q."""
+    mask, bias = operands.mask, operands.bias
+    if mask is None and not is_shifted and (bias is None or _is_ready(call, bias)):
+        return True
+    scores = (*call.leading, call.queries, call.keys)
+    shapes = [array.shape for array in (mask, bias) if array is not None]
+    shapes.append(scores[-2:] if is_shifted else scores[-1:])
+    if any(len(shape) > 4 for shape in shapes):  # its batch axes are merged, in a copy
+        shapes.append((*scores[:-3], 1, 1, 1))
+    entries = math.prod(
+        max(shape[-axis] for shape in shapes if len(shape) >= axis)
+        for axis in range(1, max(map(len, shapes)) + 1)
+    )
+    return entries <= max(_MOST_MASK_ENTRIES, _MASK_ENTRIES_PER_QUERY_ENTRY * math.prod(call.shape))
+
+
+def _is_ready(call: AttentionCall, bias: Array) -> bool:
+    is_whole = bias.ndim <= 4 and bias.shape[-1] == call.keys and bias.is_contiguous()
+    return bool(is_whole and bias.dtype in _mask_dtypes(call))
+
+
+def _mask_dtypes(call: AttentionCall) -> tuple[Any, Any]:
+    return getattr(torch, call.dtype), getattr(torch, dtypes.accumulator(call.dtype))
+
+
+def _additive_mask(library: Library, call: AttentionCall, mask: Array, bias: Array) -> Array:
+    if mask is None and bias is None:
+        return None
+    own, wide = _mask_dtypes(call)
+    added = torch.zeros((), dtype=own) if bias is None else bias.detach()
+    added = added if added.dtype == own else added.to(wide)
+    if mask is not None:
+        added = torch.where(mask, added, -math.inf)
+    return attention.mask_in_four_axes(library, call, added).contiguous()
+
+
+def _are_finite(*tensors: Array) -> bool:
+    """By their sums, which is quickest. One that overflows only costs the call this route."""
+    return all(
+        math.isfinite(t.detach().sum(dtype=torch.float32 if t.dtype == torch.float16 else None))
+        for t in tensors
+    )
