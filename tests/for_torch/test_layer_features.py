@@ -84,6 +84,7 @@ def test_vmap_of_grad(case, position):
     assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.one_graph
 def test_export_with_a_dynamic_batch(case):
     function, expected, (X, W, b) = case
     check_export(Module(function, W, b), X, lambda rows: expected(rows, W, b))
@@ -150,6 +151,7 @@ check(lambda X: layer(X) + frozen(X))
 """
 
 
+@pytest.mark.one_graph
 def test_compile_as_the_first_call_of_a_process(xp):
     device = xp.asarray([0.0]).device.type
     subprocess.run([sys.executable, "-c", _FIRST_CALLS, device], check=True)
@@ -198,6 +200,7 @@ def test_gradients_flow_to_x_and_not_to_frozen_weights(xp, storage):
     assert_close(X.grad, torch.autograd.grad(thawed(X).sum(), X)[0])
 
 
+@pytest.mark.one_graph
 def test_a_frozen_layer_under_transforms_autocast_and_export(xp):
     X = xp.asarray(random((3, 45)))
     frozen = Linear.init(45, 70, like=X, rng=0).freeze("bfloat16")
@@ -210,6 +213,7 @@ def test_a_frozen_layer_under_transforms_autocast_and_export(xp):
     assert_close(frozen(X), expected)
 
 
+@pytest.mark.one_graph
 def test_attention_exports_and_takes_meta_and_autocast(xp):
     def attend(X):
         return attention(X, X[:, :2], X[:, :2], mask=X[:, :1, None, :, 0] > 0, grouped=True)

@@ -162,12 +162,14 @@ with torch.compiler.set_stance("fail_on_recompile"):
 """
 
 
+@pytest.mark.one_graph
 def test_compile_as_the_first_call_of_a_process():
     command = [sys.executable, "-c", FIRST_CALL]
     finished = subprocess.run(command, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
 
 
+@pytest.mark.one_graph
 def test_compile_with_dynamic_shapes_makes_one_graph():
     block, graphs = Block(), []
 
@@ -181,6 +183,7 @@ def test_compile_with_dynamic_shapes_makes_one_graph():
     assert len(graphs) == 1
 
 
+@pytest.mark.one_graph
 def test_compile_with_numbers_and_lists():
     def layer(X, scale):
         return linear(X, X, scale), linear(X, [[1.0, 2.0, 3.0]], [4])
@@ -199,6 +202,7 @@ def test_a_refusal_survives_compile():
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("leading", [(), (3,)], ids=str)
+@pytest.mark.one_graph
 def test_export_with_a_dynamic_batch(strict, leading):
     block = Block()
     example, *others = tensors(*((rows, *leading, N) for rows in (4, 1, M, N)))

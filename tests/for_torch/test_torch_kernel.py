@@ -59,6 +59,7 @@ def test_operands_keep_their_version_and_resizable_storage(operands):
     assert all(t._version == 0 and t.untyped_storage().resizable() for t in operands)
 
 
+@pytest.mark.one_graph
 def test_compiling(operands):
     compiled = torch.compile(lambda X: linear(X, *operands[1:]), fullgraph=True, backend="eager")
     assert_close(compiled(operands[0]), F.linear(*operands))
