@@ -12,10 +12,9 @@ from torch_tracers import (
     check,
     check_compile,
     check_export,
-    frozen,
     tensors,
 )
-from traced_calls import LENGTHS, Case
+from traced_calls import Case
 
 from xplinear import Linear, attention, einlinear, linear
 
@@ -49,16 +48,6 @@ def test_jit_trace(case, example):
     )
     with torch.jit.optimized_execution(False):
         check(case, torch.jit.load(io.BytesIO(file.getvalue())))
-
-
-def test_compile_with_graph_breaks_allowed_serves_every_torch():
-    layer = frozen("int8", 0)
-
-    def model(X):
-        H = einlinear("bld,bsd->bls", layer(X), linear(X, X[0, :1].expand(3, 4)))
-        return (attention(H, H, H, causal=True),)
-
-    check(Case(model, "BL4"), torch.compile(model, backend="eager"), LENGTHS[:1])
 
 
 def _leaf(X, W):

@@ -47,15 +47,20 @@ def kernel_route(library: Library, call: AttentionCall) -> Route | str:
 
 
 def route(library: Library, call: AttentionCall) -> Route | str:
-    def run(operands: AttentionOperands) -> Array:
-        dtype = library.product_dtype(call.dtype, call.device)
-        if torch.is_autocast_enabled("cpu"):
-            Q, K, V = (library.astype(array, dtype) for array in operands[:3])
-            operands = operands._replace(Q=Q, K=K, V=V)
-        with _without_autocast():
-            return _attention(library, call._replace(dtype=dtype), operands)
+    if declined := _why_not(library, call):
+        return declined
+    usual = _in_own_dtype(library, call)
 
-    return _why_not(library, call) or Route("cpu", run, obstacle=lambda given: _obstacle(*given))
+    def run(operands: AttentionOperands) -> Array:
+        if not torch.is_autocast_enabled("cpu"):
+            return usual(operands)
+        dtype = library.product_dtype(call.dtype, call.device)
+        Q, K, V = (library.astype(array, dtype) for array in operands[:3])
+        with _without_autocast():
+            cast = _in_own_dtype(library, call._replace(dtype=dtype))
+            return cast(operands._replace(Q=Q, K=K, V=V))
+
+    return Route("cpu", run, obstacle=lambda operands: _obstacle(*operands))
 
 
 def gradient_route(library: Library, call: AttentionGradientCall) -> Route | str:
@@ -74,17 +79,22 @@ def gradient_route(library: Library, call: AttentionGradientCall) -> Route | str
     return blocks._replace(run=run, obstacle=lambda operands, dY: _obstacle(dY, *operands))
 
 
-def _attention(library: Library, call: AttentionCall, operands: AttentionOperands) -> Array:
+def _in_own_dtype(library: Library, call: AttentionCall) -> Callable[[AttentionOperands], Array]:
     own: Any = kernel.attention(ACCESS, library, call)
-    needs_gradient = _needs_gradient(*operands)
-    if needs_gradient or isinstance(own, str) or _suits_bfloat16_instructions(call):
-        Y = cpu_flash.attempt(library, call, operands)
-        if Y is not None:
-            return Y
+    prefers_flash = isinstance(own, str) or _suits_bfloat16_instructions(call)
     own = _BLOCKWISE.attention(library, call) if isinstance(own, str) else own
-    if needs_gradient:
-        return _Attention.apply(library, call, own.run, *operands)
-    return own.run(operands)
+
+    def run(operands: AttentionOperands) -> Array:
+        needs_gradient = _needs_gradient(*operands)
+        if needs_gradient or prefers_flash:
+            Y = cpu_flash.attempt(library, call, operands)
+            if Y is not None:
+                return Y
+        if needs_gradient:
+            return _Attention.apply(library, call, own.run, *operands)
+        return own.run(operands)
+
+    return run
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]

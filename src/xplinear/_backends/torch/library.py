@@ -173,6 +173,8 @@ def has_shape(library: Library, array: Array, shape: Shape) -> bool:
     if torch.compiler.is_compiling():
         return False  # asking takes long, and the compiler drops a reshape that does nothing
     own = library.shape(array)
+    if set(map(type, (*own, *shape))) == {int}:
+        return own == shape
     return len(own) == len(shape) and all(
         library.surely_equal(a, b) for a, b in zip(own, shape, strict=True)
     )
