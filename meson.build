@@ -39,6 +39,14 @@ instruction_sets = {
   'x86_64': {'avx2': avx2, 'avx512': avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']},
   'aarch64': {'neon': []},
 }.get(host_machine.cpu_family(), {})
+# These add only integer tiles to a set: [that set, more flags, an instruction of theirs].
+integer_extensions = {
+  'x86_64': {
+    'avxvnni': ['avx2', [], '%{vex%} vpdpbusd %%ymm0, %%ymm0, %%ymm0'],
+    'avx512vnni': ['avx512', ['-mavx512vnni'], 'vpdpbusd %%zmm0, %%zmm0, %%zmm0'],
+  },
+  'aarch64': {'neondot': ['neon', ['-march=armv8.2-a+dotprod'], 'sdot v0.4s, v0.16b, v0.16b']},
+}.get(host_machine.cpu_family(), {})
 
 buildable = (
   instruction_sets.keys().length() > 0
@@ -83,6 +91,35 @@ foreach name, flags : instruction_sets
     gnu_symbol_visibility: 'hidden',
   )
 endforeach
+integer_sets = {}
+foreach name, flags : instruction_sets
+  integer_sets += {name: [name, flags]}
+endforeach
+foreach name, extension : integer_extensions
+  flags = instruction_sets[extension[0]] + extension[1]
+  # With an assembler that is too old for it, an extension has the tiles of its set.
+  is_known = cpp.compiles('void f() { asm("@0@" ::); }'.format(extension[2]), args: flags, name: name)
+  integer_sets += {name: is_known ? [name, flags] : integer_sets[extension[0]]}
+endforeach
+foreach name, header_and_flags : integer_sets
+  libraries += static_library(
+    name + '_integers',
+    'csrc/ops/integer_kernels.cpp',
+    cpp_args: [
+      get_option('emulate') ? emulation : header_and_flags[1],
+      '-DXPLINEAR_ISA_HEADER="isa/@0@.hpp"'.format(header_and_flags[0]),
+      '-DXPLINEAR_INTEGER_TILES=@0@_integer_tiles'.format(name),
+    ],
+    include_directories: 'csrc',
+    gnu_symbol_visibility: 'hidden',
+  )
+endforeach
+libraries += static_library(
+  'quantized_formats',
+  ['csrc/formats/quantized/kinds.cpp', 'csrc/formats/quantized/transfer.cpp'],
+  include_directories: 'csrc',
+  gnu_symbol_visibility: 'hidden',
+)
 libraries += static_library(
   'shared_by_all_sets',
   ['csrc/formats/transposing.cpp', 'csrc/runtime/affinity.cpp', 'csrc/runtime/pool.cpp', 'csrc/runtime/team.cpp'],

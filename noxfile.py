@@ -17,9 +17,11 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 EXTRAS = PROJECT["optional-dependencies"]
 
 TORCH = "torch==2.13.0"
-PYTEST = ["pytest", "hypothesis", "ml_dtypes", "scipy", "pandas", "tabulate"]
+PYTEST = ["pytest", "hypothesis", "ml_dtypes", "scipy", "pandas", "tabulate", "gguf", "safetensors"]
 # Tables and quantities, which `pytest --containers` passes beside NumPy arrays.
 CONTAINERS = ["polars", "pyarrow", "xarray", "pint", "astropy", "unyt", "quantities"]
+# What tests/for_numpy needs, to run chat.py and lora.py on a made-up model.
+CHAT = ["huggingface_hub", "jinja2", "tokenizers<1"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 MESON = ["meson", "ninja"]
 
@@ -106,9 +108,11 @@ def _output(session: nox.Session, program: str) -> str:
 
 
 def _kernels(session: nox.Session) -> list[str]:
-    """The kernels that this CPU has, best first."""
+    """The kernels that this CPU has, best first, but for those that only add integer tiles."""
     program = "from xplinear._kernel import native; print(*native.instruction_sets())"
-    return _output(session, program).split()
+    return [
+        name for name in _output(session, program).split() if not name.endswith(("vnni", "dot"))
+    ]
 
 
 def _require_device(session: nox.Session, backend: str) -> None:
@@ -153,7 +157,7 @@ def typecheck(session: nox.Session) -> None:
 def tests(session: nox.Session, backend: str) -> None:
     """The suite on one backend; then its numerical tests on each other way to compute."""
     _require_device(session, backend)
-    beside = {"numpy": CONTAINERS, "cupy": ["dask[array]"], SIMULATED: ["dask[array]"]}
+    beside = {"numpy": CONTAINERS + CHAT, "cupy": ["dask[array]"], SIMULATED: ["dask[array]"]}
     libraries = [*BACKENDS.get(backend, []), *beside.get(backend, [])]
     _install_xplinear(session, *PYTEST, "pytest-xdist", *libraries)
     if backend == SIMULATED:
@@ -298,7 +302,7 @@ def lowest(session: nox.Session) -> None:
     """The NumPy, torch and Dask tests with the lowest declared version of each dependency."""
     declared = [*PROJECT["dependencies"], *EXTRAS["torch"], *EXTRAS["dask"]]
     lowest_versions = [requirement.replace(">=", "==") for requirement in declared]
-    _install_xplinear(session, *PYTEST, *lowest_versions, "tqdm", "zarr")
+    _install_xplinear(session, *PYTEST, *CHAT, *lowest_versions, "tqdm", "zarr")
     for backend in ("numpy", "torch", "dask"):
         session.run("pytest", "-q", f"--backend={backend}", "-m", "not large", *session.posargs)
 
@@ -306,5 +310,5 @@ def lowest(session: nox.Session) -> None:
 @nox.session(python=PYTHONS)
 def pythons(session: nox.Session) -> None:
     """The NumPy tests on each Python that this machine has, all from one stable-ABI wheel."""
-    _install_xplinear(session, *PYTEST)
+    _install_xplinear(session, *PYTEST, *CHAT)
     session.run("pytest", "-q", "-m", "not large", *session.posargs)

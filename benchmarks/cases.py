@@ -60,6 +60,11 @@ class Case:
     nbytes: ClassVar[int] = 0  # of the operands and the result
     patience: ClassVar[int] = 1  # it is timed for this many times as long as others
 
+    @property
+    def precision(self) -> str:
+        """What sets the tolerance of the check."""
+        return str(self.storage or self.dtype)
+
     def operands(self) -> list[Array]:
         """NumPy arrays, with the same values in every process."""
         return []

@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from typing import Any
 
 from . import cases as kinds
-from . import cluster, models, stack
+from . import chat, cluster, models, quantized, stack
 from . import contenders as ways
 from .cases import Attention, Einsum, Linear, bare, ten_times_the_rows
 from .ceilings import FMA_PEAK, READ_BANDWIDTH
@@ -177,7 +177,8 @@ def on_backend(backend: str) -> list[Comparison]:
 
 def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> list[Comparison]:
     """What these names, patterns or sets stand for; by default among everything for a CPU."""
-    large, found = [*models.COMPARISONS, *cluster.COMPARISONS], {}
+    large = [*models.COMPARISONS, *cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
+    found = {}
     offered = offered or [*on_backend("numpy"), *on_backend("torch"), *large]
     for pattern in (word for each in patterns for word in SETS.get(each, each).split()):
         if not (matches := {each.name: each for each in offered if fnmatch(each.name, pattern)}):

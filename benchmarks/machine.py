@@ -49,12 +49,22 @@ def seconds_of_other_programs(our_groups: set[int]) -> float:
     return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
+def _cache_sizes() -> list[str]:
+    """Such as "512K", from the first level on."""
+    caches = sorted(Path(f"/sys/devices/system/cpu/cpu{CPUS[0]}/cache").glob("index*/size"))
+    return [cache.read_text().strip() for cache in caches]
+
+
+def largest_cache() -> int:
+    """In bytes; 0 if Linux does not tell."""
+    return max((int(size.removesuffix("K")) << 10 for size in _cache_sizes()), default=0)
+
+
 def hardware() -> dict[str, str]:
     cpu = [_proc_field("/proc/cpuinfo", name) for name in ("model name", "cpu family", "model")]
-    caches = sorted(Path(f"/sys/devices/system/cpu/cpu{CPUS[0]}/cache").glob("index*/size"))
     return {
         "CPU": "{} (family {}, model {})".format(*cpu) if cpu[0] else platform.machine(),
-        "caches": ", ".join(cache.read_text().strip() for cache in caches),
+        "caches": ", ".join(_cache_sizes()),
         "threads": str(THREADS),
         "memory": _proc_field("/proc/meminfo", "MemTotal"),
         "system": f"{platform.system()} {platform.machine()}",

@@ -76,7 +76,7 @@ class _Race:
         for contender in field:
             with self._recording_failure(case, contender) as worker:
                 (parts, reading), view = worker.answer(), contender.view(case)
-                check(parts, answers(view), view.storage or view.dtype)
+                check(parts, answers(view), view.precision)
                 if contender in new:
                     self._run["software"] |= worker.ask("software").answer()
                 readings[contender] = [reading]

@@ -17,11 +17,11 @@ from .formulas import Array, softmax
 from .libraries import Library
 
 # Written by a language model for this benchmark, so distilgpt2 was not trained on it.
-_SENTENCES = Path(__file__).with_name("model_text.txt").read_text(encoding="utf-8").splitlines()
+SENTENCES = Path(__file__).with_name("model_text.txt").read_text(encoding="utf-8").splitlines()
 
 
 @functools.cache
-def _example(name: str) -> Any:
+def example(name: str) -> Any:
     # Loading a model would bury the one progress bar.
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -29,7 +29,7 @@ def _example(name: str) -> Any:
 
 
 def _tokens(text: str) -> list[int]:
-    return _example("pretrained").Checkpoint(_example("generate").MODEL).tokenizer.encode(text).ids
+    return example("pretrained").Checkpoint(example("generate").MODEL).tokenizer.encode(text).ids
 
 
 @dataclass(frozen=True)
@@ -82,12 +82,12 @@ class Generation(Case):
 
 
 def _example_embed(case: Embedding, library: Library) -> Call:
-    encoder = _example("embed").Encoder(_example("array_library").namespace("numpy"))
-    return functools.partial(encoder, _SENTENCES[: case.sentences])
+    encoder = example("embed").Encoder(example("array_library").namespace("numpy"))
+    return functools.partial(encoder, SENTENCES[: case.sentences])
 
 
 def _transformers_embed(case: Embedding, library: Library | None = None) -> Call:
-    name, texts = _example("embed").MODEL, _SENTENCES[: case.sentences]
+    name, texts = example("embed").MODEL, SENTENCES[: case.sentences]
     import torch
     from transformers import AutoModel, AutoTokenizer
 
@@ -104,15 +104,15 @@ def _transformers_embed(case: Embedding, library: Library | None = None) -> Call
 
 
 def _with_quality(call: Call, logits_of: Any, nbytes: int) -> Call:
-    tokens = _tokens(" ".join(_SENTENCES))
+    tokens = _tokens(" ".join(SENTENCES))
     chances = softmax(np, logits_of(tokens))[np.arange(len(tokens) - 1), tokens[1:]]
     notes = {"perplexity": float(np.exp(-np.log(chances).mean())), "weights, MB": nbytes / 1e6}
     return Reporting(lambda: (call(), notes))
 
 
 def _example_generate(case: Generation, library: Library) -> Call:
-    xp, prompt = _example("array_library").namespace("numpy"), _tokens(_example("generate").DEMO)
-    model = _example("generate").GPT2(xp, storage=case.storage)
+    xp, prompt = example("array_library").namespace("numpy"), _tokens(example("generate").DEMO)
+    model = example("generate").GPT2(xp, storage=case.storage)
     return _with_quality(
         lambda: np.array(list(model.generate(prompt, case.tokens))),
         lambda tokens: model.head(model.read(tokens, model.new_caches(len(tokens)))),
@@ -132,7 +132,7 @@ def _transformers_generate(case: Generation, library: Library) -> Call:
 
 
 def _transformers_gpt2() -> Any:
-    name = _example("generate").MODEL
+    name = example("generate").MODEL
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(name, dtype="float32").requires_grad_(False)
@@ -141,7 +141,7 @@ def _transformers_gpt2() -> Any:
 def _greedy(model: Any, count: int) -> Call:
     import torch
 
-    prompt = torch.tensor([_tokens(_example("generate").DEMO)])
+    prompt = torch.tensor([_tokens(example("generate").DEMO)])
     options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": count}
     generate = functools.partial(torch.inference_mode()(model.generate), do_sample=False, **options)
     return lambda: generate(prompt).numpy()[0, prompt.shape[1] :]

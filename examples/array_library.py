@@ -56,7 +56,7 @@ def to_numpy(array: Array) -> Array:
 
 def assigned(array: Array, index: Any, values: Array) -> Array:
     """`array` after ``array[index] = values``: in place, except on JAX, which is immutable."""
-    if array_api_compat.is_jax_array(array):
+    if type(array) is not np.ndarray and array_api_compat.is_jax_array(array):
         return array.at[index].set(values)
     array[index] = values
     return array

@@ -1,4 +1,4 @@
-"""What embed.py and generate.py share: a model's files, layer norm, and attention's heads."""
+"""What the examples on real models share: a model's files, layer norm, and attention's heads."""
 
 import json
 import sys
@@ -33,7 +33,7 @@ class Checkpoint:
     def __init__(self, source: str) -> None:
         self.source, self.folder = source, Path(source).expanduser()
         if not self.folder.is_dir():
-            wanted = [*_NEEDED, "sentence_bert_config.json"]
+            wanted = [*_NEEDED, "sentence_bert_config.json", "tokenizer_config.json", "*.jinja"]
             try:
                 self.folder = Path(snapshot_download(source, allow_patterns=wanted))
             except (OSError, ValueError) as error:

@@ -9,6 +9,7 @@ from backends import BACKENDS, load
 
 # These import more than pytest, ml_dtypes and the backend.
 _NOT_MINIMAL = ("test_*properties.py", "test_*pandas.py", "test_*scipy.py", "test_cupy_dask.py")
+_NOT_MINIMAL += ("test_*gguf.py", "test_safetensors.py", "for_numpy/test_*")
 # These import table and unit libraries, and run on NumPy alone.
 _WITH_CONTAINERS = ("test_labels.py", "test_units.py")
 # These need downloads or minutes, so they run only when named on the command line.
@@ -20,8 +21,8 @@ _FILES_BY_MARK = {
         "test_attention.py",
         "test_dtypes.py",
         "test_einlinear.py",
-        "test_frozen.py",
-        "test_frozen_memory.py",
+        "test_from_*.py",
+        "test_frozen*.py",
         "test_gradients.py",
         "test_layer.py",
         "test_layer_operands.py",
@@ -51,7 +52,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--minimal",
         action="store_true",
-        help="leave out the tests that need hypothesis, pandas or scipy",
+        help="leave out the tests that need hypothesis, pandas, scipy, gguf or safetensors",
     )
 
 

@@ -71,7 +71,7 @@ def test_the_command_reports_every_backend_and_why_the_kernel_is_absent():
 def test_an_unknown_kernel_fails_the_command():
     finished = python("-m", "xplinear", XPLINEAR_KERNEL="sse2")
     assert finished.returncode != 0
-    assert "off, avx2, avx512, neon" in finished.stderr
+    assert "off, avx2, avx512, avx512vnni, avxvnni, neon, neondot" in finished.stderr
 
 
 @pytest.mark.only("numpy", "torch", "cupy", "jax", "dask", "strict")

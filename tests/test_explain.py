@@ -77,7 +77,8 @@ def test_a_frozen_layer_explains_its_own_call(xp, storage):
     record, plain = frozen.explain(X), explain(X, W, b, activation="relu")
     assert str(record).splitlines()[:3] == str(plain).splitlines()[:3]
     is_packed = xp.name in ("numpy", "torch") and _kernel.ISA is not None
-    assert record.route == ("kernel" if is_packed else plain.route)
+    is_fused = xp.name == "cupy" and storage is not None
+    assert record.route == ("kernel" if is_packed else "fused" if is_fused else plain.route)
     with pytest.raises(ValueError, match=r"X\.T"):
         frozen.explain(xp.asarray(random((3, 8))))
 

@@ -16,7 +16,7 @@ from reference import ACTIVATIONS, assert_close, assert_linear, random, widen
 
 from xplinear import FrozenLinear, Linear, explain
 
-STORAGES = [None, "float16", "bfloat16", "int8"]
+STORAGES = [None, "float16", "bfloat16", "int8", "int4"]
 storages = pytest.mark.parametrize("storage", STORAGES)
 # More than one panel of outputs and one int8 group of inputs, and neither a whole number of them.
 X, W, b = random((3, 45)), random((70, 45)), random(70)
@@ -80,7 +80,8 @@ def test_int8_is_symmetric_and_an_outlier_blurs_only_its_group(xp):
 def test_shapes(xp, storage, m, n):
     weight, bias = random((m, n)), random(m)
     layer = frozen(xp, storage, weight.T, bias[None], layout="in_out")
-    kept = assert_close(xp, layer.thaw().weight, weight, "float32", roundings=2**17)
+    roundings = 2**21 if storage == "int4" else 2**17
+    kept = assert_close(xp, layer.thaw().weight, weight, "float32", roundings=roundings)
     for leading in [(), (0,), (2, 35)]:
         rows = random((*leading, n))
         assert_linear(xp, layer(xp.asarray(rows)), rows, kept, bias)
@@ -133,6 +134,8 @@ def test_integer_and_complex_weights_freeze_only_as_they_are(xp, dtype):
         ("bfloat16", 3.4e38, "overflow"),
         ("int8", np.nan, "NaN"),
         ("int8", -np.inf, "infinite"),
+        ("int4", np.nan, "NaN"),
+        ("int4", -6e5, "overflow its float16 scales"),
     ],
 )
 def test_weights_that_the_storage_cannot_hold(xp, storage, value, words):
@@ -142,7 +145,7 @@ def test_weights_that_the_storage_cannot_hold(xp, storage, value, words):
         frozen(xp, storage, weight)
 
 
-@pytest.mark.parametrize("storage", ["float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("storage", ["float16", "bfloat16", "int8", "int4"])
 def test_float64_beyond_float32_is_refused(storage):
     with pytest.raises(ValueError, match="overflow"):
         Linear(np.array([[1.0, 1e39]])).freeze(storage)
@@ -154,7 +157,7 @@ def test_int8_spans_float32s_range(size):
     np.testing.assert_allclose(Linear(weight).freeze("int8").thaw().weight, weight, rtol=0.01)
 
 
-@pytest.mark.parametrize("storage", ["int4", "float32", np.float16, 8])
+@pytest.mark.parametrize("storage", ["int2", "q4_0", "float32", np.float16, 8])
 def test_unknown_storage(storage):
     with pytest.raises(ValueError, match='None, "float16", "bfloat16", "int8"'):
         Linear(W).freeze(storage)
@@ -172,7 +175,7 @@ def test_it_refuses_what_the_layer_refuses(xp):
 @pytest.mark.only(*WITH_HALVES)
 def test_nbytes(xp):
     sizes = [frozen(xp, storage).nbytes - b.nbytes for storage in STORAGES]
-    assert sizes == [4 * W.size, 2 * W.size, 2 * W.size, W.size + 70 * 2 * 4]
+    assert sizes == [4 * W.size, 2 * W.size, 2 * W.size, W.size + 70 * 2 * 4, 70 * 2 * 18]
 
 
 @storages

@@ -58,7 +58,7 @@ def test_linear_layers():
         "init": "(in_features, out_features, *, bias=True, activation=None, like=None, rng=None)",
         "from_state_dict": "(tensors, prefix='', *, activation=None, layout='out_in')",
         "state_dict": "(prefix='', *, layout='out_in')",
-        "freeze": "(storage=None)",
+        "freeze": "(storage=None, *, quantize_inputs=False)",
         "vjp": "(X)",
         "explain": "(X)",
     }
@@ -70,9 +70,21 @@ def test_linear_layers():
 
 def test_frozen_layers():
     frozen = LAYER.freeze()
-    assert (signature(frozen), signature(frozen.thaw)) == ("(X)", "()")
+    options = "*, activation=None, quantize_inputs=False)"
+    methods = {
+        "from_gguf": f"(data, kind, b=None, {options}",
+        "from_quantized": f"(levels, scales, offsets=None, b=None, {options}",
+        "from_state_dict": f"(tensors, prefix='', {options}",
+        "state_dict": "(prefix='')",
+        "rows": "(indices)",
+        "vjp": "(X)",
+        "explain": "(X)",
+        "thaw": "()",
+    }
+    assert {name: signature(getattr(frozen, name)) for name in methods} == methods
+    assert signature(frozen) == "(X)"
     properties = {"in_features", "out_features", "activation", "storage", "nbytes"}
-    assert public(frozen) == {"thaw", "explain", *properties}
+    assert public(frozen) == {*methods, *properties, "quantize_inputs"}
 
 
 def test_pullbacks():

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from xplinear import Linear
+from xplinear import FrozenLinear, Linear
 from xplinear._api.stored import FORMAT
 
 STORED = Path(__file__).parent / "stored"
@@ -23,6 +23,15 @@ def test_a_stored_layer_gives_its_stored_result(path):
     Y = record["layer"](np.float32(record["X"]))
     assert Y.dtype == "float32"
     np.testing.assert_allclose(Y, record["Y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/*.npz")), ids=lambda path: path.stem)
+def test_a_stored_state_dict_gives_its_stored_result(path):
+    record = pickle.loads(path.with_suffix(".pickle").read_bytes())
+    with np.load(path) as tensors:
+        layer = FrozenLinear.from_state_dict(tensors, activation=record["layer"].activation)
+    assert repr(layer) == record["repr"]
+    np.testing.assert_allclose(layer(np.float32(record["X"])), record["Y"], atol=1e-5)
 
 
 def test_every_format_has_its_pickles():

@@ -47,6 +47,25 @@ XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) {
 XPLINEAR_INLINE F32 load_pieces(const char* p, Index stride) { return load_two_pieces(p, stride); }
 XPLINEAR_INLINE float load_one_f16(const void* p) { return _cvtsh_ss(read<std::uint16_t>(p)); }
 
+XPLINEAR_INLINE void store_i8(void* p, U32 v) {
+  const __m256i words = (__m256i)v;
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  write(p, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+}
+XPLINEAR_INLINE U32 repeat_table(const void* p) {
+  return (U32)_mm256_broadcastsi128_si256(read<__m128i>(p));
+}
+XPLINEAR_INLINE U32 look_up(U32 table, U32 nibbles) {
+  return (U32)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles);
+}
+XPLINEAR_INLINE U32 dot_pairs(U32 levels, U32 inputs) {
+  return (U32)_mm256_maddubs_epi16((__m256i)levels, (__m256i)inputs);
+}
+XPLINEAR_INLINE U32 add_halves(U32 v) {
+  return (U32)_mm256_madd_epi16((__m256i)v, (__m256i)(U32{} + 0x10001));
+}
+
 // Left to itself, GCC moves a tile's sums from register to register, and with only 16 of them it
 // then spills some.
 XPLINEAR_INLINE void accumulate(F32& sum, F32 a, F32 b) {

@@ -38,6 +38,20 @@ XPLINEAR_INLINE F32 load_pieces(const char* p, Index stride) {
 }
 XPLINEAR_INLINE float load_one_f16(const void* p) { return _cvtsh_ss(read<std::uint16_t>(p)); }
 
+XPLINEAR_INLINE void store_i8(void* p, U32 v) { write(p, _mm512_cvtepi32_epi8((__m512i)v)); }
+XPLINEAR_INLINE U32 repeat_table(const void* p) {
+  return (U32)_mm512_broadcast_i32x4(read<__m128i>(p));
+}
+XPLINEAR_INLINE U32 look_up(U32 table, U32 nibbles) {
+  return (U32)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
+}
+XPLINEAR_INLINE U32 dot_pairs(U32 levels, U32 inputs) {
+  return (U32)_mm512_maddubs_epi16((__m512i)levels, (__m512i)inputs);
+}
+XPLINEAR_INLINE U32 add_halves(U32 v) {
+  return (U32)_mm512_madd_epi16((__m512i)v, (__m512i)(U32{} + 0x10001));
+}
+
 template <class V>
 XPLINEAR_INLINE void accumulate(V& sum, V a, V b) {
   sum = fma(a, b, sum);

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr bool kMultipliesPairs = false;
+constexpr bool kDotsQuads = true, kDotsSignedLevels = true;
 
 // Chosen from the number of registers, and not yet tuned on hardware.
 constexpr Index kOnePassRows = 6, kUnsplitRows = 8;
@@ -39,6 +40,23 @@ XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) {
 }
 XPLINEAR_INLINE F32 load_pieces(const char* p, Index) { return read<F32>(p); }
 XPLINEAR_INLINE float load_one_f16(const void* p) { return read<__fp16>(p); }
+
+XPLINEAR_INLINE void store_i8(void* p, U32 v) {
+  const uint16x4_t halves = vmovn_u32(v);
+  write(p, vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves))), 0));
+}
+XPLINEAR_INLINE U32 repeat_table(const void* p) { return read<U32>(p); }
+XPLINEAR_INLINE U32 look_up(U32 table, U32 nibbles) {
+  return (U32)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)nibbles);
+}
+#if !defined(XPLINEAR_DOTS_QUADS)
+// No input is -128, so two products fit 16 bits.
+XPLINEAR_INLINE void dot_quads(U32& sum, U32 levels, U32 inputs) {
+  const int8x16_t a = (int8x16_t)levels, b = (int8x16_t)inputs;
+  const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+  sum = (U32)vpadalq_s16((int32x4_t)sum, pairs);
+}
+#endif
 
 template <class V>
 XPLINEAR_INLINE void accumulate(V& sum, V a, V b) {

@@ -9,6 +9,10 @@
 //   load_pieces                a vector from pieces of 16 bytes that lie a stride apart
 //   in_register                keeps the compiler from loading a value again for each use
 //   kMultipliesPairs           whether it defines fma_pairs
+//   store_i8                   a store of lanes that fit int8
+//   repeat_table, look_up      a table of 16 bytes, and its entry for each byte of a vector
+//   kDotsQuads                 whether it defines dot_quads; if not, dot_pairs and add_halves
+//   kDotsSignedLevels          whether dot_quads takes its levels as signed, like its inputs
 //
 // and these, which change the speed alone:
 //
@@ -47,6 +51,16 @@ template <class V>
 XPLINEAR_INLINE V fma_pairs(V a, V b, V sum);
 template <class T>
 constexpr bool kHasPairs = kMultipliesPairs && sizeof(T) == 4;
+
+// sum += the four products of bytes in each lane.
+template <class V>
+XPLINEAR_INLINE void dot_quads(V& sum, V levels, V inputs);
+// In each half of a lane, the saturated sum of its two products of bytes.
+template <class V>
+XPLINEAR_INLINE V dot_pairs(V levels, V inputs);
+// The sum of each lane's two signed halves.
+template <class V>
+XPLINEAR_INLINE V add_halves(V v);
 
 template <class T, Type Stored>
 XPLINEAR_INLINE T load_one(const char* p) {

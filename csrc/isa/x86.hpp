@@ -15,6 +15,13 @@
 namespace xplinear {
 namespace {
 
+#if defined(XPLINEAR_DOTS_QUADS)
+constexpr bool kDotsQuads = true;
+#else
+constexpr bool kDotsQuads = false;
+#endif
+constexpr bool kDotsSignedLevels = false;
+
 template <class V>
 XPLINEAR_INLINE V in_register(V value) {
 #if !defined(XPLINEAR_EMULATED)

@@ -4,6 +4,7 @@
 
 #include "ops/attention/attend.hpp"
 #include "ops/elementwise.hpp"
+#include "ops/lookup.hpp"
 #include "ops/product/multiply.hpp"
 
 namespace xplinear {
@@ -21,6 +22,7 @@ extern const Kernels XPLINEAR_KERNELS = {
     by_precision<Product, multiply<float>, multiply<double>>,
     by_precision<Elementwise, map<float>, map<double>>,
     by_precision<Attention, attend<float>, attend<double>>,
+    by_precision<Lookup, look_up_rows<float>, look_up_rows<double>>,
     Formats::infos,
     Formats::count,
     Activations::infos,

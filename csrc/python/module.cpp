@@ -30,6 +30,7 @@ PyMethodDef methods[] = {
     {"can_encode", can_encode, METH_O, "Whether `encode` knows this format."},
     fast("pack", transfer_rows<true>, "(format, packed, m, n, first_row, *parts)"),
     fast("unpack", transfer_rows<false>, "(format, packed, m, n, first_row, *parts)"),
+    fast("look_up", look_up, "(format, packed, m, n, indices, type, Y[, threads]): rows of W"),
     {"last_path", last_path, METH_NOARGS, "That of this thread's last product or attention."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this CPU runs, best first."},
     {"select", select, METH_O, "Use one of instruction_sets() from now on."},

@@ -63,7 +63,7 @@ PyObject* multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const Kernels* kernels = selected_kernels();
   Spec spec;
   Index threads;
-  if (!kernels || !has_arguments(count, 5, 6) || !parse_spec(args[0], *kernels, false, spec) ||
+  if (!kernels || !has_arguments(count, 5, 6) || !parse_spec(args[0], *kernels, spec) ||
       !parse_threads(args, count, 5, threads))
     return nullptr;
   const Expected arrays[] = {{args[1], spec.x, Role::operand},
@@ -88,8 +88,9 @@ PyObject* multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
 PyObject* multiply_packed(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const Kernels* kernels = selected_kernels();
   Spec spec;
+  PackedOptions options;
   Index threads;
-  if (!kernels || !has_arguments(count, 5, 6) || !parse_spec(args[0], *kernels, true, spec) ||
+  if (!kernels || !has_arguments(count, 5, 6) || !parse_spec(args[0], *kernels, spec, options) ||
       !parse_threads(args, count, 5, threads) ||
       !require(spec.batch_ndim == 0, "packed weights have no batch axes"))
     return nullptr;
@@ -98,9 +99,15 @@ PyObject* multiply_packed(PyObject*, PyObject* const* args, Py_ssize_t count) {
     Product call;
     call.packed = packed.view.data, call.format = FormatCode{spec.w};
     call.activation = spec.activation, call.pairs = false;
-    return fits(describe_inputs(a[0].view, a[1].view, a[2].view, 0, call)) &&
-           holds(packed, {kernels->formats + spec.w, call.m, call.n}) &&
-           run_product(*kernels, call, threads);
+    call.is_transposed = options.is_transposed;
+    if (!fits(describe_inputs(a[0].view, a[1].view, a[2].view, 0, call))) return false;
+    const PackedMatrix matrix = packed_matrix(call);
+    PackedShape shape;
+    if (!shape.set(spec.w, options.parameters, matrix.m, matrix.n) || !holds(packed, shape))
+      return false;
+    call.quantization = shape.quantization();
+    if (options.rounds_inputs) call.integer_tiles = selected_integer_tiles;
+    return run_product(*kernels, call, threads);
   };
   const Expected arrays[] = {{args[1], spec.x, Role::operand},
                              {args[3], spec.b, Role::optional_operand},
@@ -110,11 +117,51 @@ PyObject* multiply_packed(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return result;
 }
 
+bool parse_indices(PyObject* object, Index m, Argument& indices, Lookup& call) {
+  if (!indices.parse_buffer(object, sizeof(Index), false) ||
+      !require(indices.view.shape.ndim == 1, "the indices must have one axis"))
+    return false;
+  call.rows = indices.view.shape.length[0];
+  call.indices = indices.view.data, call.index_stride = indices.view.stride[0];
+  for (Index i = 0, index; i < call.rows; ++i) {
+    std::memcpy(&index, call.indices + i * call.index_stride, sizeof index);
+    if (index < 0 || index >= m) return refuse("the rows lie outside the weights");
+  }
+  return true;
+}
+
+PyObject* look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  const Kernels* kernels = selected_kernels();
+  PackedShape shape;
+  Type types[1] = {};
+  Index threads;
+  if (!kernels || !has_arguments(count, 7, 8) ||
+      !parse_packed_shape(args[0], args[2], args[3], shape) || !parse_types(args[5], types) ||
+      !parse_threads(args, count, 7, threads))
+    return nullptr;
+  Argument packed, indices;
+  Lookup call;
+  const auto compute = [&](Argument* a) {
+    const View& y = a[0].view;
+    call.weights = {packed.view.data, shape.quantization(), shape.code, shape.m, shape.n};
+    call.y = {y.data, y.type};
+    return fits(y.shape.ndim == 2 && from_end(y, 2) == call.rows && from_end(y, 1) == shape.n) &&
+           note_path(run(kernels->look_up, call, 4.0 * call.rows * shape.n, threads));
+  };
+  const Expected arrays[] = {{args[6], types[0], Role::result}};
+  const bool fine = parse_packed(args[1], false, packed) && holds(packed, shape) &&
+                    parse_indices(args[4], shape.m, indices, call);
+  PyObject* result = fine ? with_views(arrays, compute) : nullptr;
+  packed.release();
+  indices.release();
+  return result;
+}
+
 template <bool Gradient>
 PyObject* map(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const Kernels* kernels = selected_kernels();
   Spec spec;
-  if (!kernels || !has_arguments(count, 4, 4) || !parse_spec(args[0], *kernels, false, spec))
+  if (!kernels || !has_arguments(count, 4, 4) || !parse_spec(args[0], *kernels, spec))
     return nullptr;
   const Expected arrays[] = {{args[1], spec.x, Role::operand},
                              {args[2], spec.b, Gradient ? Role::operand : Role::optional_operand},

@@ -4,23 +4,68 @@
 #include "python/arguments.hpp"
 #include "python/specs.hpp"
 #include "python/tables.hpp"
+#include "python/threads.hpp"
 
 namespace xplinear {
 namespace {
 
+// A checked format with the shape of its weights.
 struct PackedShape {
-  const FormatInfo* format;
+  FormatCode code;
+  const FormatInfo* panels;  // null for a quantized kind
+  QuantizedFormat quantized;
   Index m, n;
+
+  bool set(Index known_code, const AffineParameters& parameters, Index outputs, Index inputs) {
+    const Kernels& kernels = any_kernels();
+    const Index kind = known_code - kernels.format_count;
+    code = static_cast<FormatCode>(known_code), m = outputs, n = inputs;
+    panels = kind < 0 ? kernels.formats + known_code : nullptr;
+    return require(m >= 0 && n >= 0 && (m + 1.0) * (n + 1.0) <= kMostElements,
+                   "the weights have an impossible shape") &&
+           require(panels ? !parameters.group && !parameters.zero && !parameters.has_offsets
+                          : resolve(kQuantizedKinds[kind], parameters, n, quantized),
+                   "the parameters do not suit the weight format");
+  }
+
+  const Quantization* quantization() const { return panels ? nullptr : &quantized.layout; }
+
+  Index bytes() const {
+    return panels ? packed_bytes(*panels, m, n) : packed_bytes(quantized.layout, m, n);
+  }
+
+  int part_count() const {
+    if (panels) return panels->part_count;
+    return is_affine(*quantized.kind) ? 2 + quantized.layout.has_offsets : 1;
+  }
+
+  // A part as the caller holds it.
+  struct Columns {
+    const char* name;
+    Index item_bytes, items;
+  };
+
+  Columns part(int i) const {
+    if (panels) {
+      const Part& part = panels->parts[i];
+      return {part.name, part.item_bytes, items_in_row(part, n)};
+    }
+    const QuantizedKind& kind = *quantized.kind;
+    if (i == 0) return {"values", 1, ceil_div(n, kind.block_inputs) * kind.block_bytes};
+    return {i == 1 ? "scales" : "offsets", 4, ceil_div(n, quantized.group)};
+  }
 };
 
-bool parse_packed_shape(PyObject* code_object, PyObject* m, PyObject* n, PackedShape& shape) {
-  Index code;
-  if (!parse_integer(code_object, code) || !is_known_format(code, any_kernels()) ||
-      !parse_integer(m, shape.m) || !parse_integer(n, shape.n))
-    return false;
-  shape.format = any_kernels().formats + code;
-  return require(shape.m >= 0 && shape.n >= 0 && (shape.m + 1.0) * (shape.n + 1.0) <= kMostElements,
-                 "the weights have an impossible shape");
+// A format is its code, or the tuple (code, group, zero, has_offsets).
+bool parse_packed_shape(PyObject* format, PyObject* m, PyObject* n, PackedShape& shape) {
+  Index fields[4] = {}, outputs, inputs;
+  const bool is_tuple = PyTuple_Check(format);
+  if (is_tuple && PyTuple_Size(format) != 4) return refuse("a format has three parameters or none");
+  for (int i = 0; i < (is_tuple ? 4 : 1); ++i)
+    if (!parse_integer(is_tuple ? PyTuple_GetItem(format, i) : format, fields[i])) return false;
+  return is_known_format(fields[0], any_kernels()) && parse_integer(m, outputs) &&
+         parse_integer(n, inputs) &&
+         shape.set(fields[0], {fields[1], fields[2], fields[3]}, outputs, inputs);
 }
 
 bool parse_packed(PyObject* object, bool is_written, Argument& packed) {
@@ -31,7 +76,7 @@ bool parse_packed(PyObject* object, bool is_written, Argument& packed) {
 }
 
 bool holds(const Argument& packed, const PackedShape& shape) {
-  return require(packed.view.shape.length[0] == packed_bytes(*shape.format, shape.m, shape.n),
+  return require(packed.view.shape.length[0] == shape.bytes(),
                  "the packed weights are not of packed_size(format, m, n) bytes");
 }
 
@@ -39,16 +84,16 @@ PyObject* packed_size(PyObject*, PyObject* const* args, Py_ssize_t count) {
   PackedShape shape;
   if (!has_arguments(count, 3, 3) || !parse_packed_shape(args[0], args[1], args[2], shape))
     return nullptr;
-  return PyLong_FromLongLong(packed_bytes(*shape.format, shape.m, shape.n));
+  return PyLong_FromLongLong(shape.bytes());
 }
 
 // Fills in one part of a transfer. The first part sets its number of rows.
-bool parse_part(PyObject* object, const Part& part, int position, bool is_written,
+bool parse_part(PyObject* object, const PackedShape::Columns& part, int position, bool is_written,
                 Argument& argument, Transfer& transfer) {
   if (!argument.parse_buffer(object, part.item_bytes, is_written)) return false;
   const View& view = argument.view;
   if (position == 0) transfer.rows = from_end(view, 2);
-  const Index items = items_in_row(part, transfer.n);
+  const Index items = part.items;
   if (view.shape.ndim != 2 || from_end(view, 2) != transfer.rows || from_end(view, 1) != items) {
     PyErr_Format(PyExc_ValueError, "The kernel cannot take this call: the %s are not (%lld, %lld).",
                  part.name, static_cast<long long>(transfer.rows), static_cast<long long>(items));
@@ -57,6 +102,20 @@ bool parse_part(PyObject* object, const Part& part, int position, bool is_writte
   transfer.parts[position] = {view.data, view.stride[0], view.stride[1]};
   return require(!is_written || argument.is_empty() || has_c_strides(view, part.item_bytes),
                  "the result must be C-contiguous");
+}
+
+struct Move {
+  const PackedShape& shape;
+  const Transfer& transfer;
+};
+
+template <bool Packing>
+Outcome move_rows(const Move& move, const Control& control) {
+  const auto& [shape, transfer] = move;
+  if (!shape.panels)
+    return {(Packing ? pack_quantized : unpack_quantized)(shape.quantized, transfer, control), ""};
+  (Packing ? shape.panels->pack : shape.panels->unpack)(*shape.panels, transfer);
+  return {Status::done, ""};
 }
 
 template <bool Packing>
@@ -68,21 +127,19 @@ PyObject* transfer_rows(PyObject*, PyObject* const* args, Py_ssize_t count) {
       !parse_packed_shape(args[0], args[2], args[3], shape) ||
       !parse_integer(args[4], transfer.first_row))
     return nullptr;
-  const FormatInfo& format = *shape.format;
   transfer.m = shape.m, transfer.n = shape.n;
   Argument packed, parts[kMostParts];
   bool fine =
-      require(count == kFirstPart + format.part_count, "the format has another number of parts") &&
+      require(count == kFirstPart + shape.part_count(), "the format has another number of parts") &&
       parse_packed(args[1], Packing, packed) && holds(packed, shape);
-  for (int i = 0; fine && i < format.part_count; ++i)
-    fine = parse_part(args[kFirstPart + i], format.parts[i], i, !Packing, parts[i], transfer);
+  for (int i = 0; fine && i < shape.part_count(); ++i)
+    fine = parse_part(args[kFirstPart + i], shape.part(i), i, !Packing, parts[i], transfer);
   fine = fine && require(0 <= transfer.first_row && transfer.first_row <= shape.m - transfer.rows,
                          "the rows lie outside the weights");
   if (fine) {
     transfer.packed = packed.view.data;
-    PyThreadState* state = PyEval_SaveThread();
-    (Packing ? format.pack : format.unpack)(format, transfer);
-    PyEval_RestoreThread(state);
+    const Move move{shape, transfer};
+    fine = run(move_rows<Packing>, move, 1.0 * transfer.rows * shape.n, 0).status == Status::done;
   }
   packed.release();
   for (Argument& part : parts) part.release();

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "formats/quantized/kinds.hpp"
 #include "python/errors.hpp"
 #include "runtime/kernels.hpp"
 
@@ -15,6 +16,17 @@ struct Spec {
   Type b, y;
   ActivationCode activation;
   std::uint8_t is_in_out, batch_ndim, may_pair;
+};
+
+// What may follow the spec of a product with packed weights.
+struct PackedOptions {
+  AffineParameters parameters;
+  Index rounds_inputs, is_transposed;
+};
+
+struct PackedSpec {
+  Spec spec;
+  PackedOptions options;
 };
 
 template <class Value>
@@ -32,16 +44,33 @@ inline bool is_known(Type type) {
                  "the spec has an unknown dtype");
 }
 
+// The quantized kinds follow the formats of panels.
 inline bool is_known_format(Index code, const Kernels& kernels) {
-  return require(0 <= code && code < kernels.format_count, "the weight format is unknown");
+  return require(0 <= code && code < kernels.format_count + kQuantizedKindCount,
+                 "the weight format is unknown");
 }
 
-inline bool parse_spec(PyObject* bytes, const Kernels& kernels, bool is_packed, Spec& spec) {
-  return parse_bytes(bytes, spec) && is_known(spec.x) && is_known(spec.b) && is_known(spec.y) &&
+inline bool is_valid(const Spec& spec, const Kernels& kernels, bool is_packed) {
+  return is_known(spec.x) && is_known(spec.b) && is_known(spec.y) &&
          (is_packed ? is_known_format(spec.w, kernels) : is_known(Type{spec.w})) &&
          require(static_cast<int>(spec.activation) < kernels.activation_count,
                  "the spec has an unknown activation") &&
          require(spec.is_in_out <= 1 && spec.may_pair <= 1, "a flag in the spec is not 0 or 1");
+}
+
+inline bool parse_spec(PyObject* bytes, const Kernels& kernels, Spec& spec) {
+  return parse_bytes(bytes, spec) && is_valid(spec, kernels, false);
+}
+
+inline bool parse_spec(PyObject* bytes, const Kernels& kernels, Spec& spec,
+                       PackedOptions& options) {
+  PackedSpec whole{};
+  const bool is_short = PyBytes_Check(bytes) && PyBytes_Size(bytes) == sizeof spec;
+  if (!(is_short ? parse_bytes(bytes, whole.spec) : parse_bytes(bytes, whole))) return false;
+  spec = whole.spec, options = whole.options;
+  return is_valid(spec, kernels, true) &&
+         require(((options.rounds_inputs | options.is_transposed) & ~1) == 0,
+                 "a flag in the spec is not 0 or 1");
 }
 
 template <int Count>

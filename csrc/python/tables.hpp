@@ -3,7 +3,9 @@
 
 #include <atomic>
 #include <iterator>
+#include <vector>
 
+#include "formats/quantized/kinds.hpp"
 #include "isa/sets.hpp"
 #include "python/errors.hpp"
 
@@ -11,6 +13,7 @@ namespace xplinear {
 namespace {
 
 std::atomic<const Kernels*> selected{nullptr};
+std::atomic<const IntegerTiles*> selected_integer_tiles{nullptr};
 
 // Every set has the same formats and activations.
 const Kernels& any_kernels() {
@@ -49,9 +52,15 @@ bool add_tables(PyObject* module) {
     return added;
   };
   const Kernels& kernels = any_kernels();
+  struct Named {
+    const char* name;
+  };
+  std::vector<Named> formats;
+  for (int i = 0; i < kernels.format_count; ++i) formats.push_back({kernels.formats[i].name});
+  for (const QuantizedKind& kind : kQuantizedKinds) formats.push_back({kind.name});
   return add("TYPES", kTypes, std::size(kTypes)) &&
          add("ACTIVATIONS", kernels.activations, kernels.activation_count) &&
-         add("FORMATS", kernels.formats, kernels.format_count) &&
+         add("FORMATS", formats.data(), formats.size()) &&
          add("INSTRUCTION_SETS", kInstructionSets, std::size(kInstructionSets));
 }
 
@@ -64,6 +73,7 @@ PyObject* select(PyObject*, PyObject* name) {
   for (const InstructionSet& set : kInstructionSets) {
     if (PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, set.name) == 0 &&
         set.is_usable()) {
+      selected_integer_tiles = set.integer_tiles;
       selected = set.kernels;
       return Py_NewRef(Py_None);
     }

@@ -38,6 +38,17 @@ struct Output {
   Type type;
 };
 
+struct IntegerTiles;
+struct Quantization;
+
+// (m, n) weights as formats/quantized/layout.hpp lays them out, or else in a format of panels.
+struct PackedMatrix {
+  const char* data;
+  const Quantization* quantization;
+  FormatCode format;
+  Index m, n;
+};
+
 // y = activation(x wᵀ + b), with x (rows, n), w (m, n) and b (rows, m) in each batch.
 struct Product {
   Index batches, rows, n, m;
@@ -49,6 +60,26 @@ struct Product {
   FormatCode format;
   // Whether x and w are bfloat16 that the CPU may multiply unwidened, taking subnormals as zero.
   bool pairs;
+  // If set, it takes the place of the format.
+  const Quantization* quantization = nullptr;
+  // If set, x may be rounded to 8 bits for these.
+  const IntegerTiles* integer_tiles = nullptr;
+  // Whether it is wᵀ that is packed, as for the gradient of a layer's input.
+  bool is_transposed = false;
+};
+
+static inline PackedMatrix packed_matrix(const Product& p) {
+  return {p.packed, p.quantization, p.format, p.is_transposed ? p.n : p.m,
+          p.is_transposed ? p.m : p.n};
+}
+
+// y(i, :) = weights(index i, :), for int64 indices.
+struct Lookup {
+  PackedMatrix weights;
+  Index rows;
+  const char* indices;
+  Index index_stride;  // in bytes
+  Output y;
 };
 
 // y = activation(z + other), or y = other · activation'(z) for a gradient.

@@ -13,11 +13,12 @@ import numpy as np
 from ._backends import numpy as numpy_backend
 from ._core import calls
 from ._core.library import Library
-from ._core.routes import Backend, Offer, Route
+from ._core.routes import Backend, Composed, Offer, Route
 from ._core.settings import PORTABLE
 from ._core.typing import Array
 from ._core.weights import Weights
 from ._standard import routes as standard
+from ._standard.frozen import COMPOSED_DEFINITIONS
 
 NUMPY = numpy_backend.BACKEND
 
@@ -106,7 +107,7 @@ def resolve(route: Route, *operands: Any) -> Route:
         obstacle = route.obstacle(*operands)
         if obstacle is None:
             break
-        route = route.otherwise._replace(reason=obstacle)
+        route = route.otherwise._replace(reason=obstacle or route.reason or route.otherwise.reason)
     if route.details is None:
         return route
     return route._replace(reason=f"{route.reason} ({route.details(*operands)})")
@@ -118,12 +119,15 @@ def decoded(weights: Weights, rows: slice | None = None) -> Array:
     return route(arrangement.backend, calls.DecodeCall(arrangement)).run(**weights.parts(rows))
 
 
-def _first(backend: Backend, call: Any, offers: Sequence[Offer]) -> Route:
+def _first(backend: Backend, call: Any, offers: Sequence[Offer | Composed]) -> Route:
     declined = ""
     for position, offer in enumerate(offers):
-        found = offer(backend.library, call)
+        if isinstance(offer, Composed):
+            found = offer.offer(backend.library, call, lambda other: route(backend, other))
+        else:
+            found = offer(backend.library, call)
         if isinstance(found, str):
-            declined = found
+            declined = found or declined
             continue
         if found.obstacle is not None:
             found = _guarded(found, _first(backend, call, offers[position + 1 :]))
@@ -145,20 +149,10 @@ def _guarded(first: Route, otherwise: Route) -> Route:
 
 
 def _definition(backend: Backend, call: Any) -> Route:
-    if not isinstance(call, calls.FrozenCall):
-        return standard.DEFINITIONS[type(call)](backend.library, call)
-    return _on_decoded(route(backend, call.product))
-
-
-def _on_decoded(product: Route) -> Route:
-    """A frozen layer is defined as the product with its decoded weights."""
-
-    def decoding(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda X, weights, b: function(X, decoded(weights), b)
-
-    return product._replace(
-        run=decoding(product.run), details=product.details and decoding(product.details)
-    )
+    if type(call) in COMPOSED_DEFINITIONS:
+        define = COMPOSED_DEFINITIONS[type(call)]
+        return define(backend.library, call, lambda other: route(backend, other))
+    return standard.DEFINITIONS[type(call)](backend.library, call)
 
 
 def _other_backend(value: Any) -> Backend | None:

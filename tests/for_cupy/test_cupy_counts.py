@@ -3,8 +3,10 @@
 import cuda_simulator
 import pytest
 from reference import ACTIVATIONS, HALVES, assert_linear, random
+from storages import EVERY, TYPICAL, layer_of, weights_of
 
 from xplinear import Linear, einlinear, explain, linear, linear_vjp
+from xplinear._backends.cupy.library import CuPyLibrary
 
 pytestmark = pytest.mark.only("cupy-simulated")
 
@@ -76,15 +78,47 @@ def test_layers_cost_what_linear_does(xp, dtype, layout):
         assert_one_product(seen, X, Y, kernels=1)
 
 
-@pytest.mark.parametrize("storage", [*HALVES, "int8"])
-def test_a_narrower_storage_is_expanded_once(xp, storage):
-    X, W, b = map(xp.asarray, operands())
+@pytest.mark.parametrize("storage", [name for name in EVERY if name not in (None, "f32")])
+def test_few_rows_read_the_compact_weights_in_one_launch(xp, storage):
+    activation = "silu" if storage in TYPICAL else None  # each pair is a compilation
+    layer = layer_of(xp.asarray, storage, n=512, b=random(19), activation=activation)
+    for leading in [(), (2, 4)]:
+        X = random((*leading, 512))
+        Y, seen = recorded(layer, xp.asarray(X))
+        assert (len(seen.launches), seen.products, seen.allocations) == (1, [], [Y.nbytes])
+        assert_linear(xp, Y, X, weights_of(xp, layer), random(19), activation=activation)
+
+
+@pytest.mark.parametrize("storage", [*HALVES, "int8", "int4"])
+def test_many_rows_expand_small_weights_once(xp, storage):
+    X, W, b = map(xp.asarray, operands(leading=(9,)))
     Y, seen = recorded(Linear(W, b, activation="gelu").freeze(storage), X)
     assert (len(seen.products), len(seen.launches)) == (1, 2)
     assert seen.allocations == [W.nbytes, Y.nbytes]
 
 
-@pytest.mark.parametrize(("storage", "reads"), [(None, 0), ("float16", 1), ("int8", 1)])
+@pytest.mark.parametrize("storage", ["f16", "q4_0"])
+def test_many_rows_expand_large_weights_a_run_at_a_time(xp, storage, monkeypatch):
+    monkeypatch.setattr(CuPyLibrary, "expanded_at_once", lambda *_: 32 * 256)
+    layer, X = layer_of(xp.asarray, storage, m=101), xp.asarray(random((9, 256)))
+    with cuda_simulator.record() as seen:
+        Y, pullback = layer.vjp(X)
+        pullback(Y)
+    assert (len(seen.products), seen.waits) == (2 * 4, [])
+    assert max(seen.allocations) == 32 * 256 * 4
+
+
+def test_rows_wait_only_for_indices_on_the_device(xp):
+    layer = layer_of(xp.asarray, "q4_0")
+    for indices, reads in [([1, 2], []), (xp.asarray([1, 2]), [1])]:
+        with cuda_simulator.record() as seen:
+            layer.rows(indices)
+        assert [copy.nbytes for copy in seen.copies if copy.direction == "to host"] == reads
+
+
+@pytest.mark.parametrize(
+    ("storage", "reads"), [(None, 0), ("float16", 1), ("int8", 1), ("int4", 1)]
+)
 def test_freezing_waits_only_to_check_a_storage(xp, storage, reads):
     layer = Linear(xp.asarray(operands()[1]))
     with cuda_simulator.record() as seen:

@@ -6,8 +6,9 @@ import cuda_simulator
 import pytest
 from cupy.cuda import nvrtc
 from reference import ACTIVATIONS, HALVES, random
+from storages import layer_of
 
-from xplinear import Linear, linear, linear_vjp
+from xplinear import linear, linear_vjp
 
 pytestmark = pytest.mark.only("cupy-simulated")
 
@@ -71,12 +72,10 @@ def test_gradients_come_from_the_same_source(xp, dtype, activation):
     assert own_sources(backward) == own_sources(forward)
 
 
-def test_the_kernels_of_frozen_weights(xp):
-    X, layer = xp.asarray(random((4, 3))), Linear(xp.asarray(random((5, 3))))
+@pytest.mark.parametrize("storage", ["float16", "int8", "affine4", "q5_1", "q6_k", "iq4_xs"])
+def test_the_kernels_of_frozen_weights(xp, storage):
+    layer = layer_of(xp.asarray, storage)
     with cuda_simulator.record() as seen:
-        for storage in (*HALVES, "int8"):
-            layer.freeze(storage)(X)
-    assert own_sources(seen)
-    for source in own_sources(seen):
-        for architecture in ARCHITECTURES:
-            checked_ptx(source, architecture)
+        layer(xp.asarray(random((4, 256))))
+    (source,) = own_sources(seen)
+    assert ".entry expand" in checked_ptx(source, ARCHITECTURES[-1])

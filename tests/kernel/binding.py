@@ -7,6 +7,7 @@ from xplinear._kernel import native
 
 DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in native.TYPES}
 FLOATING = ("float32", "float64", "float16", "bfloat16")
+PANEL_FORMATS = (*FLOATING, "int8")
 
 
 def spec(x="float32", w="float32", b="float32", y="float32", activation="identity", **options):

@@ -12,6 +12,7 @@ namespace {
 
 typedef std::int8_t Int8x16 __attribute__((vector_size(16)));
 typedef std::uint16_t Uint16x16 __attribute__((vector_size(32)));
+typedef long long Half __attribute__((vector_size(32)));
 typedef std::int32_t Int32x16 __attribute__((vector_size(64)));
 
 // Calls, since inlining thousands of them would take the compiler minutes.
@@ -65,6 +66,34 @@ EMULATED __m512 dpbf16_ps(__m512 sum, __m512 a, __m512 b) {
   return fmadd_ps(lower(a), lower(b), fmadd_ps(upper(a), upper(b), sum));
 }
 
+template <class Lane, class Vector>
+Lane lane_of(const Vector& vector, int lane) {
+  Lane value;
+  std::memcpy(&value, reinterpret_cast<const char*>(&vector) + lane * sizeof value, sizeof value);
+  return value;
+}
+
+template <class Vector>
+EMULATED Vector dpbusd(Vector sum, Vector unsigned_bytes, Vector signed_bytes) {
+  for (unsigned i = 0; i < sizeof sum; ++i)
+    sum[i / 4] += lane_of<std::uint8_t>(unsigned_bytes, i) * lane_of<std::int8_t>(signed_bytes, i);
+  return sum;
+}
+
+// For instructions that work within 128 bits: AVX2's own, on each half.
+template <class Operation>
+EMULATED __m512i by_halves(__m512i a, __m512i b, Operation operation) {
+  const __m256i halves[] = {operation(lane_of<Half>(a, 0), lane_of<Half>(b, 0)),
+                            operation(lane_of<Half>(a, 1), lane_of<Half>(b, 1))};
+  std::memcpy(&a, halves, sizeof a);
+  return a;
+}
+
+EMULATED __m512i broadcast_i32x4(__m128i quarter) {
+  return __m512i{quarter[0], quarter[1], quarter[0], quarter[1],
+                 quarter[0], quarter[1], quarter[0], quarter[1]};
+}
+
 }  // namespace
 }  // namespace emulated
 
@@ -85,3 +114,11 @@ EMULATED __m512 dpbf16_ps(__m512 sum, __m512 a, __m512 b) {
 #define _mm512_cvtepi8_epi32(v) ((__m512i)EMULATED_CAST(v, Int8x16, emulated::Int32x16))
 #define _mm512_cvtepi32_epi16(v) ((__m256i)EMULATED_CAST(v, Int32x16, emulated::Uint16x16))
 #define _mm512_cvtepi32_ps(v) EMULATED_CAST(v, Int32x16, __m512)
+#define _mm512_cvtepi32_epi8(v) ((__m128i)EMULATED_CAST(v, Int32x16, emulated::Int8x16))
+
+#define EMULATED_BY_HALVES(name, a, b) \
+  emulated::by_halves(a, b, [](__m256i x, __m256i y) { return _mm256_##name(x, y); })
+#define _mm512_shuffle_epi8(a, b) EMULATED_BY_HALVES(shuffle_epi8, a, b)
+#define _mm512_maddubs_epi16(a, b) EMULATED_BY_HALVES(maddubs_epi16, a, b)
+#define _mm512_madd_epi16(a, b) EMULATED_BY_HALVES(madd_epi16, a, b)
+#define _mm512_broadcast_i32x4 emulated::broadcast_i32x4

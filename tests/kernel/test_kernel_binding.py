@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from binding import DTYPES, FLOATING, aligned_zeros, packed, random_parts, spec
+from binding import DTYPES, FLOATING, PANEL_FORMATS, aligned_zeros, packed, random_parts, spec
 
 from xplinear._kernel import ISA, native
 
@@ -74,7 +74,7 @@ def test_each_thread_has_its_own_last_path():
     assert [*seen, native.last_path()] == [None, "streamed", "few_queries"]
 
 
-@pytest.mark.parametrize("storage", native.FORMATS)
+@pytest.mark.parametrize("storage", PANEL_FORMATS)
 @pytest.mark.parametrize(("m", "n"), [(0, 3), (3, 0), (1, 1), (17, 33), (64, 64), (150, 531)])
 def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m, n):
     code, (parts, _) = native.FORMATS.index(storage), random_parts(storage, m, n)

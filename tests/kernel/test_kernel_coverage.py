@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 import pytest
-from binding import DTYPES, FLOATING, packed, random_parts, spec
+from binding import DTYPES, FLOATING, PANEL_FORMATS, packed, random_parts, spec
 
 from xplinear._kernel import native
 
@@ -78,7 +78,7 @@ def test_weights_where_they_lie(path, w_dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("rows", [3, 130])
-@pytest.mark.parametrize("storage", native.FORMATS)
+@pytest.mark.parametrize("storage", PANEL_FORMATS)
 def test_packed_weights(storage, rows, dtype):
     n, m = 70, 75
     parts, weights = random_parts(storage, m, n)

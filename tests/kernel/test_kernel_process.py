@@ -304,7 +304,7 @@ def test_threadpoolctl_sees_the_kernel():
     ("variable", "value", "mend"),
     [
         ("XPLINEAR_KERNEL", "sse", ", ".join(["off", *sorted(_kernel.native.INSTRUCTION_SETS)])),
-        ("XPLINEAR_KERNEL", "avx2" if _kernel.ISA == "neon" else "neon", "this CPU lacks"),
+        ("XPLINEAR_KERNEL", "avx2" if _kernel.ISA.startswith("neon") else "neon", "this CPU lacks"),
         ("XPLINEAR_NUM_THREADS", "0", "whole number"),
     ],
 )

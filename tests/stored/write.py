@@ -1,21 +1,26 @@
 """Write the pickles of the current format: `python tests/stored/write.py`, after a new format.
 
-Those of earlier formats stay, and must keep loading.
+Some layers' state dicts go beside them. Those of earlier formats stay, and must keep loading.
 """
 
 import pickle
+import sys
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
-from xplinear import Linear
+from xplinear import FrozenLinear, Linear
 from xplinear._api.stored import FORMAT
+
+sys.path.append(str(Path(__file__).parents[1]))
+from storages import layer_of
 
 folder = Path(__file__).parent / f"format{FORMAT}"
 folder.mkdir()
 rng = np.random.default_rng(0)
-X, W, b = (rng.standard_normal(shape, "float32") for shape in [(2, 35), (3, 35), 3])
+W, b = (rng.standard_normal(shape, "float32") for shape in [(3, 35), 3])
+levels = rng.integers(0, 256, W.shape)
 layer = Linear(W, b, activation="gelu")
 layers = {
     "linear": layer,
@@ -25,7 +30,15 @@ layers = {
     "frozen_bfloat16": layer.freeze("bfloat16"),
     "frozen_int8": layer.freeze("int8"),
     "frozen_int8_from_bfloat16": Linear(W.astype(ml_dtypes.bfloat16)).freeze("int8"),
+    "frozen_int4": layer.freeze("int4"),
+    "frozen_affine4": FrozenLinear.from_quantized(levels % 16 - 8, 0.125, b, b),
+    "frozen_affine8": FrozenLinear.from_quantized(levels, b / 256),
 }
+for storage in ("f16", "bf16", "q4_k", "q8_0"):
+    layers[f"frozen_{storage}"] = layer_of(np.asarray, storage, m=3, activation="tanh")
 for name, stored in layers.items():
+    X = rng.standard_normal((2, stored.in_features), "float32") / 4
     record = {"layer": stored, "repr": repr(stored), "X": X.tolist(), "Y": stored(X).tolist()}
     (folder / f"{name}.pickle").write_bytes(pickle.dumps(record, protocol=4))
+    if name in ("frozen_bfloat16", "frozen_int4", "frozen_affine4", "frozen_q4_k"):
+        np.savez(folder / f"{name}.npz", **stored.state_dict())

@@ -2,6 +2,7 @@
 // on the number of threads.
 #pragma once
 
+#include "formats/quantized/layout.hpp"
 #include "formats/table.hpp"
 #include "ops/jobs.hpp"
 #include "runtime/caches.hpp"
@@ -41,6 +42,12 @@ constexpr Index kCacheBytes = 16 << 20;
 // interrupt.
 constexpr Index kFold = 64 * kChain;
 
+inline Index bytes_of_weights(const Product& p) {
+  if (p.quantization) return packed_bytes(*p.quantization, p.m, p.n);
+  const Part values = p.packed ? Formats::info(p.format).parts[0] : Part{"", size_of(p.w.type), 1};
+  return p.batches * p.m * items_in_row(values, p.n) * values.item_bytes;
+}
+
 // Whether the weights must come from main memory. Fetching ahead then gains up to a third, but it
 // costs a tenth for those in the L3 cache. They are taken to be there if little else has been
 // multiplied since their last use. A wrong guess, or a race, changes only the speed.
@@ -48,8 +55,7 @@ XPLINEAR_ONE_COPY bool weights_are_far(const Product& p) {
   using Count = std::uint64_t;
   constexpr Count kRemembered = 1021;
   static Count bytes_so_far, bytes_at_last_use[kRemembered];
-  const Part values = p.packed ? Formats::info(p.format).parts[0] : Part{"", size_of(p.w.type), 1};
-  const Count bytes = Count(p.batches) * p.m * items_in_row(values, p.n) * values.item_bytes;
+  const Count bytes = bytes_of_weights(p);
   if (bytes < 1 << 16) return false;
   Count* last_use =
       bytes_at_last_use + address_of(p.packed ? p.packed : p.w.data) / 64 % kRemembered;

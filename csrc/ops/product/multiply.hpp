@@ -3,6 +3,8 @@
 
 #include "ops/product/dot.hpp"
 #include "ops/product/in_place.hpp"
+#include "ops/product/integer.hpp"
+#include "ops/product/levels.hpp"
 #include "ops/product/narrow.hpp"
 #include "ops/product/short.hpp"
 #include "ops/product/staged.hpp"
@@ -25,6 +27,10 @@ Outcome multiply_on_first(const Product& p, const Control& control) {
 
 template <class T>
 Outcome multiply(const Product& p, const Control& control) {
+  if constexpr (sizeof(T) == 4) {
+    if (takes_integers(p)) return multiply_integers(p, control);
+    if (LevelsPath::serves(p)) return multiply_on_first<T, LevelsPath>(p, control);
+  }
   if (is_better_swapped<T>(p)) return multiply_on_first<T, ShortPath<T>>(swapped(p), control);
   return multiply_on_first<T, StreamedPath<T>, ShortPath<T>, NarrowPath<T>, DotPath<T>,
                            InPlacePath<T>, StagedPath<T>>(p, control);

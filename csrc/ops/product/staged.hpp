@@ -1,7 +1,7 @@
 // Panel tiles on a block of weights that is first decoded or packed into scratch.
 #pragma once
 
-#include "formats/expand.hpp"
+#include "formats/decode.hpp"
 #include "ops/product/panels.hpp"
 
 namespace xplinear {
@@ -22,18 +22,18 @@ class StagedPath : public PathBase<T> {
 
   StagedPath(const PathBase<T>& base, ScratchLayout& scratch)
       : PathBase<T>(base),
-        weights_(scratch.reserve<T>(round_up(blocking.columns, kPanel) * blocking.depth)) {}
+        weights_(scratch.reserve<T>(round_up(blocking.columns, kPanel) * blocking.depth +
+                                    kDecodingSlack * kPanel)) {}
 
   void begin_slice(const Region& y, const Slice& slice, Worker& worker) const {
     for (Index left = 0; left < y.columns; left += kPanel) {
       const Index column = y.column + left, width = smaller(kPanel, y.columns - left);
       T* panel = panel_at(left, worker);
-      if (p.packed)
-        Formats::with(p.format, [&](auto format) {
-          using Format = decltype(format);
-          expand_panel<Format>(locate_panel<Format>(p.packed, p.m, p.n, column, slice.k),
-                               slice.depth, panel);
-        });
+      if (p.is_transposed)
+        decode_rows(packed_matrix(p), slice.k, slice.depth, column, width, panel,
+                    round_up(width, kLanes<T>));
+      else if (p.packed)
+        decode_block(packed_matrix(p), column, width, slice.k, slice.depth, panel);
       else
         gather(weights_at(p, y.batch, slice.k, column), slice.depth, width, panel,
                round_up(width, kLanes<T>));
@@ -55,7 +55,13 @@ class StagedPath : public PathBase<T> {
 
   Upcoming upcoming(const Region& block, const Slice& slice, Index column) const {
     Upcoming next{};
-    if (p.packed) {
+    if (p.is_transposed) return next;
+    if (const Quantization* q = p.quantization) {
+      // The bands of the next block are one run, of which each slice takes its part.
+      const Index bytes = band_bytes(*q, p.n), each = kPanel / kBand * bytes / larger(p.n, 1) + 1;
+      next = {address_of(p.packed) + (column + block.columns) / kBand * bytes + slice.k * each,
+              slice.depth * each};
+    } else if (p.packed) {
       Formats::with(p.format, [&](auto format) {
         using Format = decltype(format);
         next = upcoming_packed<Format>(p, block, slice,

@@ -16,7 +16,7 @@ class StreamedPath : public PathBase<T> {
 
   static bool serves(const Product& p) {
     bool streams = false;
-    if (p.packed)
+    if (p.packed && !p.quantization && !p.is_transposed)
       Formats::with(p.format, [&](auto format) {
         streams = kPanelTilesRead<T, decltype(format)> && p.rows <= format.most_streamed_rows;
       });

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, Self, cast, overload
+from typing import Any, NoReturn, Self, overload
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from .._core import dtypes
 from .._core.typing import Array, ArrayT, Layout, Pullback
 from .._core.weights import Weights
 from .._dispatch import backend_of, is_dynamo_tracing
-from .._plan import labels, shapes
+from .._plan import imported, labels, shapes
 from .._plan.cache import find_entry, fingerprint
 from .._plan.checkpoints import weight_and_bias
 from .._plan.frozen import (
@@ -20,12 +20,15 @@ from .._plan.frozen import (
     plan_frozen,
     thawed,
 )
+from .._plan.gradients import planned_vjp
 from .._plan.layer import checked_arrays, checked_count, kept
 from .._plan.linear import check_activation
 from .._plan.operands import gather
+from .._plan.pullbacks import refuse_complex
+from .._plan.rows import rows_of
 from .._standard.activations import Activation
 from .._standard.formats import Storage
-from . import stored
+from . import state_dicts, stored
 from .explain import Explanation, explain, explanation
 from .linear import linear, linear_vjp
 
@@ -205,21 +208,22 @@ class Linear:
             tensors[prefix + "bias"] = self._library.copy(self.bias)
         return tensors
 
-    def freeze(self, storage: Storage | None = None) -> "FrozenLinear":
+    def freeze(
+        self, storage: Storage | None = None, *, quantize_inputs: bool = False
+    ) -> "FrozenLinear":
         """An immutable layer with its own copy of the weights, arranged for speed.
 
-        `storage` is how the weights are kept: None for their own dtype, "float16", "bfloat16" or
-        "int8". It never changes the dtype of results.
+        `storage` is how the weights are kept: None for their own dtype, "float16", "bfloat16",
+        "int8" or "int4". It never changes the dtype of results. With the last two,
+        `quantize_inputs` lets the CPU kernel round X to 8 bits and multiply integers.
         """
         record = format_of(storage)
         operands = gather({"W": self.weight, "b": self.bias})
         library, (W, b) = operands.backend.library, operands.arrays
         like = library.zeros((1, 1), library.dtype_name(W), operands.device)
-        weights = frozen_weights(operands, like, record)
-        frozen = object.__new__(FrozenLinear)
+        weights = frozen_weights(operands, like, record, quantize_inputs)
         bias = None if b is None else library.copy(b)
-        frozen._hold(FrozenState(weights, like, bias, self._activation, self._labels))
-        return frozen
+        return FrozenLinear._of(FrozenState(weights, like, bias, self._activation, self._labels))
 
     def __repr__(self) -> str:
         return (
@@ -258,7 +262,7 @@ class Linear:
 
 
 class FrozenLinear:
-    """An immutable layer, made by `Linear.freeze` and called like the layer.
+    """An immutable layer, made by `Linear.freeze` or from quantized weights, and called alike.
 
     It is callable from many threads and picklable, across CPU types too. Gradients flow to `X`,
     not to the weights.
@@ -275,6 +279,53 @@ class FrozenLinear:
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("A FrozenLinear is made by freezing a layer: Linear(W, b).freeze().")
 
+    @classmethod
+    def from_gguf(
+        cls,
+        data: Any,
+        kind: str,
+        b: Any = None,
+        *,
+        activation: Activation | None = None,
+        quantize_inputs: bool = False,
+    ) -> Self:
+        """A layer with exactly the weights of a GGUF tensor, kept as compact as they came.
+
+        For a tensor `t` of a `gguf.GGUFReader`, pass ``t.data`` and ``t.tensor_type.name``.
+        """
+        return cls._of(imported.from_gguf(data, kind, b, activation, quantize_inputs))
+
+    @classmethod
+    def from_quantized(
+        cls,
+        levels: Any,
+        scales: Any,
+        offsets: Any = None,
+        b: Any = None,
+        *,
+        activation: Activation | None = None,
+        quantize_inputs: bool = False,
+    ) -> Self:
+        """A layer with ``W = scales · levels + offsets``, for (m, n) integers of up to 8 bits.
+
+        `scales` and `offsets` are a scalar, (m,), (m, 1), or (m, groups) for equal groups of a
+        multiple of 16 inputs.
+        """
+        state = imported.from_quantized(levels, scales, offsets, b, activation, quantize_inputs)
+        return cls._of(state)
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        tensors: Mapping[str, Any],
+        prefix: str = "",
+        *,
+        activation: Activation | None = None,
+        quantize_inputs: bool = False,
+    ) -> Self:
+        """The layer whose `state_dict` is under `prefix`, in the library of those tensors."""
+        return cls._of(state_dicts.to_frozen(tensors, prefix, activation, quantize_inputs))
+
     @overload
     def __call__(self, X: ArrayT) -> ArrayT: ...
     @overload
@@ -287,6 +338,26 @@ class FrozenLinear:
                 return shortcut[0](X, self._weights, self._bias)
         plan, X = plan_frozen(X, self._state)
         return plan.route.run(X, self._weights, self._bias)
+
+    @overload
+    def vjp(self, X: ArrayT) -> tuple[ArrayT, Pullback]: ...
+    @overload
+    def vjp(self, X: Any) -> tuple[Any, Pullback]: ...
+    def vjp(self, X: Any) -> tuple[Any, Pullback]:
+        """As `Linear.vjp`, but dW is None. The weights stay compact, forward and backward."""
+        plan, X = plan_frozen(X, self._state)
+        refuse_complex("vjp", plan.call.dtype)
+        Y, pull = planned_vjp(plan, X, self._state.weights, self._state.bias)
+
+        def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
+            labels.check_outputs("dY", dY, -1, self._state.labels)
+            return pull(dY, wrt=wrt)
+
+        return Y, pullback
+
+    def rows(self, indices: Any) -> Any:
+        """``thaw().weight[indices]``, decoding those rows alone. Each index is from 0 to m - 1."""
+        return rows_of(self._state, indices)
 
     def explain(self, X: Any) -> Explanation:
         """Describe ``layer(X)`` without computing it, as `explain` does."""
@@ -306,9 +377,14 @@ class FrozenLinear:
         return self._state.activation
 
     @property
-    def storage(self) -> Storage | None:
-        """The `storage` that the layer was frozen with."""
-        return cast("Storage | None", self._weights.arrangement.format.name)
+    def storage(self) -> str | None:
+        """The `storage` of `freeze`, a GGUF type in lower case, or "affine4" or "affine8"."""
+        return self._weights.arrangement.format.name
+
+    @property
+    def quantize_inputs(self) -> bool:
+        """Whether the CPU kernel may round X to 8 bits."""
+        return self._weights.arrangement.quantize_inputs
 
     @property
     def nbytes(self) -> int:
@@ -316,7 +392,11 @@ class FrozenLinear:
         arrangement = self._weights.arrangement
         library = arrangement.backend.library
         each = 0 if self._bias is None else library.itemsize(library.dtype_name(self._bias))
-        return arrangement.nbytes + each * self.out_features
+        return self._weights.nbytes + each * self.out_features
+
+    def state_dict(self, prefix: str = "") -> dict[str, Any]:
+        """Copies of the compact weights and the bias, and a description: all plain arrays."""
+        return state_dicts.of_frozen(self._state, prefix)
 
     def thaw(self) -> Linear:
         """A `Linear` with copies of the values that this layer computes with.
@@ -347,6 +427,12 @@ class FrozenLinear:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._hold(stored.to_frozen(state))
+
+    @classmethod
+    def _of(cls, state: FrozenState) -> Self:
+        layer = object.__new__(cls)
+        layer._hold(state)
+        return layer
 
     def _hold(self, state: FrozenState) -> None:
         object.__setattr__(self, "_state", state)

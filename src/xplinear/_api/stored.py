@@ -4,21 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._core.typing import Array
-from .._core.weights import Arrangement, Parts
-from .._dispatch import backend_of
-from .._plan import shapes
-from .._plan.frozen import FrozenState, arrangement_of, format_of, loaded_weights
+from .._plan import saved, shapes
+from .._plan.frozen import FrozenState, arrangement_of, loaded_weights
 from .._plan.labels import LayerLabels
 from .._plan.layer import checked_arrays
 from .._plan.linear import check_activation
-from .._plan.operands import gather
 
-FORMAT = 1
+FORMAT = 2
 
 _LINEAR_KEYS = ("W", "b", "layout", "attributes")
-_PARTS = ("values", "scales")
-_FROZEN_KEYS = (*_PARTS, "storage", "like", "bias")
+_FROZEN_KEYS = ("values", "scales", "storage", "like", "bias")
+_KEYS_SINCE_FORMAT_2 = ("offsets", "in_features", "parameters", "quantize_inputs")
 
 
 def stamped(**state: Any) -> dict[str, Any]:
@@ -28,7 +24,7 @@ def stamped(**state: Any) -> dict[str, Any]:
 def check_linear(state: dict[str, Any]) -> None:
     with _loading(state, _LINEAR_KEYS):
         shapes.check_layout(state["layout"])
-        _check_is_array("W", state["W"])
+        saved.check_is_array("W", state["W"])
         library, W, _ = checked_arrays(state["W"], state["b"], state["layout"])
         _check_labels(state, *shapes.features(library.shape(W), state["layout"]))
         attributes = state["attributes"]
@@ -37,10 +33,14 @@ def check_linear(state: dict[str, Any]) -> None:
 
 
 def of_frozen(layer: FrozenState) -> dict[str, Any]:
-    # Plain (m, n) arrays: the loading process arranges them for its own CPU.
+    held = layer.weights.arrangement
+    # Plain arrays with a row for each output: the loading process arranges them for its own CPU.
     return stamped(
-        **(dict.fromkeys(_PARTS) | layer.weights.parts()),
-        storage=layer.weights.arrangement.format.name,
+        **(dict.fromkeys(saved.PARTS) | layer.weights.parts()),
+        storage=held.format.name,
+        parameters=held.format.parameters,
+        in_features=held.shape[1],
+        quantize_inputs=held.quantize_inputs,
         like=layer.like,  # not a name: unpickling a bfloat16 array imports ml_dtypes
         bias=layer.bias,
         activation=layer.activation,
@@ -50,18 +50,22 @@ def of_frozen(layer: FrozenState) -> dict[str, Any]:
 
 def to_frozen(state: dict[str, Any]) -> FrozenState:
     with _loading(state, _FROZEN_KEYS):
-        arrays = _arrays_of_one_kind(state)
-        like, bias = arrays["like"], arrays.get("bias")
-        shape = tuple(arrays["values"].shape)
+        if state["format"] > 1:
+            _check_has(state, _KEYS_SINCE_FORMAT_2)
+        present = [name for name in ("scales", "offsets", "bias") if state.get(name) is not None]
+        arrays = saved.arrays_of_one_kind({key: state[key] for key in ("like", "values", *present)})
+        like, shape = arrays["like"], tuple(arrays["values"].shape)
         if len(shape) != 2 or not all(isinstance(length, int) for length in shape):
             raise ValueError(f"values has shape {shape}, but must have 2 axes of known length.")
-        arrangement = arrangement_of(like, format_of(state["storage"]), (shape[0], shape[1]))
-        parts = _checked_parts(arrangement, arrays)
-        _check_shape("like", like, (1, 1))
-        if bias is not None:
-            _check_shape("bias", bias, shape[:1])
-            bias = arrangement.backend.library.copy(bias)
-        _check_labels(state, shape[1], shape[0])
+        if state["format"] == 1:  # which had a column of values for each input
+            state = state | {"in_features": shape[1], "parameters": (), "quantize_inputs": False}
+        n = state["in_features"]
+        record = saved.saved_format(state["storage"], state["parameters"], n)
+        arrangement = arrangement_of(like, record, (shape[0], n), state["quantize_inputs"])
+        parts = saved.checked_parts(arrangement, arrays)
+        saved.check_shape("like", like, (1, 1))
+        bias = saved.own_bias(arrangement, arrays)
+        _check_labels(state, n, shape[0])
     weights = loaded_weights(arrangement, parts)
     return FrozenState(weights, like, bias, state["activation"], to_labels(state))
 
@@ -92,9 +96,7 @@ def _loading(state: Any, own_keys: tuple[str, ...]) -> Iterator[None]:
     try:
         if type(version) is not int or version < 1:
             raise ValueError(f"format is {version!r}, but must be a whole number from 1 up.")
-        missing = [key for key in ("activation", "labels", *own_keys) if key not in state]
-        if missing:
-            raise ValueError(f"It lacks {', '.join(missing)}.")
+        _check_has(state, ("activation", "labels", *own_keys))
         check_activation(state["activation"])
         yield
     except (TypeError, ValueError) as error:
@@ -104,39 +106,9 @@ def _loading(state: Any, own_keys: tuple[str, ...]) -> Iterator[None]:
         ) from error
 
 
-def _arrays_of_one_kind(state: dict[str, Any]) -> dict[str, Array]:
-    names = ["like", "values"] + [name for name in ("scales", "bias") if state[name] is not None]
-    for name in names:
-        _check_is_array(name, state[name])
-        if backend_of(state[name]) is not backend_of(state["like"]):
-            raise ValueError(f"{name} and like are arrays of different libraries.")
-    return dict(zip(names, gather({name: state[name] for name in names}).arrays, strict=True))
-
-
-def _checked_parts(arrangement: Arrangement, arrays: dict[str, Array]) -> Parts:
-    wanted, storage = dict(arrangement.parts), arrangement.format.name
-    for name in _PARTS:
-        if (name in arrays) != (name in wanted):
-            found = "present" if name in arrays else "None"
-            raise ValueError(f"{name} is {found}, which does not fit storage {storage!r}.")
-    for name, part in wanted.items():
-        dtype = arrangement.backend.library.dtype_name(arrays[name])
-        if dtype != part.dtype:
-            raise ValueError(
-                f"{name} has dtype {dtype}, but storage {storage!r} needs {part.dtype}."
-            )
-        _check_shape(name, arrays[name], (arrangement.shape[0], part.columns))
-    return {name: arrays[name] for name in wanted}
-
-
-def _check_is_array(name: str, value: Any) -> None:
-    if backend_of(value) is None:
-        raise ValueError(f"{name} is a {type(value).__name__}, but must be an array.")
-
-
-def _check_shape(name: str, array: Array, wanted: tuple[int, ...]) -> None:
-    if tuple(array.shape) != wanted:
-        raise ValueError(f"{name} has shape {tuple(array.shape)}, but must have shape {wanted}.")
+def _check_has(state: dict[str, Any], keys: tuple[str, ...]) -> None:
+    if missing := [key for key in keys if key not in state]:
+        raise ValueError(f"It lacks {', '.join(missing)}.")
 
 
 def _check_labels(state: dict[str, Any], n: int, m: int) -> None:

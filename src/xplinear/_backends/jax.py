@@ -3,18 +3,20 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.calls import LinearCall
+from .._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
 from .._core.typing import Array, Namespace
 from .._standard.activations import gated
 from .._standard.routes import linear_route
+from . import jax_frozen
 
 # Donating the matrix lets XLA update it where it lies.
 _update_rows = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
@@ -22,6 +24,7 @@ _update_rows = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
 
 class JaxLibrary(Library):
     accepts_numpy = True
+    has_views = True
 
     def device(self, array: Array) -> Any:
         # Tracers have no device, and JAX places uncommitted arrays wherever they are needed.
@@ -51,6 +54,9 @@ class JaxLibrary(Library):
             super().computing(device),
         ):
             yield
+
+    def can_read(self, array: Array) -> bool:
+        return not isinstance(array, jax.core.Tracer)
 
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         return self._placed(jnp.array(array, dtype=self.offered(dtype, device)), device)
@@ -85,9 +91,17 @@ def _gelu(xp: Namespace, z: Array) -> Array:
     return gated(xp, z, lambda z: 0.5 * jax.lax.erfc(z * -math.sqrt(0.5)))
 
 
-def _with_own_erf(library: Library, call: LinearCall) -> Route | str:
+def _product(library: Library, call: LinearCall) -> Route:
     """The standard has no erf, and its stand-in takes thirty operations."""
-    return linear_route(library, call, _gelu) if call.activation == "gelu" else ""
+    return linear_route(library, call, _gelu if call.activation == "gelu" else None)
 
 
-BACKEND = Backend(JaxLibrary("jax", jnp), {LinearCall: (_with_own_erf,)})
+BACKEND = Backend(
+    JaxLibrary("jax", jnp),
+    {
+        LinearCall: (_product,),
+        FrozenCall: (partial(jax_frozen.frozen_route, _product),),
+        FrozenGradientCall: (partial(jax_frozen.frozen_route, _product),),
+        DecodeCall: (jax_frozen.decode_route,),
+    },
+)

@@ -1,11 +1,11 @@
 """Checked descriptions of calls. A record's type names the operation that its routes compute."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from . import dtypes
 from .typing import Array, Shape
-from .weights import Arrangement
+from .weights import Arrangement, Parts
 
 
 class LinearCall(NamedTuple):
@@ -58,6 +58,10 @@ class LinearCall(NamedTuple):
             return self.b_shape or ()
         return (self.m,) if self.bias == "vector" else ()
 
+    def without_epilogue(self) -> "LinearCall":
+        """The product alone."""
+        return self._replace(bias="none", b_shape=None, b_dtype=None, activation=None)
+
 
 class FrozenCall(NamedTuple):
     """A `LinearCall` on frozen weights. Routes are ``run(X, weights, b)``."""
@@ -65,12 +69,47 @@ class FrozenCall(NamedTuple):
     product: LinearCall  # its `w_dtype` is that of the decoded weights
     weights: Arrangement
 
+    def gradient(self, dz_dtype: str) -> "FrozenGradientCall":
+        """The call that gives dX, in float32 or wider."""
+        call = self.product.without_epilogue()
+        turned = call._replace(x_shape=call.shape, shape=call.x_shape, n=call.m, m=call.n)
+        wide = dtypes.accumulator(call.dtype)
+        product = turned._replace(layout="in_out", x_dtype=dz_dtype, dtype=wide)
+        return FrozenGradientCall(product, self.weights)
 
-class EncodeCall(NamedTuple):
-    """The parts that hold some rows of weights, or a refusal. Routes are ``run(W)``."""
+
+class FrozenGradientCall(NamedTuple):
+    """``dX = dZ W`` for frozen (m, n) weights. Routes are ``run(dZ, weights)``."""
+
+    # dZ stands for its X. Its layout is "in_out", so its `n` is the weights' m. It has no bias
+    # and no activation.
+    product: LinearCall
+    weights: Arrangement
+
+
+class RowsCall(NamedTuple):
+    """A new (count, n) array of rows of frozen weights. Routes are ``run(weights, indices)``.
+
+    `indices` is a 1-D array of the weights' library, of int64 or else the widest that the device
+    has. They are all in range, except that a lazy array's blocks are still to be checked.
+    """
 
     weights: Arrangement
-    example: Array  # of W's kind
+    dtype: str
+
+
+class EncodeCall(NamedTuple):
+    """The parts that hold some rows of weights, or a refusal. Routes are ``run(*sources)``."""
+
+    weights: Arrangement
+    example: Array  # of the sources' kind
+    # (library, *sources) → their parts, for weights that are imported. None where the one source
+    # is W, for the format's own encoder.
+    convert: Callable[..., Parts] | None = None
+
+    @property
+    def function(self) -> Callable[..., Parts]:
+        return self.convert or cast("Callable[..., Parts]", self.weights.format.encode)
 
 
 class DecodeCall(NamedTuple):

@@ -24,6 +24,7 @@ class Library:
     accepts_numpy = False  # whether NumPy operands may accompany this library's
     has_fixed_defaults = True  # False where users can change the default dtypes
     is_dense_in_memory = True  # False where no call can take the definition as it stands
+    has_views = False  # whether `reinterpret` works
 
     def __init__(self, name: str, xp: Namespace = None, title: str | None = None) -> None:
         self.name = name
@@ -83,6 +84,16 @@ class Library:
         """Whether `array` is `view` again, where holding it in its base's place loses something."""
         return False
 
+    def can_read(self, array: Array) -> bool:
+        """Whether it has values now: a traced or a lazy array has none."""
+        return True
+
+    def integers(self, vector: Array) -> list[int]:
+        """The values of a short array, on the host."""
+        if hasattr(vector, "tolist"):
+            return list(vector.tolist())
+        return [int(vector[index]) for index in range(vector.shape[0])]
+
     # Dtypes
 
     def dtype_name(self, array: Array) -> str:
@@ -133,6 +144,10 @@ class Library:
         """The context in which calls on `xp` compute on `device`, and do not warn."""
         return np.errstate(all="ignore")  # many libraries compute with NumPy
 
+    def expanded_at_once(self, device: Any) -> int:
+        """The most frozen weights that a call holds decoded. These stay in a CPU's cache."""
+        return 1 << 19
+
     def traced_list_dtype(self, numbers: Any) -> str | None:
         """While a compiler that cannot follow NumPy traces the call: the dtype of nested lists.
 
@@ -157,8 +172,8 @@ class Library:
             return self.xp.astype(array, self.dtype(dtype))
 
     def reinterpret(self, array: Array, dtype: str) -> Array:
-        """The same bits as another dtype of their size. Needed only where `holder_of` says bits."""
-        return array.view(dtype)
+        """The same bytes as another dtype. For one of another size, `array` must be contiguous."""
+        return array.view(self.dtype(dtype))
 
     def detached(self, array: Array) -> Array:
         """An array of the same values, outside any autograd graph; may share memory."""

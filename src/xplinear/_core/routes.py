@@ -14,7 +14,7 @@ class Route(NamedTuple):
     # Why it is a good choice. If empty, the reason why the route before it declined.
     reason: str = ""
     # Why it must decline these very operands, or None: for state that no plan can hold, such as
-    # autograd's. The dispatcher then puts the next route in `otherwise`.
+    # autograd's. If empty, its own `reason` passes on. The dispatcher puts the next in `otherwise`.
     obstacle: Callable[..., str | None] | None = None
     otherwise: "Route | None" = None
     # From `run`, as the dispatcher has guarded it, and the next route's, to a quicker function
@@ -26,11 +26,19 @@ class Route(NamedTuple):
 
 # From a library and a call to a route, or to the reason for declining.
 Offer: TypeAlias = Callable[[Library, Any], Route | str]
+# From a call to the route that the same backend has for it.
+Find: TypeAlias = Callable[[Any], Route]
+
+
+class Composed(NamedTuple):
+    """An offer whose route is made of those of other calls."""
+
+    offer: Callable[[Library, Any, Find], Route | str]
 
 
 class Backend:
     """A library, and its offers for each type of call, the best first."""
 
-    def __init__(self, library: Library, offers: Mapping[type, Sequence[Offer]]) -> None:
+    def __init__(self, library: Library, offers: Mapping[type, Sequence[Offer | Composed]]) -> None:
         self.library = library
         self.offers = offers

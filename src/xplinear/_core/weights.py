@@ -1,7 +1,7 @@
 """Frozen weights: the record that defines a format, and the arrays that a layer holds."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from .library import Library
@@ -24,12 +24,15 @@ class Format(NamedTuple):
     """How weights are stored. The functions work on any rows of a matrix, one row at a time."""
 
     name: str | None  # the `storage`
+    kernel_name: str | None  # what the CPU and CUDA kernels call it; None for W's own dtype
     # (library, device, dtype of W, n) → the arrays that hold n inputs.
     parts: Callable[[Library, Any, str, int], dict[str, Part]]
-    # (library, W) → its parts, which may share its memory. Refuses a W that they cannot hold.
-    encode: Callable[[Library, Array], Parts]
     # (library, n, **parts) → W, which may be one of the parts.
     decode: Callable[..., Array]
+    # (library, W) → its parts, which may share its memory. Refuses a W that they cannot hold.
+    # None for a format that is only imported.
+    encode: Callable[[Library, Array], Parts] | None = None
+    parameters: tuple[int, ...] = ()  # what tells formats of one name apart
 
 
 class Arrangement(NamedTuple):
@@ -42,6 +45,7 @@ class Arrangement(NamedTuple):
     parts: tuple[tuple[str, Part], ...]
     decoded_dtype: str
     is_packed: bool = False  # for the CPU kernel
+    quantize_inputs: bool = False  # whether a route may round X to 8 bits
 
     @property
     def nbytes(self) -> int:
@@ -56,6 +60,10 @@ class Weights:
         self.arrangement = arrangement
         self._parts = parts
 
+    @property
+    def nbytes(self) -> int:
+        return self.arrangement.nbytes
+
     def parts(self, rows: slice | None = None) -> Parts:
         """Those of `rows`, or of all. Not to be changed: they may be no copies."""
         if rows is None:
@@ -63,13 +71,20 @@ class Weights:
         return {name: part[rows, :] for name, part in self._parts.items()}
 
 
-def row_blocks(library: Library, like: Array, shape: tuple[int, int]) -> Iterator[slice | None]:
-    """Runs of rows whose conversion takes little memory; one None where all must go at once."""
+def row_runs(shape: tuple[int, int], most: int) -> list[slice | None]:
+    """Runs of rows with at most `most` weights, or of one row; one None where all rows fit."""
     m, n = shape
-    step = 1 << max((_BLOCK // max(n, 1)).bit_length() - 1, 0)  # a power of two fills panels
-    if m <= step or not library.can_fill(like):
-        return iter([None])
-    return (slice(start, min(start + step, m)) for start in range(0, m, step))
+    step = 1 << max((most // max(n, 1)).bit_length() - 1, 0)  # a power of two fills panels
+    if m <= step:
+        return [None]
+    return [slice(start, min(start + step, m)) for start in range(0, m, step)]
+
+
+def row_blocks(
+    library: Library, like: Array, shape: tuple[int, int], most: int | None = None
+) -> list[slice | None]:
+    """Runs of rows whose conversion takes little memory; one None where all must go at once."""
+    return row_runs(shape, most or _BLOCK) if library.can_fill(like) else [None]
 
 
 def joined(library: Library, blocks: Iterable[Parts], m: int) -> Parts:

@@ -215,6 +215,14 @@ def automatic_chunks(shape: Sequence[int], dtype: Any, whole: int = 0) -> tuple[
     return tuple(da.core.normalize_chunks(wanted, tuple(shape), dtype=np.dtype(dtype)))
 
 
+def bounded_rows(chunks: Chunks, row_bytes: int) -> Chunks:
+    """`chunks`, cut further where rows of this size would outgrow Dask's `array.chunk-size`."""
+    most = max(_chunk_size() // max(row_bytes, 1), 1)
+    if math.isnan(sum(chunks)) or max(chunks) <= most:
+        return chunks
+    return tuple(min(most, length - at) for length in chunks for at in range(0, length, most))
+
+
 def from_blocks(
     name: str,
     blocks: Sequence[Any],

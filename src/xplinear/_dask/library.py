@@ -1,6 +1,7 @@
 """Dask's primitives. NumPy operands may accompany Dask ones, so each also takes NumPy arrays."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,7 @@ class Blocks:
 class DaskLibrary(Library):
     accepts_numpy = True
     is_dense_in_memory = False
+    has_views = True
 
     def adopt(self, argument: str, value: Any) -> Array:
         if isinstance(example_block(value), np.ma.MaskedArray):
@@ -51,6 +53,15 @@ class DaskLibrary(Library):
         return (
             None if backend is None or backend.library.name == "numpy" else Blocks(backend.library)
         )
+
+    def can_read(self, array: Array) -> bool:
+        return not isinstance(array, da.Array)
+
+    def integers(self, vector: Array) -> list[int]:
+        return super().integers(vector.compute())
+
+    def expanded_at_once(self, device: Any) -> int:
+        return sys.maxsize  # the chunks bound it
 
     def dtype_name(self, array: Array) -> str:
         return _NUMPY.dtype_name(array)

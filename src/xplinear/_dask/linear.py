@@ -2,8 +2,6 @@
 
 import functools
 import math
-import uuid
-import weakref
 from typing import Any
 
 import dask.array as da
@@ -13,36 +11,30 @@ from .._core import dtypes
 from .._core.calls import LinearCall
 from .._core.typing import Array
 from .._core.weights import Weights
-from .._dispatch import decoded
-from . import tasks
+from . import tasks, weights
 from .graph import (
     Chunks,
     Grid,
     Operand,
     automatic_chunks,
+    bounded_rows,
     common_chunks,
-    from_blocks,
     result_meta,
 )
 from .shapes import reshaped
 
-# Frozen weights never change, so a token drawn once names them without a hash at every call.
-_TOKENS: "weakref.WeakKeyDictionary[Weights, str]" = weakref.WeakKeyDictionary()
-
 
 def product(call: LinearCall, X: Array, W: Array | Weights, b: Any) -> Array:
-    """A `Weights` in W's place holds NumPy arrays."""
+    """With a `Weights` in W's place, the layout "in_out" asks for the gradient of X."""
     grid = choose_grid(call, X, W, b)
     rows = _row_labels(call)
     result = rows if len(call.w_shape) == 1 else [*rows, "m"]
     is_split = len(grid.chunks["n"]) > 1
-    if isinstance(W, Weights) and is_split:
-        W = decoded(W)  # the frozen arrangement cannot be cut
     meta = result_block(call, X, W, b)
 
     x = grid.cut(Operand(X, [*rows, "n"]))
     w = Operand(W, _weight_labels(call))
-    w = w._replace(value=_as_block(W)) if isinstance(W, Weights) else grid.cut(w)
+    w = w._replace(value=weights.as_blocks(W)) if isinstance(W, Weights) else grid.cut(w)
     if call.b_shape is None:
         bias = Operand(b)
     else:
@@ -53,7 +45,7 @@ def product(call: LinearCall, X: Array, W: Array | Weights, b: Any) -> Array:
 
     if is_split:
         wide = dtypes.accumulator(call.dtype)
-        bare = call._replace(bias="none", b_shape=None, b_dtype=None, activation=None, dtype=wide)
+        bare = call.without_epilogue()._replace(dtype=wide)
         task = functools.partial(tasks.product, bare)
         terms = grid.map("product", task, [x, w, Operand(None)], np.empty(0, wide))
         finish = functools.partial(tasks.finished_product, call)
@@ -70,7 +62,7 @@ def product(call: LinearCall, X: Array, W: Array | Weights, b: Any) -> Array:
 
 def result_block(call: LinearCall, X: Array, W: Array | Weights, b: Any) -> Array:
     """An empty one. Refuses operands whose blocks could not meet in a task."""
-    blocks = {"X": X, "W": np.empty((0, 0), call.w_dtype) if isinstance(W, Weights) else W, "b": b}
+    blocks = {"X": X, "W": weights.example(W) if isinstance(W, Weights) else W, "b": b}
     return result_meta(blocks, len(call.shape), call.dtype)
 
 
@@ -82,14 +74,22 @@ def choose_grid(call: LinearCall, X: Array, W: Array | Weights, b: Any) -> Grid:
         if isinstance(array, da.Array):
             for label, lengths in zip(labels, array.chunks, strict=True):
                 cuts[label].append(lengths)
-    if _joins_features(call, X, W, cuts):
+    if isinstance(W, Weights):
+        outputs, inputs = _weight_labels(call)
+        cuts[outputs], cuts[inputs] = [weights.row_chunks(W)], [W.arrangement.shape[1:]]
+        if rows and isinstance(X, da.Array) and len(X.chunks[-1]) > len(cuts["n"][0]):
+            # X's blocks are joined along the features, and must not grow without bound.
+            others = math.prod(max(lengths) for lengths in X.chunks[1:-1])
+            row_bytes = max(cuts["n"][0]) * X.itemsize * (1 if math.isnan(others) else others)
+            cuts[rows[0]] = [bounded_rows(X.chunks[0], row_bytes)]
+    elif _joins_features(call, X, W, cuts):
         cuts["n"] = []
     chunks = {label: common_chunks(found) for label, found in cuts.items() if found}
 
     # What only NumPy operands span is cut just where a block would outgrow Dask's chunk size.
     chunks.setdefault("n", (call.n,))
     if "m" not in chunks:
-        whole = isinstance(W, Weights) or len(call.w_shape) == 1
+        whole = len(call.w_shape) == 1
         shape = (call.m, max(chunks["n"]))
         chunks["m"] = (call.m,) if whole else automatic_chunks(shape, call.w_dtype, 1)[0]
     if not isinstance(X, da.Array):
@@ -121,11 +121,3 @@ def _weight_labels(call: LinearCall) -> list[str]:
         return ["n"]
     batch = _row_labels(call)[: call.batch_ndim]
     return [*batch, "m", "n"] if call.layout == "out_in" else [*batch, "n", "m"]
-
-
-def _as_block(weights: Weights) -> Array:
-    token = _TOKENS.setdefault(weights, uuid.uuid4().hex)
-    chunks = [(length,) for length in weights.arrangement.shape]
-    block = tasks.FrozenBlock(weights, token)
-    meta = np.empty((0, 0), weights.arrangement.decoded_dtype)
-    return from_blocks(f"frozen-{token}", [block], chunks, meta)

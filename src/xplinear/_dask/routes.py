@@ -9,8 +9,9 @@ from .._core import calls, dtypes
 from .._core.library import Library
 from .._core.routes import Backend, Route
 from .._core.typing import Array
+from .._core.weights import Arrangement
 from .._dispatch import NUMPY
-from . import linear, tasks
+from . import linear, tasks, weights
 from .attention import AttentionGraph
 from .library import DaskLibrary, elementwise
 
@@ -30,8 +31,35 @@ def _linear(library: Library, call: calls.LinearCall) -> Route:
     return Route("blockwise", partial(linear.product, call), _REASON, details=details)
 
 
+def _is_elementwise(held: Arrangement) -> bool:
+    """Whether the weights are a Dask array with an entry for each, which any chunks suit."""
+    return held.backend is not NUMPY and held.format.kernel_name in (None, *dtypes.REALS)
+
+
 def _frozen(library: Library, call: calls.FrozenCall) -> Route | str:
-    return _linear(library, call.product) if call.weights.backend is NUMPY else ""
+    return "" if _is_elementwise(call.weights) else _linear(library, call.product)
+
+
+def _frozen_gradient(library: Library, call: calls.FrozenGradientCall) -> Route | str:
+    if _is_elementwise(call.weights):
+        return ""
+    return Route("blockwise", lambda dZ, W: linear.product(call.product, dZ, W, None))
+
+
+def _encode(library: Library, call: calls.EncodeCall) -> Route | str:
+    if _is_elementwise(call.weights) and call.convert is None:
+        return ""
+    return Route("blockwise", partial(weights.encoded, call))
+
+
+def _decode(library: Library, call: calls.DecodeCall) -> Route | str:
+    return (
+        "" if _is_elementwise(call.weights) else Route("blockwise", partial(weights.decoded, call))
+    )
+
+
+def _rows(library: Library, call: calls.RowsCall) -> Route:
+    return Route("blockwise", partial(weights.rows, call))
 
 
 def _activation(library: Library, call: calls.ActivationCall) -> Route:
@@ -62,6 +90,10 @@ BACKEND = Backend(
     {
         calls.LinearCall: (_linear,),
         calls.FrozenCall: (_frozen,),
+        calls.FrozenGradientCall: (_frozen_gradient,),
+        calls.EncodeCall: (_encode,),
+        calls.DecodeCall: (_decode,),
+        calls.RowsCall: (_rows,),
         calls.ActivationCall: (_activation,),
         calls.ActivationGradientCall: (_activation_gradient,),
         calls.AttentionCall: (_attention,),

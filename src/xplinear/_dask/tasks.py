@@ -14,37 +14,10 @@ from .._core.calls import AttentionCall, AttentionOperands, LinearCall
 from .._core.library import Library
 from .._core.routes import Backend
 from .._core.typing import Array, Shape
-from .._core.weights import Parts, Weights
 from .._dispatch import NUMPY, route
 from .._kernel import threads
-from .._plan.frozen import arrangement_of, format_of, loaded_weights
 from .._plan.operands import Operands, gather
-
-
-class FrozenBlock:
-    """Frozen NumPy weights as the one block of W. Each process arranges them for its own CPU."""
-
-    def __init__(self, weights: Weights, token: str) -> None:
-        self.weights, self.token = weights, token
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        held = self.weights.arrangement
-        like = np.zeros((1, 1), held.decoded_dtype)
-        return _arranged, (like, held.format.name, held.shape, self.weights.parts(), self.token)
-
-    def __sizeof__(self) -> int:  # what the scheduler weighs a transfer by
-        return self.weights.arrangement.nbytes
-
-    def __dask_tokenize__(self) -> str:
-        return self.token
-
-
-def _arranged(
-    like: Array, storage: str | None, shape: tuple[int, int], parts: Parts, token: str
-) -> FrozenBlock:
-    return FrozenBlock(
-        loaded_weights(arrangement_of(like, format_of(storage), shape), parts), token
-    )
+from .frozen_tasks import FrozenBlock
 
 
 def gather_blocks(**blocks: Any) -> Operands:
@@ -66,6 +39,8 @@ def product(call: LinearCall, X: Array, W: Any, b: Any) -> Array:
         backend, device, (X, b) = gather_blocks(X=X, b=b)
         arrangement = W.weights.arrangement
         call = _on_blocks(call, backend.library, device, X, arrangement.shape, b)
+        if call.layout == "in_out":
+            return route(backend, calls.FrozenGradientCall(call, arrangement)).run(X, W.weights)
         return route(backend, calls.FrozenCall(call, arrangement)).run(X, W.weights, b)
     backend, device, (X, W, b) = gather_blocks(X=X, W=W, b=b)
     call = _on_blocks(call, backend.library, device, X, W.shape, b)

@@ -17,8 +17,8 @@ def encode_route(access: Access, library: Library, call: EncodeCall) -> Route | 
     weights = call.weights
     if declined := packed.why_not_packed(weights):
         return declined
-    code = native.FORMATS.index(packed.format_name(weights))
-    if not native.can_encode(code):
+    code = native.FORMATS.index(weights.format.kernel_name or weights.decoded_dtype)
+    if call.convert is not None or not native.can_encode(code):
         return "the kernel has no encoder for this format"
 
     def run(W: Array) -> Parts:
@@ -28,6 +28,6 @@ def encode_route(access: Access, library: Library, call: EncodeCall) -> Route | 
         if native.encode(code, rows, *buffers):
             return parts
         with library.computing(weights.device):  # the definition says why the format cannot
-            return weights.format.encode(library, W)
+            return call.function(library, W)
 
     return Route("kernel", run)

@@ -15,12 +15,38 @@ from . import ABSENCE, ISA, native
 from .access import Access
 
 _CACHE_LINE = 64
+_INT8_GROUP = 32
+_BAND = 32  # the outputs that quantized formats pack together
 _PACKING = threading.Lock()
 
 
 def format_name(weights: Arrangement) -> str:
     """Weights that are kept as they are go by their dtype."""
-    return weights.format.name or weights.decoded_dtype
+    if _is_int8_for_integers(weights):
+        return "affine8"
+    return weights.format.kernel_name or weights.decoded_dtype
+
+
+def parameters(weights: Arrangement) -> tuple[int, ...]:
+    """(group, zero, has_offsets), which are 0 for a format that is not affine."""
+    if _is_int8_for_integers(weights):
+        return _INT8_GROUP, 0, 0
+    return weights.format.parameters or (0, 0, 0)
+
+
+def format_code(weights: Arrangement) -> tuple[int, ...]:
+    return native.FORMATS.index(format_name(weights)), *parameters(weights)
+
+
+def _is_int8_for_integers(weights: Arrangement) -> bool:
+    """Its parts are those of "affine8", whose packing the integer tiles read."""
+    return weights.quantize_inputs and weights.format.kernel_name == "int8"
+
+
+def why_unreadable(weights: Arrangement) -> str:
+    """Why the kernel cannot compute with these weights as they are held; empty if it can."""
+    unpacked = "" if weights.is_packed else "the weights are not packed for the kernel"
+    return why_not_packed(weights) or unpacked
 
 
 def why_not_packed(weights: Arrangement) -> str:
@@ -36,7 +62,7 @@ class PackedWeights(Weights):
 
     def __init__(self, access: Access, call: ArrangeCall, blocks: Iterable[Parts]) -> None:
         self.arrangement, self._access = call.weights._replace(is_packed=True), access
-        self._code = native.FORMATS.index(format_name(call.weights))
+        self._code = format_code(call.weights)
         self._waiting: tuple[Parts, list[Any]] | None = None
         if call.may_keep:
             (parts,) = blocks
@@ -51,6 +77,16 @@ class PackedWeights(Weights):
                 self._pack([self._waiting[1]])
                 self._waiting = None
         return vars(self)["memory"]
+
+    @property
+    def nbytes(self) -> int:
+        """Some quantized formats are packed wider than their parts."""
+        held = self.arrangement
+        if format_name(held) in (*dtypes.REALS, "int8"):
+            return held.nbytes
+        m, n = held.shape
+        band = native.packed_size(self._code, _BAND, n) - native.packed_size(self._code, 0, n)
+        return int(band * m // _BAND)
 
     def parts(self, rows: slice | None = None) -> Parts:
         waiting = self._waiting

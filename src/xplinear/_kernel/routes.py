@@ -60,10 +60,11 @@ def linear(access: Access, library: Library, call: LinearCall) -> Route | str:
 
 def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> Route | str:
     call, arrangement = frozen_call
-    declined = why_not(call.dtype, call.activation) or packed.why_not_packed(arrangement)
-    if declined or not arrangement.is_packed:
-        return declined or "the weights are not packed for the kernel"
+    if declined := why_not(call.dtype, call.activation) or packed.why_unreadable(arrangement):
+        return declined
     spec = _product_spec(call, packed_as=packed.format_name(arrangement))
+    rounds_inputs = arrangement.quantize_inputs
+    spec += specs.packed_options(packed.parameters(arrangement), rounds_inputs=rounds_inputs)
     multiply, empty = access.adapt(native.multiply_packed), access.allocator(call.shape, call.dtype)
 
     def run(X: Array, weights: packed.PackedWeights, b: Any) -> Array:

@@ -1,5 +1,7 @@
 """What the kernel cannot see in a buffer: dtypes and options, as codes from its own tables."""
 
+import struct
+
 from . import native
 
 
@@ -30,3 +32,10 @@ def spec(
         codes[1] = native.FORMATS.index(packed_as)
     codes.append(native.ACTIVATIONS.index(activation or "identity"))
     return bytes([*codes, layout == "in_out", batch_ndim, may_pair])
+
+
+def packed_options(
+    parameters: tuple[int, ...], *, rounds_inputs: bool = False, is_transposed: bool = False
+) -> bytes:
+    """What follows the spec of a product with packed weights."""
+    return struct.pack("5q", *parameters, rounds_inputs, is_transposed)

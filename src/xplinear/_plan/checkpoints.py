@@ -40,13 +40,17 @@ _SCHEMES = (
 )
 
 
-def weight_and_bias(tensors: Mapping[str, Any], prefix: str) -> tuple[Any, Any]:
-    """Those of the layer under `prefix`."""
+def check_is_mapping(tensors: Any) -> None:
     if not hasattr(tensors, "keys"):
         raise TypeError(
             f"tensors is a {type(tensors).__name__}, but must map names to arrays. Pass a "
             "module's state_dict(), or what safetensors' load_file returns."
         )
+
+
+def weight_and_bias(tensors: Mapping[str, Any], prefix: str) -> tuple[Any, Any]:
+    """Those of the layer under `prefix`."""
+    check_is_mapping(tensors)
     key, keys = prefix + "weight", [str(name) for name in tensors]
     own = [name.removeprefix(prefix) for name in keys if name.startswith(prefix)]
     found = {
@@ -57,6 +61,8 @@ def weight_and_bias(tensors: Mapping[str, Any], prefix: str) -> tuple[Any, Any]:
     if key not in tensors:
         nearest = difflib.get_close_matches(key, keys, n=5, cutoff=0)
         causes = "".join(f" {cause}. {scheme.mend}" for scheme, cause in found.items())
+        if prefix + "description" in tensors:
+            causes = " This is a frozen layer: load it with FrozenLinear.from_state_dict."
         raise KeyError(f"There is no tensor {key!r}. The nearest keys are {nearest}.{causes}")
     weight = tensors[key]
     for scheme, cause in found.items():

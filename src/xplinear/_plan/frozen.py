@@ -1,10 +1,13 @@
 """Making frozen weights, and the plan of a call on them."""
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._core import dtypes
-from .._core.calls import ArrangeCall, EncodeCall, FrozenCall
+from .._core.calls import ArrangeCall, EncodeCall, FrozenCall, RowsCall
 from .._core.typing import Array
 from .._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
 from .._dispatch import decoded, route
@@ -12,8 +15,9 @@ from .._standard.activations import Activation
 from .._standard.formats import FORMATS
 from . import cache
 from .labels import LayerLabels, check_inputs
+from .layer import check_bias
 from .linear import Plan, describe
-from .operands import Operands, gather
+from .operands import Operands, gather, is_python_number
 
 # The unpickler holds every array until it ends, so a copy of a large one must wait.
 _MOST_BYTES_TO_COPY = 2 << 20
@@ -37,7 +41,8 @@ class FrozenState:
         alike = library.name, held.device, library.dtype_name(like), held.format.name, held.shape
         b_dtype = None if bias is None else library.dtype_name(bias)
         # Layers that are alike share their plans. A string, because it keeps its hash.
-        self.key = sys.intern(f"{alike} {held.is_packed} {b_dtype} {activation}")
+        storage = held.format.parameters, held.quantize_inputs, held.is_packed
+        self.key = sys.intern(f"{alike} {storage} {b_dtype} {activation}")
 
 
 def format_of(storage: Any) -> Format:
@@ -47,7 +52,9 @@ def format_of(storage: Any) -> Format:
     return FORMATS[storage]
 
 
-def arrangement_of(like: Array, record: Format, shape: tuple[int, int]) -> Arrangement:
+def arrangement_of(
+    like: Array, record: Format, shape: tuple[int, int], quantize_inputs: Any = False
+) -> Arrangement:
     """How weights of the library, device and dtype of `like` are held, before any packing."""
     backend, device, _ = gather({"W": like})
     dtype = backend.library.dtype_name(like)
@@ -56,21 +63,60 @@ def arrangement_of(like: Array, record: Format, shape: tuple[int, int]) -> Arran
             f'storage="{record.name}" needs real floating weights, but W has dtype {dtype}. Freeze '
             "with storage=None, or cast W to float32 first."
         )
+    check_quantize_inputs(quantize_inputs, record)
     parts = record.parts(backend.library, device, dtype, shape[1])
     kept = parts["values"].dtype
     decoded_dtype = kept if record.name is None or kept in dtypes.REALS else "float32"
-    return Arrangement(backend, device, record, shape, tuple(parts.items()), decoded_dtype)
+    held = Arrangement(backend, device, record, shape, tuple(parts.items()), decoded_dtype)
+    return held._replace(quantize_inputs=bool(quantize_inputs))
 
 
-def frozen_weights(operands: Operands, like: Array, record: Format) -> Weights:
-    """A copy of W, the first of `operands`, in this format. Only a block is converted at a time."""
-    library = operands.backend.library
-    W = library.detached(operands.arrays[0])
-    arrangement = arrangement_of(like, record, library.shape(W))
-    encode = route(arrangement.backend, EncodeCall(arrangement, W)).run
-    blocks = (encode(library.rows(W, rows)) for rows in row_blocks(library, W, arrangement.shape))
-    weights: Weights = route(arrangement.backend, ArrangeCall(arrangement, W)).run(blocks)
+def check_quantize_inputs(value: Any, record: Format) -> None:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"quantize_inputs is {value!r}, but must be True or False.")
+    # GGUF's floating types allow it, so that one call serves every tensor of a file.
+    if value and record.name in (None, *dtypes.HALVES):
+        raise ValueError(
+            f"quantize_inputs=True needs quantized weights, but storage is {record.name!r}. Leave "
+            'it out, or freeze with storage="int8" or "int4".'
+        )
+
+
+def frozen_weights(
+    operands: Operands, like: Array, record: Format, quantize_inputs: Any
+) -> Weights:
+    """A copy of W, the first of `operands`, in this format."""
+    W = operands.backend.library.detached(operands.arrays[0])
+    arrangement = arrangement_of(like, record, operands.backend.library.shape(W), quantize_inputs)
+    return arranged(arrangement, operands, None, [W])
+
+
+def arranged(
+    arrangement: Arrangement,
+    operands: Operands,
+    convert: Callable[..., Parts] | None,
+    sources: Sequence[Array],
+    most: int | None = None,
+) -> Weights:
+    """A layer's own weights, converted from the rows of `sources`, `most` weights at a time."""
+    library = operands.backend.library  # not the arrangement's, where a source is sparse
+    encode = route(arrangement.backend, EncodeCall(arrangement, sources[0], convert)).run
+    blocks = (
+        encode(*(library.rows(source, rows) for source in sources))
+        for rows in row_blocks(library, sources[0], arrangement.shape, most)
+    )
+    weights: Weights = route(arrangement.backend, ArrangeCall(arrangement, sources[0])).run(blocks)
     return weights
+
+
+def checked_bias(argument: str, like: Array, b: Any, shape: tuple[int, int]) -> Array:
+    """A layer's own (m,) copy of b, for weights that came as `argument`."""
+    if b is None:
+        return None
+    backend, _, (_, bias) = gather({argument: like, "b": b})
+    library = backend.library
+    check_bias(() if is_python_number(bias) else library.shape(bias), shape, None)
+    return library.copy(library.reshape(library.detached(bias), shape[:1]))
 
 
 def loaded_weights(arrangement: Arrangement, parts: Parts) -> Weights:
@@ -81,13 +127,20 @@ def loaded_weights(arrangement: Arrangement, parts: Parts) -> Weights:
     return weights
 
 
+def thawed_dtype(arrangement: Arrangement, like: Array) -> str:
+    """The original dtype, or float32 where that cannot hold the decoded weights."""
+    dtype = arrangement.backend.library.dtype_name(like)
+    is_too_narrow = dtype in dtypes.HALVES and arrangement.format.name not in (None, dtype)
+    return "float32" if is_too_narrow else dtype
+
+
 def thawed(weights: Weights, like: Array) -> Array:
     """A new (m, n) array of the values that `weights` stand for, in a dtype that holds them."""
     arrangement = weights.arrangement
-    library = arrangement.backend.library
-    dtype = library.dtype_name(like)
-    if dtype in dtypes.HALVES and arrangement.format.name not in (None, dtype):
-        dtype = "float32"
+    library, dtype = arrangement.backend.library, thawed_dtype(arrangement, like)
+    if arrangement.is_packed:  # as the kernel decodes them, which may save a rounding
+        every = library.arange(arrangement.shape[0], arrangement.device)
+        return route(arrangement.backend, RowsCall(arrangement, dtype)).run(weights, every)
     blocks = (
         {"W": library.astype(decoded(weights, rows), dtype)}
         for rows in row_blocks(library, like, arrangement.shape)

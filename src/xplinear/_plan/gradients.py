@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._core import dtypes, lengths
-from .._core.calls import ActivationCall, ActivationGradientCall, LinearCall
+from .._core.calls import ActivationCall, ActivationGradientCall, FrozenCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
 from .._core.typing import Array, Pullback, Shape
+from .._core.weights import Weights
 from .._dispatch import route
 from .linear import Plan, assemble, plan_linear
 from .operands import Operands
@@ -22,10 +23,10 @@ class _Activation(NamedTuple):
     backward: Route
 
 
-def planned_vjp(plan: Plan, X: Array, W: Array, b: Any) -> tuple[Array, Pullback]:
-    """`linear_vjp` for a call that is already planned, a batched one included."""
+def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array, Pullback]:
+    """`linear_vjp` for a call that is already planned, a batched or a frozen one included."""
     backend, call, library = plan.backend, plan.call, plan.backend.library
-    activation = None if call.activation is None else _activation(backend, call, call.activation)
+    activation = None if call.activation is None else _activation(backend, call, call.activation, W)
     if activation is None:
         Y = plan.route.run(X, W, b)
     else:
@@ -34,7 +35,8 @@ def planned_vjp(plan: Plan, X: Array, W: Array, b: Any) -> tuple[Array, Pullback
         Y = activation.forward.run(Z)
 
     def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
-        wanted = wanted_gradients(library, {"X": X, "W": W, "b": b}, wrt)
+        operands = {"X": X, "W": None if isinstance(W, Weights) else W, "b": b}
+        wanted = wanted_gradients(library, operands, wrt)
         dZ = checked_cotangent(library, dY, Y, call.shape)
         if not wanted:
             return None, None, None
@@ -52,10 +54,11 @@ def planned_vjp(plan: Plan, X: Array, W: Array, b: Any) -> tuple[Array, Pullback
     return Y, pullback
 
 
-def _activation(backend: Backend, call: LinearCall, name: str) -> _Activation:
+def _activation(backend: Backend, call: LinearCall, name: str, W: Any) -> _Activation:
     wide = backend.library.preactivation_dtype(call.dtype)
+    product = call._replace(activation=None, dtype=wide)
     return _Activation(
-        route(backend, call._replace(activation=None, dtype=wide)),
+        route(backend, FrozenCall(product, W.arrangement) if isinstance(W, Weights) else product),
         route(backend, ActivationCall(name, wide, call.dtype, call.device)),
         route(backend, ActivationGradientCall(name, wide, call.device)),
     )
@@ -63,6 +66,9 @@ def _activation(backend: Backend, call: LinearCall, name: str) -> _Activation:
 
 def _input_gradient(backend: Backend, call: LinearCall, dZ: Array, W: Array) -> Array:
     library = backend.library
+    if isinstance(W, Weights):
+        gradient = FrozenCall(call, W.arrangement).gradient(library.dtype_name(dZ))
+        return library.astype(route(backend, gradient).run(dZ, W), call.x_dtype)
     if call.batch_ndim:
         dX = _matmul(backend, call.device, dZ, W)
         return library.astype(_unbroadcast(library, call, dX, call.x_shape), call.x_dtype)

@@ -23,7 +23,7 @@ def checked_arrays(W: Any, b: Any, layout: str) -> tuple[Library, Array, Array]:
     if None in shape:
         raise ValueError(shapes.unknown_length("W", shape))
     if bias is not None:
-        _check_bias(() if is_python_number(bias) else library.shape(bias), shape, layout)
+        check_bias(() if is_python_number(bias) else library.shape(bias), shape, layout)
     return library, kept(library, W, weight), kept(library, b, bias)
 
 
@@ -36,16 +36,18 @@ def kept(library: Library, given: Any, converted: Array) -> Array:
     return library.copy(converted) if read_only else converted
 
 
-def _check_bias(b: Shape, w: Shape, layout: str) -> None:
-    n, m = shapes.features(w, layout)
+def check_bias(b: Shape, w: Shape, layout: str | None) -> None:
+    """`layout` is None where the caller has no choice of one."""
+    n, m = shapes.features(w, layout or "out_in")
     if b in ((m,), (1, m)):
         return
     if b == (m, 1):
         raise ValueError(shapes.column_bias(b))
     other = "in_out" if layout == "out_in" else "out_in"
+    is_turned = layout is not None and b in ((n,), (1, n))
     raise ValueError(
         f"b has shape {b}, but a layer with W of shape {w} needs {(m,)} or {(1, m)}."
-        + (f' If W is stored transposed, pass layout="{other}".' if b in ((n,), (1, n)) else "")
+        + (f' If W is stored transposed, pass layout="{other}".' if is_turned else "")
     )
 
 

@@ -73,9 +73,9 @@ def activation_gradient_route(library: Library, call: ActivationGradientCall) ->
 
 
 def encode_route(library: Library, call: EncodeCall) -> Route:
-    def run(W: Array) -> Parts:
+    def run(*sources: Array) -> Parts:
         with library.computing(call.weights.device):
-            return call.weights.format.encode(library, W)
+            return call.function(library, *sources)
 
     return _portable(run)
 

@@ -5,7 +5,7 @@ import cupy
 from ..._core import calls
 from ..._core.routes import Backend
 from ..blockwise import Blockwise
-from . import routes
+from . import frozen, routes
 from .library import CuPyLibrary
 
 # A block of float32 scores is 36 MiB. Each costs some twenty launches, so fewer are better.
@@ -15,8 +15,9 @@ BACKEND = Backend(
     CuPyLibrary("cupy"),
     {
         calls.LinearCall: (routes.linear_route,),
-        calls.FrozenCall: (routes.frozen_route,),
-        calls.DecodeCall: (routes.decode_route,),
+        calls.FrozenCall: (frozen.in_place_route, frozen.fused_route),
+        calls.FrozenGradientCall: (frozen.in_place_route,),
+        calls.DecodeCall: (frozen.decode_route,),
         calls.ActivationCall: (routes.activation_route,),
         calls.ActivationGradientCall: (routes.activation_gradient_route,),
         calls.AttentionCall: (_BLOCKWISE.attention,),

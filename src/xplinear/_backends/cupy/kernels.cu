@@ -1,5 +1,5 @@
-// The CuPy backend's elementwise kernels, on C-contiguous arrays. kernels.py defines ELEMENT,
-// ACTIVATION and GROUP before this text. It includes no header, so NVRTC compiles it quickly.
+// The CuPy backend's elementwise kernels, on C-contiguous arrays. kernels.py defines ELEMENT and
+// ACTIVATION before this text. It includes no header, so NVRTC compiles it quickly.
 
 typedef long long Index;
 
@@ -166,18 +166,4 @@ extern "C" __global__ void finish(Element* Y, const Element* __restrict__ b, dou
 extern "C" __global__ void pull_back(Element* dZ, const Element* Z, const Element* dY, Index size) {
   Index i = thread_index();
   if (i < size) dZ[i].write(Activation::pull_back(Z[i].read(), dY[i].read()));
-}
-
-// A format's decoder takes the float32 result, the format's parts in order, and n columns.
-
-extern "C" __global__ void from_bfloat16(float* W, const bfloat16* values, Index, Index size) {
-  Index i = thread_index();
-  if (i < size) W[i] = values[i].read();
-}
-
-// Along a row, each GROUP of values shares a scale.
-extern "C" __global__ void from_int8(float* W, const signed char* values, const float* scales,
-                                     Index n, Index size) {
-  Index i = thread_index(), groups = (n + GROUP - 1) / GROUP;
-  if (i < size) W[i] = values[i] * scales[i / n * groups + i % n / GROUP];
 }

@@ -10,7 +10,6 @@ from typing import Any
 import cupy
 
 from ..._core.typing import Array
-from ..._standard.formats.int8 import GROUP
 
 THREADS = 256  # in a block
 PACK_BYTES = 16  # what one thread of `finish` updates
@@ -20,16 +19,15 @@ _TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
 
 def source(dtype: str, activation: str | None) -> str:
     """The CUDA source of all kernels, for elements of a real floating `dtype`."""
-    macros = {"ELEMENT": dtype, "ACTIVATION": _struct(activation or "identity"), "GROUP": GROUP}
-    return "".join(f"#define {name} {value}\n" for name, value in macros.items()) + _TEXT
+    return defined({"ELEMENT": dtype, "ACTIVATION": _struct(activation or "identity")}) + _TEXT
+
+
+def defined(macros: dict[str, Any]) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
 
 
 def has_activation(activation: str) -> bool:
     return f"struct {_struct(activation)} {{" in _TEXT
-
-
-def has_decoder(storage: str | None) -> bool:
-    return f"void from_{storage}(" in _TEXT
 
 
 @functools.cache

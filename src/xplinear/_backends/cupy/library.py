@@ -17,6 +17,8 @@ _ndarray = cupy.ndarray
 
 
 class CuPyLibrary(Library):
+    has_views = True
+
     def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
         if not isinstance(W, _ndarray):
             return None
@@ -25,6 +27,9 @@ class CuPyLibrary(Library):
 
     def computing(self, device: Any) -> Any:
         return cupy.cuda.Device(device)  # None is the current one
+
+    def expanded_at_once(self, device: Any) -> int:
+        return 1 << 22  # each run costs launches
 
     def dtype(self, name: str) -> Any:
         return np.dtype(name)  # "bfloat16" is known wherever an operand has it

@@ -8,20 +8,13 @@ from typing import Any
 import cupy
 
 from ..._core import dtypes
-from ..._core.calls import (
-    ActivationCall,
-    ActivationGradientCall,
-    DecodeCall,
-    FrozenCall,
-    LinearCall,
-)
+from ..._core.calls import ActivationCall, ActivationGradientCall, LinearCall
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array, Shape
-from ..._core.weights import Weights
 from ..._standard.routes import activation_route as activation_definition
 from . import integers
-from .kernels import finish, has_activation, has_decoder, kernel, launch
+from .kernels import finish, has_activation, kernel, launch
 
 # Up to 14.2, a batched `@` takes half precision to float32 and back.
 BATCHES_HALVES = tuple(map(int, cupy.__version__.split(".")[:2])) >= (14, 3)
@@ -46,32 +39,6 @@ def linear_route(library: Library, call: LinearCall) -> Route:
     if add_bias_and_activate is not None:
         reason += ", and one kernel finishes it in place"
     return Route("matmul" if call.batch_ndim else "dot", run, reason)
-
-
-def frozen_route(library: Library, call: FrozenCall) -> Route | str:
-    if not call.product.dtype == call.weights.format.name == "bfloat16":
-        return ""
-    # The stored bits are the weights in the result's dtype, so nothing is decoded.
-    route = linear_route(library, call.product._replace(w_dtype="bfloat16"))
-
-    def run(X: Array, weights: Weights, b: Any) -> Array:
-        return route.run(X, weights.parts()["values"].view("bfloat16"), b)
-
-    return route._replace(run=run)
-
-
-def decode_route(library: Library, call: DecodeCall) -> Route | str:
-    name, n = call.weights.format.name, call.weights.shape[1]
-    if not has_decoder(name):
-        return f"there is no CUDA kernel for {name} weights"
-
-    def run(**parts: Array) -> Array:
-        with call.weights.device:
-            arrays = [cupy.ascontiguousarray(parts[part]) for part, _ in call.weights.parts]
-            W = cupy.empty((len(arrays[0]), n), "float32")
-            return launch(kernel(f"from_{name}"), W, *arrays, n)
-
-    return Route("fused", run)
 
 
 def activation_route(library: Library, call: ActivationCall) -> Route | str:

@@ -9,8 +9,8 @@ from ... import _kernel
 from ..._core import calls
 from ..._core.routes import Backend
 from ..._core.typing import Array, Shape
+from ..._kernel import frozen, specs
 from ..._kernel import routes as kernel
-from ..._kernel import specs
 from ..._kernel.access import Access
 from ..._kernel.encode import encode_route
 from .. import accelerate
@@ -51,6 +51,8 @@ BACKEND = Backend(
         ),
         calls.FrozenCall: (partial(kernel.frozen, ACCESS),),
         calls.EncodeCall: (partial(encode_route, ACCESS),),
+        calls.FrozenGradientCall: (partial(frozen.gradient, ACCESS),),
+        calls.RowsCall: (partial(frozen.rows, ACCESS),),
         calls.ArrangeCall: (partial(kernel.arrange, ACCESS),),
         calls.ActivationCall: (partial(kernel.activation, ACCESS),),
         calls.ActivationGradientCall: (partial(kernel.activation_gradient, ACCESS),),

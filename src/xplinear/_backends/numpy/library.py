@@ -22,6 +22,8 @@ def _dtype_name(dtype: "np.dtype[Any]") -> str:
 
 
 class NumPyLibrary(Library):
+    has_views = True
+
     def adopt(self, argument: str, value: Any) -> Array:
         if type(value) is not np.ndarray:
             # astropy has masked arrays of its own.

@@ -3,9 +3,9 @@
 import array_api_compat.torch as xp
 
 from ..._core import calls
-from ..._core.routes import Backend
+from ..._core.routes import Backend, Composed
 from .. import accelerate
-from . import attention, cpu_attention, functional, integers, kernel, weights
+from . import attention, autograd, cpu_attention, functional, integers, kernel, weights
 from .library import TorchLibrary
 
 BACKEND = Backend(
@@ -16,7 +16,9 @@ BACKEND = Backend(
             accelerate.leaving_large_products(kernel.linear_route),
             functional.linear_route,
         ),
-        calls.FrozenCall: (kernel.frozen_route,),
+        calls.FrozenCall: (kernel.frozen_route, Composed(autograd.frozen_route)),
+        calls.FrozenGradientCall: (kernel.frozen_gradient_route,),
+        calls.RowsCall: (kernel.rows_route,),
         calls.EncodeCall: (weights.encode_route,),
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
         calls.ActivationCall: (functional.activation_route,),

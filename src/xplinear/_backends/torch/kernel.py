@@ -4,10 +4,10 @@ import torch
 
 from ... import _kernel
 from ..._core import dtypes
-from ..._core.calls import FrozenCall, LinearCall
+from ..._core.calls import FrozenCall, FrozenGradientCall, LinearCall, RowsCall
 from ..._core.library import Library
 from ..._core.routes import Route
-from ..._kernel import routes
+from ..._kernel import frozen, routes
 from .access import ACCESS, KERNEL_READS_TENSORS
 
 
@@ -23,6 +23,16 @@ def linear_route(library: Library, call: LinearCall) -> Route | str:
 
 def frozen_route(library: Library, call: FrozenCall) -> Route | str:
     return _why_not(call.product) or routes.frozen(ACCESS, library, call)
+
+
+def frozen_gradient_route(library: Library, call: FrozenGradientCall) -> Route | str:
+    return _why_not(call.product) or frozen.gradient(ACCESS, library, call)
+
+
+def rows_route(library: Library, call: RowsCall) -> Route | str:
+    if torch.compiler.is_compiling():
+        return "the kernel takes tensors only in eager mode"
+    return frozen.rows(ACCESS, library, call)
 
 
 def _why_not(call: LinearCall) -> str:

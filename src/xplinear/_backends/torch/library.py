@@ -18,6 +18,7 @@ _DTYPE_NAMES = {getattr(torch, name): name for name in dtypes.SUPPORTED}
 
 class TorchLibrary(Library):
     has_fixed_defaults = False
+    has_views = True
 
     def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
         if type(X) not in PLAIN or type(W) not in PLAIN:
@@ -108,6 +109,18 @@ class TorchLibrary(Library):
 
     def computing(self, device: Any) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+    def expanded_at_once(self, device: Any) -> int:
+        # Each run costs a GPU launches, and a compiler nodes in its graph.
+        is_dear = device.type != "cpu" or torch.compiler.is_compiling()
+        return 1 << 22 if is_dear else super().expanded_at_once(device)
+
+    def can_read(self, array: Array) -> bool:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(array) not in PLAIN:
+            return False
+        # No public call sees `vmap` or `make_fx`.
+        is_batched = torch._C._functorch.is_functorch_wrapped_tensor(array)
+        return not (array.is_meta or is_batched or torch._C._len_torch_dispatch_stack())
 
     def traced_list_dtype(self, numbers: Any) -> str | None:
         return self.dtype_name(torch.tensor(numbers)) if torch.compiler.is_compiling() else None

@@ -57,7 +57,7 @@ class _PackedTensors(PackedWeights):
     def _unpack(self, start: int, stop: int) -> list[Array]:
         columns = [part.columns for _, part in self.arrangement.parts]
         dtypes = " ".join([part.dtype for _, part in self.arrangement.parts])
-        description = self._code, *self.arrangement.shape, start, stop, columns, dtypes
+        description = list(self._code), *self.arrangement.shape, start, stop, columns, dtypes
         if not torch.compiler.is_dynamo_compiling():
             return _unpack(self.memory, *description)
         if _is_exporting():  # the graph must load without this package
@@ -67,13 +67,20 @@ class _PackedTensors(PackedWeights):
 
 
 def _unpack(
-    memory: Any, code: int, m: int, n: int, start: int, stop: int, columns: list[int], dtypes: str
+    memory: Any,
+    code: list[int],
+    m: int,
+    n: int,
+    start: int,
+    stop: int,
+    columns: list[int],
+    dtypes: str,
 ) -> list[Array]:
     """Through NumPy, since under a tracer or a mode a tensor that torch allocates may be fake."""
     kinds = [getattr(torch, name) for name in dtypes.split()]
     pairs = zip(columns, kinds, strict=True)
     arrays = [np.empty((stop - start, count), f"i{kind.itemsize}") for count, kind in pairs]
-    _kernel.native.unpack(code, memory, m, n, start, *arrays)
+    _kernel.native.unpack(tuple(code), memory, m, n, start, *arrays)
     return [
         torch.frombuffer(array, dtype=kind).view(array.shape)
         for array, kind in zip(arrays, kinds, strict=True)
@@ -102,7 +109,7 @@ _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 torch.library.define(
     "xplinear::unpack",
-    "(Tensor packed, SymInt code, SymInt m, SymInt n, SymInt start, SymInt stop, "
+    "(Tensor packed, SymInt[] code, SymInt m, SymInt n, SymInt start, SymInt stop, "
     "SymInt[] columns, str dtypes) -> Tensor[]",
 )
 torch.library.impl("xplinear::unpack", "cpu", _unpack_tensor)

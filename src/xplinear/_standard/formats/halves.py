@@ -40,7 +40,10 @@ class _Half(NamedTuple):
         exponent = xp.floor(xp.log2(size))
         step = 2.0 ** (exponent - self.fraction_bits)
         rounded = xp.round(W / step) * step
-        return xp.where(xp.abs(rounded) > self.largest, W * math.inf, rounded)
+        infinity = xp.full_like(W, math.inf)
+        return xp.where(
+            xp.abs(rounded) > self.largest, xp.where(W < 0, -infinity, infinity), rounded
+        )
 
 
 def _upper_bits(library: Library, W: Array) -> Array:
@@ -58,7 +61,7 @@ def _decode(library: Library, n: int, values: Array) -> Array:
 
 
 FLOAT16, BFLOAT16 = (
-    Format(half.name, half.parts, half.encode, _decode)
+    Format(half.name, half.name, half.parts, _decode, half.encode)
     for half in (
         _Half("float16", 10, -14, 65504.0, '"bfloat16" or None'),
         _Half("bfloat16", 7, -126, 3.3895313892515355e38, "None"),

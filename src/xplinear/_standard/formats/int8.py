@@ -17,7 +17,7 @@ def _parts(library: Library, device: Any, dtype: str, n: int) -> dict[str, Part]
 
 def _encode(library: Library, W: Array) -> Parts:
     xp = library.xp
-    groups = _grouped(library, W)
+    groups = grouped(library, W)
     peak = xp.sum if 0 in library.shape(groups) else xp.max  # Dask's max fails on an empty array
     scales = _shortened(peak(xp.abs(groups), axis=-1) / 127)
     # A NaN or an infinity reaches its group's scale, but not every library's max keeps NaN.
@@ -31,7 +31,7 @@ def _encode(library: Library, W: Array) -> Parts:
 
 
 def _decode(library: Library, n: int, values: Array, scales: Array) -> Array:
-    return _ungrouped(library, _grouped(library, values) * scales[:, :, None], n)
+    return _ungrouped(library, grouped(library, values) * scales[:, :, None], n)
 
 
 def _shortened(scales: Array) -> Array:
@@ -44,7 +44,7 @@ def _shortened(scales: Array) -> Array:
     return (spread - (spread - half)) * 2
 
 
-def _grouped(library: Library, matrix: Array) -> Array:
+def grouped(library: Library, matrix: Array) -> Array:
     """(m, n) as float32 (m, groups, GROUP), padded with zeros."""
     m, n = library.shape(matrix)
     matrix = library.astype(matrix, "float32")
@@ -59,4 +59,4 @@ def _ungrouped(library: Library, groups: Array, n: int) -> Array:
     return library.reshape(groups, (m, count * GROUP))[:, :n]
 
 
-INT8 = Format("int8", _parts, _encode, _decode)
+INT8 = Format("int8", "int8", _parts, _decode, _encode)

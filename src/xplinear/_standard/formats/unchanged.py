@@ -1,10 +1,22 @@
 """Weights as they are."""
 
-from ..._core.weights import Format, Part
+from typing import Any
 
-UNCHANGED = Format(
-    name=None,
-    parts=lambda library, device, dtype, n: {"values": Part(dtype, n)},
-    encode=lambda library, W: {"values": W},
-    decode=lambda library, n, values: values,
-)
+from ..._core.library import Library
+from ..._core.typing import Array
+from ..._core.weights import Format, Part, Parts
+
+
+def _parts(library: Library, device: Any, dtype: str, n: int) -> dict[str, Part]:
+    return {"values": Part(dtype, n)}
+
+
+def _encode(library: Library, W: Array) -> Parts:
+    return {"values": W}
+
+
+def _decode(library: Library, n: int, values: Array) -> Array:
+    return values
+
+
+UNCHANGED = Format(None, None, _parts, _decode, _encode)

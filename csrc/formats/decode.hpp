@@ -1,0 +1,59 @@
+// Blocks of packed weights in any format, decoded into scratch memory.
+#pragma once
+
+#include "formats/expand.hpp"
+#include "formats/quantized/expand.hpp"
+#include "formats/table.hpp"
+#include "tiles/gather.hpp"
+
+namespace xplinear {
+namespace {
+
+// Rows beyond a block's depth that `decode_block` may overwrite.
+constexpr Index kDecodingSlack = kBlock;
+// What a block's first output is a multiple of, on every instruction set.
+constexpr Index kDecodingUnit = 16;
+
+// Writes a row for each of `depth` inputs from k on, where k is a multiple of kBlock. A row holds
+// `width` outputs from `first` on, all in one panel, and is rounded up to whole vectors.
+template <class T>
+XPLINEAR_ONE_COPY void decode_block(const PackedMatrix& w, Index first, Index width, Index k,
+                                    Index depth, T* to) {
+  const Index stride = round_up(width, kLanes<T>);
+  if (!w.quantization) {
+    Formats::with(w.format, [&](auto format) {
+      using Format = decltype(format);
+      const Index column = first % kPanel;
+      expand_panel<Format>(locate_panel<Format>(w.data, w.m, w.n, first - column, k), column, width,
+                           depth, to);
+    });
+  } else if constexpr (sizeof(T) == 4) {
+    expand_quantized(*w.quantization, w.data, w.n, first, width, k, depth, to, stride);
+  } else {
+    alignas(64) float singles[kBlock * kPanel];
+    const Block decoded{reinterpret_cast<char*>(singles), Type::f32, 4 * kPanel, 4};
+    for (Index done = 0; done < depth; done += kBlock) {
+      const Index rows = smaller(kBlock, depth - done);
+      expand_quantized(*w.quantization, w.data, w.n, first, width, k + done, rows, singles, kPanel);
+      gather(decoded, rows, width, to + done * stride, stride);
+    }
+  }
+}
+
+// Writes rows of the matrix itself: `rows` outputs from `first` on, by at most kPanel inputs.
+template <class T>
+XPLINEAR_ONE_COPY void decode_rows(const PackedMatrix& w, Index first, Index rows, Index k,
+                                   Index depth, T* to, Index stride) {
+  alignas(64) T block[kPanel * kPanel];
+  for (Index output = first, next; output < first + rows; output = next) {
+    next = smaller(output - output % kPanel + kPanel, first + rows);
+    const Index skipped = output % kDecodingUnit, width = next - output + skipped;
+    decode_block(w, output - skipped, width, k, depth, block);
+    const Block decoded{reinterpret_cast<char*>(block + skipped), kTypeOf<T>, sizeof(T),
+                        round_up(width, kLanes<T>) * Index{sizeof(T)}};
+    gather(decoded, next - output, depth, to + (output - first) * stride, stride);
+  }
+}
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,20 @@
+// AVX2 with AVX-VNNI, for the integer tiles alone.
+#pragma once
+
+#define XPLINEAR_DOTS_QUADS
+#include "isa/avx2.hpp"
+
+namespace xplinear {
+namespace {
+
+// In assembly, since GCC copies the sum around its intrinsic.
+XPLINEAR_INLINE void dot_quads(U32& sum, U32 levels, U32 inputs) {
+#if defined(XPLINEAR_EMULATED)
+  sum = emulated::dpbusd(sum, levels, inputs);
+#else
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(levels), "x"(inputs));
+#endif
+}
+
+}  // namespace
+}  // namespace xplinear

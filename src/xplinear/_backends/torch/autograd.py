@@ -1,0 +1,89 @@
+"""Frozen weights under autograd, which would keep every decoded row for the backward pass."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._core import dtypes
+from ..._core.calls import ActivationCall, FrozenCall
+from ..._core.library import Library
+from ..._core.routes import Find, Route
+from ..._core.typing import Array
+from ..._core.weights import Weights
+from ..._standard.frozen import is_read_in_place
+from .library import PLAIN
+
+# Fewer weights take less memory than the function's own records do.
+_LEAST_WEIGHTS = 512
+
+
+def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route | str:
+    call, held = frozen_call
+    if torch.compiler.is_compiling() or not all(type(length) is int for length in call.x_shape):
+        return ""
+    if call.x_dtype not in dtypes.REALS or call.dtype not in dtypes.REALS:
+        return ""
+    if is_read_in_place(library, call, held) or math.prod(held.shape) < _LEAST_WEIGHTS:
+        return ""
+    wide = dtypes.accumulator(call.dtype)
+    affine = frozen_call._replace(product=call._replace(activation=None, dtype=wide))
+    bare = affine._replace(product=affine.product.without_epilogue())
+    calls = {"affine": affine, "forward": bare, "backward": bare.gradient(wide)}
+    # Found when first needed, since this very offer is among theirs.
+    runner = functools.cache(lambda name: find(calls[name]).run)
+    activation = call.activation and ActivationCall(call.activation, wide, wide, call.device)
+    activate = find(activation).run if activation else None
+
+    def run(X: Array, weights: Weights, b: Any) -> Array:
+        def forward(X: Array) -> Array:
+            return runner("forward")(library.astype(X, call.x_dtype), weights, None)
+
+        def backward(dZ: Array) -> Array:
+            return runner("backward")(library.astype(dZ, wide), weights)
+
+        Z = _Affine.apply(X, lambda X: runner("affine")(X, weights, b), forward, backward)
+        Y = Z if activate is None else activate(Z)
+        return library.astype(Y, library.product_dtype(call.dtype, call.device))
+
+    return Route("autograd", run, obstacle=_obstacle)
+
+
+def _obstacle(X: Array, weights: Weights, b: Any) -> str | None:
+    """Empty, since the reason why the kernel declined still stands."""
+    needs_gradient = X.requires_grad and torch.is_grad_enabled()
+    is_plain = needs_gradient and type(X) in PLAIN and X.layout == torch.strided and not X.is_nested
+    return None if is_plain and not torch.jit.is_tracing() else ""
+
+
+class _Affine(torch.autograd.Function):  # type: ignore[misc]
+    """``function(X)``, which is the map `linear` plus a constant. It saves no tensor."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        X: Array,
+        function: Callable[[Array], Array],
+        linear: Callable[[Array], Array],
+        transposed: Callable[[Array], Array],
+    ) -> Array:
+        Y = function(X)
+        return Y.clone() if Y._is_view() else Y  # autograd forbids changing a returned view
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: Array) -> None:
+        context.linear, context.transposed = inputs[2:]
+        context.dtypes = inputs[0].dtype, output.dtype
+
+    @staticmethod
+    def backward(context: Any, dY: Array) -> tuple[Any, ...]:
+        dX = _Affine.apply(dY, context.transposed, context.transposed, context.linear)
+        return dX.to(context.dtypes[0]), None, None, None
+
+    @staticmethod
+    def jvp(context: Any, dX: Array, *constants: None) -> Array:
+        dY = _Affine.apply(dX, context.linear, context.linear, context.transposed)
+        return dY.to(context.dtypes[1])

@@ -1,0 +1,97 @@
+"""What a Dask worker runs on blocks of frozen weights."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.calls import EncodeCall, RowsCall
+from .._core.typing import Array
+from .._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
+from .._dispatch import route
+from .._plan.frozen import arrangement_of, loaded_weights, thawed
+from .._plan.operands import gather
+from .._plan.rows import check_range
+
+
+class Storage(NamedTuple):
+    """All of an `Arrangement` that is the same in every block and every process."""
+
+    format: Format
+    n: int
+    dtype: str
+    quantize_inputs: bool
+
+    @classmethod
+    def of(cls, held: Arrangement) -> "Storage":
+        return cls(held.format, held.shape[1], held.decoded_dtype, held.quantize_inputs)
+
+    def arrangement(self, block: Array) -> Arrangement:
+        """For as many rows as `block` has, in its library."""
+        backend, device, _ = gather({"W": block})
+        like = backend.library.zeros((1, 1), self.dtype, device)
+        return arrangement_of(like, self.format, (block.shape[0], self.n), self.quantize_inputs)
+
+
+class FrozenBlock:
+    """Frozen weights as a block of W. Each process arranges them for its own CPU."""
+
+    def __init__(self, weights: Weights, token: str) -> None:
+        self.weights, self.token = weights, token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = list(self.weights.parts().values())
+        return _loaded, (Storage.of(self.weights.arrangement), parts, self.token)
+
+    def __sizeof__(self) -> int:  # what the scheduler weighs a transfer by
+        return self.weights.arrangement.nbytes
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+
+def arranged(storage: Storage, *parts: Array) -> FrozenBlock:
+    return _loaded(storage, parts, uuid.uuid4().hex)
+
+
+def encoded(storage: Storage, convert: Callable[..., Parts] | None, *sources: Array) -> Parts:
+    library, held = gather({"W": sources[0]}).backend.library, storage.arrangement(sources[0])
+    arrays = [library.adopt("W", source) for source in sources]
+    encode = route(held.backend, EncodeCall(held, arrays[0], convert)).run
+    blocks = (
+        encode(*(library.rows(array, run) for array in arrays))
+        for run in row_blocks(library, arrays[0], held.shape)
+    )
+    return joined(held.backend.library, blocks, held.shape[0])
+
+
+def discarded(parts: Parts) -> Array:
+    return np.zeros((len(parts["values"]), 1), bool)
+
+
+def decoded(storage: Storage, *parts: Array) -> Array:
+    weights = arranged(storage, *parts).weights
+    held = weights.arrangement
+    return thawed(weights, held.backend.library.zeros((1, 1), storage.dtype, held.device))
+
+
+def rows(m: int, dtype: str, block: FrozenBlock, start: Array, indices: Array) -> Array:
+    """Those rows, out of `m`, that `block` has from `start` on, and zeros for the others."""
+    held = block.weights.arrangement
+    library, (count, n) = held.backend.library, held.shape
+    with library.computing(held.device):
+        check_range(library, indices, m)
+        indices = indices - int(start[0])
+        is_here = (indices >= 0) & (indices < count)
+        found = library.zeros((len(indices), n), dtype, held.device)
+        found[is_here] = route(held.backend, RowsCall(held, dtype)).run(
+            block.weights, indices[is_here]
+        )
+    return found
+
+
+def _loaded(storage: Storage, parts: Sequence[Array], token: str) -> FrozenBlock:
+    held = storage.arrangement(parts[0])
+    named = dict(zip(dict(held.parts), parts, strict=True))
+    return FrozenBlock(loaded_weights(held, named), token)

@@ -1,0 +1,206 @@
+"""Quantized weights in the kernel: packing, decoding, and products in floats and in integers."""
+
+import numpy as np
+import pytest
+from binding import DTYPES, FLOATING, PANEL_FORMATS, aligned_zeros, packed, random_parts
+from quantized import KINDS, Quantized, quantized
+
+from xplinear._kernel import ISA, native
+
+pytestmark = pytest.mark.numerical
+every_kind = pytest.mark.parametrize("kind", KINDS, ids=str)
+
+
+@pytest.fixture(params=native.instruction_sets())
+def every_integer_set(request):
+    native.select(request.param)
+    yield
+    native.select(ISA)
+
+
+@pytest.fixture
+def threads():
+    before = native.get_threads()
+    yield native.set_threads
+    native.set_threads(before)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def error(Y, expected):
+    return np.linalg.norm(Y.astype(np.float64) - expected) / np.linalg.norm(expected)
+
+
+def in_float32(W):
+    code = native.FORMATS.index("float32"), 0, 0, 0
+    return Quantized(code, [W], W, packed("float32", *W.shape, [W]))
+
+
+@every_kind
+def test_any_bytes_come_back_and_decode_as_the_oracle_does(kind):
+    rng = np.random.default_rng(KINDS.index(kind))
+    for _ in range(4):
+        w = quantized(kind, int(rng.integers(1, 100)), int(rng.integers(1, 700)), rng, sane=False)
+        m, n = w.W.shape
+        first = int(rng.integers(m))
+        parts = [np.empty_like(part[first:]) for part in w.parts]
+        native.unpack(w.format, w.packed, m, n, first, *parts)
+        for part, given in zip(parts, w.parts, strict=True):
+            assert part.tobytes() == given[first:].tobytes()
+        # The oracle overflows in a product that the kernel fuses with its sum.
+        finite = np.isfinite(w.W)
+        np.testing.assert_allclose(w.look_up(np.arange(m))[finite], w.W[finite], 2e-7, 2e-45)
+        for rows, rounds in (1, 0), (7, 0), (1, 1), (13, 1):
+            Y = w.multiply(normal(rows, n), rounds=rounds)
+            assert not np.isfinite(Y[:, np.isnan(w.look_up(np.arange(m))).all(axis=1)]).any()
+
+
+@every_kind
+def test_rows_are_packed_in_any_runs_and_strides(kind):
+    w = quantized(kind, 77, 530)
+    again = aligned_zeros(len(w.packed))
+    for first, end in (40, 77), (0, 3), (3, 40):
+        parts = [np.asfortranarray(part[first:end]) for part in w.parts]
+        native.pack(w.format, again, *w.W.shape, first, *parts)
+    assert np.array_equal(again, w.packed)
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k"])
+def test_the_common_types_stay_compact(kind):
+    w = quantized(kind, 64, 768)
+    assert len(w.packed) - 64 <= 1.03 * w.parts[0].nbytes
+
+
+@every_kind
+@pytest.mark.parametrize("n", [608, 77])
+def test_float_arithmetic_has_the_bits_of_the_decoded_weights(kind, n):
+    w = quantized(kind, 109, n)
+    m, n = w.W.shape
+    X, b = normal(50, n), normal(m)
+    decoded = w.look_up(np.arange(m))
+    np.testing.assert_allclose(decoded, w.W, 0 if isinstance(kind, str) else 2e-7)
+    expected = in_float32(decoded).multiply(X, b, activation="silu")
+    for rows in 1, 2, 3, 4, 5, 50:
+        assert np.array_equal(w.multiply(X[:rows], b, activation="silu"), expected[:rows])
+        assert native.last_path() == ("levels" if rows <= 4 and n % 32 == 0 else "staged")
+    exact = X.astype(np.float64) @ decoded.T.astype(np.float64)
+    assert error(w.multiply(X.astype(np.float64), y="float64", rounds=1), exact) < 1e-14
+
+
+@every_kind
+@pytest.mark.parametrize("n", [608, 77])
+@pytest.mark.usefixtures("every_integer_set")
+def test_rounded_inputs_add_under_one_percent_whatever_the_batch(kind, n, threads):
+    w = quantized(kind, 109, n)
+    X = normal(301, w.W.shape[1])
+    threads(1)
+    whole = w.multiply(X, rounds=1)
+    assert native.last_path() == "integer"
+    assert 1e-3 < error(whole, X.astype(np.float64) @ w.W.T) < 8e-3
+    threads(3)
+    for rows in *range(1, 14), 150, 301:
+        assert np.array_equal(w.multiply(X[-rows:], rounds=1), whole[-rows:])
+
+
+@every_kind
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+@pytest.mark.usefixtures("every_integer_set")
+def test_the_largest_levels_and_inputs_do_not_saturate(kind, fill):
+    w = quantized(kind, 33, 256, fill=fill)
+    patterns = [[1], [-1], [1, -1], [1, 0], [0, -1], [1, 1, -1, -1], [1, -1, -1, -1]]
+    X = np.array([np.resize(pattern, 256) for pattern in patterns * 2], np.float32)
+    exact, bound = X.astype(np.float64) @ w.W.T, 0.01 * np.abs(w.W).sum(axis=1)
+    assert (np.abs(w.multiply(X, rounds=1) - exact) <= bound).all()
+    assert (np.abs(w.multiply(X[:7], rounds=1) - exact[:7]) <= bound).all()
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k", "q6_k", "q8_0"])
+@pytest.mark.parametrize("rounds", [0, 1])
+@pytest.mark.usefixtures("every_integer_set")
+def test_special_rows_stay_to_themselves(kind, rounds):
+    w = quantized(kind, 40, 512)
+    X = normal(7, 512)
+    X[0, 3], X[1, 300], X[2, 511], X[3] = np.nan, np.inf, -np.inf, 0
+    X[4] *= 1e-30
+    X[5] *= 1e30
+    Y = w.multiply(X, rounds=rounds)
+    assert not np.isfinite(Y[:3]).any()
+    assert not Y[3].any()
+    for row in 4, 5, 6:
+        assert error(Y[row], X[row].astype(np.float64) @ w.W.T) < 0.015
+
+
+@pytest.mark.parametrize("dtype", FLOATING)
+@pytest.mark.parametrize("rounds", [0, 1])
+@pytest.mark.parametrize("rows", [1, 2, 30])
+def test_dtypes_strides_bias_and_activation(dtype, rounds, rows):
+    w = quantized("q4_1", 70, 96)
+    X, b = normal(192, 2, rows).astype(DTYPES[dtype]).T[:, ::-1, ::2], normal(rows, 2, 70)
+    Z = w.multiply(np.ascontiguousarray(X, np.float32), rounds=rounds)
+    y = "float32" if dtype == "float64" else dtype
+    for bias in b, b[0, 0]:
+        Y = w.multiply(X, bias, y=y, activation="relu", rounds=rounds)
+        assert np.array_equal(Y, np.maximum(Z + bias, 0).astype(DTYPES[y]))
+
+
+@pytest.mark.parametrize("rounds", [0, 1])
+def test_rows_longer_than_a_fold(rounds):
+    w = quantized("q4_k", 35, 67 * 256)
+    X = normal(30, 67 * 256)
+    Y = w.multiply(X, rounds=rounds)
+    assert error(Y, X.astype(np.float64) @ w.W.T) < (8e-3 if rounds else 1e-6)
+    assert np.array_equal(w.multiply(X[:2], rounds=rounds), Y[:2])
+
+
+def any_weights(kind, m, n):
+    if kind in KINDS:
+        return quantized(kind, m, n)
+    parts, W = random_parts(kind, m, n)
+    return Quantized((native.FORMATS.index(kind), 0, 0, 0), parts, W, packed(kind, m, n, parts))
+
+
+@pytest.mark.parametrize("kind", [*KINDS, *PANEL_FORMATS], ids=str)
+def test_the_transposed_product_and_chosen_rows(kind):
+    w = any_weights(kind, 651, 333)
+    for rows, dtype in (1, "float32"), (50, "float32"), (3, "float64"):
+        dZ = normal(rows, 651).astype(dtype)
+        dX = w.multiply(dZ, y=dtype, transposed=1, rounds=1)
+        assert native.last_path() == "staged"
+        assert error(dX, dZ.astype(np.float64) @ w.W) < 1e-6
+    indices = np.r_[650, 0, 0, 17, 60:140, 5, 4][::-1].copy()[::-1]
+    for dtype in FLOATING:
+        expected = w.look_up(np.arange(651))[indices]
+        assert np.array_equal(w.look_up(indices, dtype), expected.astype(DTYPES[dtype]))
+    np.testing.assert_allclose(expected, w.W[indices], 2e-7)
+
+
+def test_what_does_not_fit_is_refused():
+    w = quantized(("affine4", 32, 8, 1), 40, 64)
+    code = w.format[0]
+    for index in -1, 40:
+        with pytest.raises(ValueError, match="outside the weights"):
+            w.look_up(np.array([0, index]))
+    others = [code, (native.FORMATS.index("q4_0"), 32, 0, 0), (0, 0, 1, 0)]
+    for bad in (
+        (code, 24, 0, 0),
+        (code, -16, 0, 0),
+        (code, 32, 1 << 40, 0),
+        (code, 32, 0, 2),
+        *others,
+    ):
+        with pytest.raises(ValueError, match="parameters do not suit"):
+            native.packed_size(bad, 40, 64)
+    with pytest.raises(ValueError, match="three parameters"):
+        native.packed_size((code, 32), 40, 64)
+    with pytest.raises(ValueError, match="number of parts"):
+        native.pack(w.format, w.packed, 40, 64, 0, *w.parts[:2])
+    with pytest.raises(ValueError, match=r"offsets are not \(40, 2\)"):
+        native.pack(w.format, w.packed, 40, 64, 0, *w.parts[:2], w.parts[2][:, :1])
+    with pytest.raises(ValueError, match="packed_size"):
+        w._replace(format=(code, 16, 8, 1)).multiply(normal(1, 64))
+    with pytest.raises(ValueError, match="packed_size"):
+        w.multiply(normal(1, 96), rounds=1)
+    with pytest.raises(ValueError, match="not 0 or 1"):
+        w.multiply(normal(1, 64), rounds=2)
