@@ -82,6 +82,7 @@ template <Coding C, int R>
 void integer_tile(IntegerTile& tile) {
   using U = UnitOf<C>;
   constexpr int lanes = kLanes<float>, V = integer_vectors(R);
+  constexpr bool keeps_totals = R == 1 || (kRegisters > 16 && kDotsQuads && V == 2);
   const U32 table = load_table<C>(tile.q);
   const Index steps = tile.steps, within_group = group_of(tile.q) / kStep - 1;
   const RoundedChunk* const x = tile.x;
@@ -90,6 +91,10 @@ void integer_tile(IntegerTile& tile) {
     const char* words = tile.words + 4 * column;
     const float* const scales = tile.factors.scales[0] + column;
     float* totals = tile.sums + column;
+    F32 kept[R * V];
+    XPLINEAR_UNROLL
+    for (int i = 0; i < R * V; ++i)
+      if constexpr (keeps_totals) kept[i] = load<float>(totals + i / V * kBand + i % V * lanes);
     for (Index step = 0; step < steps;) {
       ahead.advance();
       const Index first = step;
@@ -116,7 +121,7 @@ void integer_tile(IntegerTile& tile) {
         step += 4 * U::quads / kStep, words += U::words * kWordRowBytes;
       } while (C != Coding::fives && C != Coding::sixes && (step & within_group));
       // Or GCC keeps the totals in registers that the sums need.
-      if constexpr (R > 1 && (kRegisters == 16 || !kDotsQuads)) asm("" : "+r"(totals));
+      if constexpr (!keeps_totals) asm("" : "+r"(totals));
       F32 scale[V];
       XPLINEAR_UNROLL
       for (int v = 0; v < V; ++v) scale[v] = load<float>(scales + first * kBand + v * lanes);
@@ -128,11 +133,16 @@ void integer_tile(IntegerTile& tile) {
           U32 sum = sums[r][v];
           if constexpr (sums_in_16_bits(C)) sum = add_halves(sum);
           float* total = totals + r * kBand + v * lanes;
-          write(total, fma(__builtin_convertvector((I32)sum, F32), scale[v] * x_scale,
-                           load<float>(total)));
+          F32& held = kept[r * V + v];
+          held = fma(__builtin_convertvector((I32)sum, F32), scale[v] * x_scale,
+                     keeps_totals ? held : load<float>(total));
+          if constexpr (!keeps_totals) write(total, held);
         }
       }
     }
+    XPLINEAR_UNROLL
+    for (int i = 0; i < R * V; ++i)
+      if constexpr (keeps_totals) write(totals + i / V * kBand + i % V * lanes, kept[i]);
   }
   tile.ahead = ahead;
 }
