@@ -116,7 +116,11 @@ foreach name, header_and_flags : integer_sets
 endforeach
 libraries += static_library(
   'quantized_formats',
-  ['csrc/formats/quantized/kinds.cpp', 'csrc/formats/quantized/transfer.cpp'],
+  [
+    'csrc/formats/quantized/int4.cpp',
+    'csrc/formats/quantized/kinds.cpp',
+    'csrc/formats/quantized/transfer.cpp',
+  ],
   include_directories: 'csrc',
   gnu_symbol_visibility: 'hidden',
 )

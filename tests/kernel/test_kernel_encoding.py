@@ -29,6 +29,30 @@ def test_int8_over_the_whole_range(n):
         np.testing.assert_array_equal(state[name], part)
 
 
+@pytest.mark.parametrize("n", [1, 31, 32, 45, 288])
+def test_int4_over_the_whole_range(n):
+    rng = np.random.default_rng(n)
+    sizes = np.geomspace(1e-46, 1e5, 600)[:, None]
+    ties = rng.integers(-16, 17, (50, n)) / 2
+    W = np.concatenate([rng.standard_normal((600, n)) * sizes, ties, ties * 65504]).astype("f4")
+    with np.errstate(all="ignore"):
+        wanted = FORMATS["int4"].encode(NUMPY.library, W)["values"]
+    found = np.empty(wanted.shape, np.uint8)
+    assert native.encode(native.FORMATS.index("q4_0"), W, found)
+    np.testing.assert_array_equal(found, wanted)
+    np.testing.assert_array_equal(Linear(W).freeze("int4").__getstate__()["values"], wanted)
+    for unfit in np.nan, np.inf, -524033:
+        W[-1, -1] = unfit
+        assert not native.encode(native.FORMATS.index("q4_0"), W, found)
+
+
+def test_the_other_formats_have_no_encoder():
+    names = [name for code, name in enumerate(native.FORMATS) if native.can_encode(code)]
+    assert names == ["int8", "q4_0"]
+    with pytest.raises(ValueError, match="no encoder"):
+        native.encode(len(native.FORMATS) - 1, np.ones((1, 32), "f4"), np.empty((1, 32), "i1"))
+
+
 @pytest.mark.parametrize(
     ("w_shape", "values", "scales"),
     [((3, 40), (2, 40), (2, 2)), ((3, 40), (3, 39), (3, 2)), ((3, 40), (3, 40), (3, 1))],
