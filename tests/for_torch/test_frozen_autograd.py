@@ -50,6 +50,17 @@ def test_autocast(xp, dtype):
     assert_close(*(torch.autograd.grad(Y.sum(), X) for Y in results), atol=0.1, rtol=0.02)
 
 
+def test_a_compiled_backward_keeps_none_either(xp):
+    layer, saved = layer_of(xp.asarray, "int8", activation="silu"), []
+    compiled = torch.compile(layer.__call__, fullgraph=True, backend="aot_eager", dynamic=True)
+    X = xp.asarray(random((3, 256))).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        results = [compiled(X)]
+    assert all(t.numel() < 19 * 256 for t in saved if t.is_floating_point())
+    results.append(layer.thaw()(X))
+    assert_close(*(torch.autograd.grad(Y.sum(), X) for Y in results), **CLOSE)
+
+
 class Tied(torch.nn.Module):
     def __init__(self, layer):
         super().__init__()
@@ -59,10 +70,9 @@ class Tied(torch.nn.Module):
         return self.layer(self.layer.rows(tokens))
 
 
-@pytest.mark.parametrize("storage", ["affine4", "iq4_nl"])
-def test_a_tied_table_compiles_and_exports_in_runs_of_rows(xp, storage, monkeypatch):
+def test_a_tied_table_compiles_and_exports_in_runs_of_rows(xp, monkeypatch):
     monkeypatch.setattr(TorchLibrary, "expanded_at_once", lambda *_: 16 * 32)
-    model, tokens = Tied(layer_of(xp.asarray, storage, n=32)), xp.asarray([18, 0, 7])
+    model, tokens = Tied(layer_of(xp.asarray, "mxfp4", n=32)), xp.asarray([18, 0, 7])
     batch = {"tokens": {0: torch.export.Dim("batch", max=1000)}}
     for traced in (
         torch.compile(model, fullgraph=True, backend="eager"),

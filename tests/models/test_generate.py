@@ -96,7 +96,7 @@ def test_the_command_prints_the_prompt_and_its_continuation(run_example, model, 
 
 
 @pytest.mark.parametrize(
-    "option", ["--tokens=0", "--temperature=-1", "--temperature=nan", "--seed=-1", "--storage=int4"]
+    "option", ["--tokens=0", "--temperature=-1", "--temperature=nan", "--seed=-1", "--storage=int2"]
 )
 def test_a_bad_option_is_named(run_example, option):
     done = run_example("generate.py", option)

@@ -36,7 +36,8 @@ def frozen_route(
     step = held.shape[0] if len(runs) == 1 else runs[0].stop
 
     def run(X: Array, weights: Weights, b: Any = None) -> Array:
-        return _multiply(product, library, call, held.format, step, X, weights.parts(), b)
+        with library.computing(call.device):
+            return _multiply(product, library, call, held.format, step, X, weights.parts(), b)
 
     route = product(library, call)._replace(run=run)
     return route if len(runs) == 1 else in_runs(route, run, runs)
@@ -44,7 +45,8 @@ def frozen_route(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _decode(library: Library, record: Format, n: int, parts: Parts) -> Array:
-    return record.decode(library, n, **parts)
+    with library.computing(None):
+        return record.decode(library, n, **parts)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))

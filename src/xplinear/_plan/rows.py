@@ -24,14 +24,15 @@ def rows_of(layer: FrozenState, indices: Any) -> Array:
     flat = library.astype(flat, library.offered("int64", device))
     dtype = thawed_dtype(held, layer.like)
     run = route(backend, RowsCall(held, dtype)).run
-    if not is_checked and library.can_read(flat):
-        with library.computing(device):
+    with library.computing(device):
+        if not is_checked and library.can_read(flat):
             check_range(library, flat, m)
-    elif not is_checked and library.is_dense_in_memory:  # else each block is checked later
-        is_inside = (flat >= 0) & (flat < m)
-        found = run(layer.weights, library.xp.where(is_inside, flat, 0))
-        missing = 0 if dtype in dtypes.INTEGERS else math.nan
-        return library.reshape(library.xp.where(is_inside[:, None], found, missing), (*shape, n))
+        elif not is_checked and library.is_dense_in_memory:  # else each block is checked later
+            is_inside = (flat >= 0) & (flat < m)
+            found = run(layer.weights, library.xp.where(is_inside, flat, 0))
+            missing = 0 if dtype in dtypes.INTEGERS else math.nan
+            found = library.xp.where(is_inside[:, None], found, missing)
+            return library.reshape(found, (*shape, n))
     return library.reshape(run(layer.weights, flat), (*shape, n))
 
 

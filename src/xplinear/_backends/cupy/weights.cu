@@ -226,7 +226,8 @@ struct from_iq4_xs : Blocks<from_iq4_xs, 256, 136> {
   __device__ static void expand(const Byte* b, int j, float (&w)[8]) {
     int g = j / 32;
     int low = b[4 + g / 2] >> (g % 2 * 4) & 15, high = b[2 + g / 4] >> (g % 4 * 2) & 3;
-    looked_up(in_runs<Octet, 4, 16>(b + 8, j), IQ4_LEVELS, half_at(b) * ((low | high << 4) - 32), w);
+    looked_up(in_runs<Octet, 4, 16>(b + 8, j), IQ4_LEVELS, half_at(b) * ((low | high << 4) - 32),
+              w);
   }
 };
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from ..._core import dtypes
 from ..._core.calls import ActivationCall, FrozenCall
@@ -13,7 +14,7 @@ from ..._core.library import Library
 from ..._core.routes import Find, Route
 from ..._core.typing import Array
 from ..._core.weights import Weights
-from ..._standard.frozen import is_read_in_place
+from ..._standard import frozen
 from .library import PLAIN
 
 # Fewer weights take less memory than the function's own records do.
@@ -22,11 +23,13 @@ _LEAST_WEIGHTS = 512
 
 def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route | str:
     call, held = frozen_call
-    if torch.compiler.is_compiling() or not all(type(length) is int for length in call.x_shape):
-        return ""
     if call.x_dtype not in dtypes.REALS or call.dtype not in dtypes.REALS:
         return ""
-    if is_read_in_place(library, call, held) or math.prod(held.shape) < _LEAST_WEIGHTS:
+    if frozen.is_read_in_place(library, call, held) or math.prod(held.shape) < _LEAST_WEIGHTS:
+        return ""
+    if torch.compiler.is_compiling():
+        return _recomputing(frozen.frozen_route(library, frozen_call, find))
+    if not all(type(length) is int for length in call.x_shape):
         return ""
     wide = dtypes.accumulator(call.dtype)
     affine = frozen_call._replace(product=call._replace(activation=None, dtype=wide))
@@ -47,6 +50,18 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route
         Z = _Affine.apply(X, lambda X: runner("affine")(X, weights, b), forward, backward)
         Y = Z if activate is None else activate(Z)
         return library.astype(Y, library.product_dtype(call.dtype, call.device))
+
+    return Route("autograd", run, obstacle=_obstacle)
+
+
+def _recomputing(definition: Route) -> Route | str:
+    """A compiler cannot follow `_Affine`, but it can be told to decode again on the way back."""
+    is_exporting = getattr(torch.compiler, "is_exporting", lambda: True)()
+    if is_exporting or torch._C._are_functorch_transforms_active():
+        return ""
+
+    def run(X: Array, weights: Weights, b: Any) -> Array:
+        return checkpoint(lambda X: definition.run(X, weights, b), X, use_reentrant=False)
 
     return Route("autograd", run, obstacle=_obstacle)
 
