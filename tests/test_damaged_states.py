@@ -58,6 +58,8 @@ def test_random_damage(xp, storage):
         except ValueError:
             refused += 1
             continue
+        if state.get("quantize_inputs") is True:  # no damage, but it permits a coarser result
+            twin = loaded(FrozenLinear, state | {"quantize_inputs": False})
         plain = twin.thaw() if isinstance(twin, FrozenLinear) else twin
         rows = random((3, twin.in_features))
         bias = None if plain.bias is None else xp.to_numpy(plain.bias)

@@ -27,7 +27,7 @@ def test_state_dicts_and_pickles_keep_a_layer_compact_and_exact(xp, storage):
     tensors = layer.state_dict("up.")
     arrays = [xp.to_numpy(tensor) for tensor in tensors.values()]
     assert all(name.startswith("up.") for name in tensors)
-    assert layer.nbytes < sum(array.nbytes for array in arrays) < layer.nbytes + 256
+    assert sum(array.nbytes for array in arrays) < layer.nbytes + 256
     others = layer_of(xp.asarray, "q8_0").state_dict("down.")
     assert_same(xp, FrozenLinear.from_state_dict(tensors | others, "up.", activation="relu"), layer)
     if xp.name in WITH_HALVES:

@@ -37,13 +37,10 @@ class _Half(NamedTuple):
     def rounded(self, xp: Namespace, W: Array) -> Array:
         """To the nearest value of this format, but in W's own dtype."""
         size = clipped(xp, xp.abs(W), 2.0**self.least_exponent, self.largest)
-        exponent = xp.floor(xp.log2(size))
-        step = 2.0 ** (exponent - self.fraction_bits)
+        step = 2.0 ** (xp.floor(xp.log2(size)) - self.fraction_bits)
         rounded = xp.round(W / step) * step
-        infinity = xp.full_like(W, math.inf)
-        return xp.where(
-            xp.abs(rounded) > self.largest, xp.where(W < 0, -infinity, infinity), rounded
-        )
+        overflows = xp.abs(rounded) > self.largest
+        return rounded * xp.where(overflows, xp.full_like(W, math.inf), xp.ones_like(W))
 
 
 def _upper_bits(library: Library, W: Array) -> Array:
