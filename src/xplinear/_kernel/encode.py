@@ -22,7 +22,7 @@ def encode_route(access: Access, library: Library, call: EncodeCall) -> Route | 
         return "the kernel has no encoder for this format"
 
     def run(W: Array) -> Parts:
-        rows = np.require(access.buffer(library.astype(W, "float32")), requirements="CA")
+        rows = np.require(access.buffer(library.astype(W, "float32")), requirements=["C", "A"])
         parts = {n: access.allocator((len(rows), p.columns), p.dtype)() for n, p in weights.parts}
         buffers: list[Any] = [access.buffer(part) for part in parts.values()]
         if native.encode(code, rows, *buffers):
