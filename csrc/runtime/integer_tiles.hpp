@@ -6,8 +6,8 @@
 
 namespace xplinear {
 
-// A chunk of one row of X, rounded to 8 bits. The arrays have an item for each kStep inputs, which
-// is set where a group of the weights starts.
+// A chunk of one row of X, rounded to 8 bits. The middle arrays have an item for each kStep
+// inputs, and those of one group are alike.
 struct RoundedChunk {
   std::int8_t levels[kChunk];
   float scales[kChunk / kStep];

@@ -1,4 +1,4 @@
-// Levels from a unit's words, in registers: as quads for integer tiles, or one by one as floats.
+// Levels from their words: as quads for integer tiles, widened to bytes, or one by one as floats.
 #pragma once
 
 #include "formats/quantized/layout.hpp"

@@ -73,14 +73,15 @@ XPLINEAR_INLINE void round_steps(const Quantization& q, const float* x, Index fi
     }
     each[step] = peak;
   }
-  const I32 peaks =
-      larger(combine_pairs(combine_across(each, larger), larger), (I32)splat(FLT_MIN));
-  const F32 scales = peaks < 0x7f800000 ? (F32)peaks : splat(__builtin_nanf(""));
+  const I32 peaks = combine_pairs(combine_across(each, larger), larger);
+  const F32 divisors = (F32)larger(peaks, (I32)splat(FLT_MIN));
+  // Zeros are common, and their scale must not make products subnormal, which is slow.
+  const F32 scales = peaks == 0 ? F32{} : peaks < 0x7f800000 ? divisors : splat(__builtin_nanf(""));
   float inverses[lanes];
-  write(inverses, 1.0f / scales);
+  write(inverses, 1.0f / divisors);
 
-  // A 16-bit sum takes the first two inputs of each quad, or the last two. Their totals are kept
-  // in the two halves of one integer.
+  // A 16-bit sum takes the first two inputs of each quad, or the last two, in the order of the
+  // levels. Their totals are kept in the two halves of one integer.
   U32 is_high{};
   for (int i = 0; i < lanes; ++i)
     is_high[i] = in_halves && (i & (q.coding == Coding::nibbles ? 4 : 2)) ? ~0u : 0;
