@@ -162,8 +162,9 @@ enum class Arithmetic { floats, integers, doubles, transposed };
 
 bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Arithmetic arithmetic,
                         Index rows, bool tame) {
+  const Index length = one_of({1, 17, 32, 96, 256, 300, 544, rows < 6 ? 1056 : 64});
   const QuantizedWeights w(kind, one_of({1, 7, 32, 45, 70, 140}),
-                           one_of({1, 17, 32, 96, 256, 300, 544, rows < 6 ? 1056 : 64}), tame);
+                           kind.block_inputs > kBlock ? round_up(length, kChunk) : length, tame);
   if (!w.unpacks_to_its_parts() || !rows_are_right(*set.kernels, w)) return false;
 
   Product call;

@@ -47,7 +47,7 @@ class Quantized(NamedTuple):
 
 
 def quantized(kind, m, n, rng=None, *, fill=None, sane=True):
-    """Random bytes, or all `fill`, with scales near 0.01 if `sane`. n is cut to whole K blocks."""
+    """Random bytes, or all `fill`, with scales near 0.01 if `sane`. n grows to whole K blocks."""
     rng = rng or np.random.default_rng([m, n])
 
     def draw(*shape):

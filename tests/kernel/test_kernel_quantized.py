@@ -182,7 +182,8 @@ def test_what_does_not_fit_is_refused():
     for index in -1, 40:
         with pytest.raises(ValueError, match="outside the weights"):
             w.look_up(np.array([0, index]))
-    others = [code, (native.FORMATS.index("q4_0"), 32, 0, 0), (0, 0, 1, 0)]
+    cut_block = native.FORMATS.index("q4_k")
+    others = [code, cut_block, (native.FORMATS.index("q4_0"), 32, 0, 0), (0, 0, 1, 0)]
     for bad in (
         (code, 24, 0, 0),
         (code, -16, 0, 0),

@@ -216,6 +216,8 @@ const QuantizedKind kQuantizedKinds[] = {
 bool resolve(const QuantizedKind& kind, const AffineParameters& given, Index n,
              QuantizedFormat& format) {
   format = {&kind, kind.layout, smaller(given.group, larger(n, 1))};
+  // The layout pads rows only to kBlock, so it could not keep the rest of a longer block.
+  if (kind.block_inputs > kBlock && n % kind.block_inputs) return false;
   if (!is_affine(kind)) return !given.group && !given.zero && !given.has_offsets;
   if (given.group < 1 || (given.group < n && given.group % kStep) || given.zero < -kMostZero ||
       given.zero > kMostZero || (given.has_offsets != 0 && given.has_offsets != 1))
