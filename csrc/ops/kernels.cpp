@@ -22,6 +22,7 @@ extern const Kernels XPLINEAR_KERNELS = {
     by_precision<Product, multiply<float>, multiply<double>>,
     by_precision<Elementwise, map<float>, map<double>>,
     by_precision<Attention, attend<float>, attend<double>>,
+    by_precision<AttentionGradients, attend_backward<float>, attend_backward<double>>,
     by_precision<Lookup, look_up_rows<float>, look_up_rows<double>>,
     Formats::infos,
     Formats::count,

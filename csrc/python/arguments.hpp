@@ -21,7 +21,7 @@ inline bool has_c_strides(const View& view, Index item_bytes) {
 }
 
 // What a function does with an array.
-enum class Role { operand, optional_operand, mask, result };
+enum class Role { operand, optional_operand, mask, result, optional_result };
 
 class Argument {
  public:
@@ -40,8 +40,8 @@ class Argument {
     view.shape.ndim = 0;
     view.data = nullptr;
     if (object == Py_None)
-      return require(role == Role::optional_operand || role == Role::mask,
-                     "a required array is None");
+      return require(role != Role::operand && role != Role::result, "a required array is None");
+    if (role == Role::optional_result) role = Role::result;
     if (role == Role::mask ? type != Type::boolean : !kTypes[static_cast<int>(type)].is_floating)
       return refuse("a mask must be bool, and every other array floating");
     const Index size = size_of(type);

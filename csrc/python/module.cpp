@@ -2,6 +2,7 @@
 #include <Python.h>
 #include <pthread.h>
 
+#include "python/attention.hpp"
 #include "python/encoding.hpp"
 #include "python/shortcuts.hpp"
 
@@ -24,7 +25,11 @@ PyMethodDef methods[] = {
     {"know_numpy", know_numpy, METH_O, "Name numpy.ndarray."},
     fast("finish", map<false>, "(spec, Z, b, Y): Y = activation(Z + b)"),
     fast("pull_back", map<true>, "(spec, Z, dY, dZ): dZ = dY * activation'(Z)"),
-    fast("attend", attend, "(types, Q, K, V, mask, bias, Y, scale, diagonal[, threads])"),
+    fast("attend", attend,
+         "(types, Q, K, V, mask, bias, sinks, saved, Y, scale, softcap, lowest, highest[, "
+         "threads])"),
+    fast("attend_backward", attend_backward,
+         "As attend, with dQ, dK, dV, dbias, dsinks, dY in the place of Y"),
     fast("packed_size", packed_size, "(format, m, n): the bytes of a buffer for packed weights"),
     fast("encode", encode, "(format, W, *parts) -> whether the format holds W"),
     {"can_encode", can_encode, METH_O, "Whether `encode` knows this format."},

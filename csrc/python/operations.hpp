@@ -174,30 +174,6 @@ PyObject* map(PyObject*, PyObject* const* args, Py_ssize_t count) {
   });
 }
 
-PyObject* attend(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  const Kernels* kernels = selected_kernels();
-  Type types[6];
-  Attention call;
-  Index threads;
-  if (!kernels || !has_arguments(count, 9, 10) || !parse_types(args[0], types) ||
-      !parse_integer(args[8], call.diagonal) || !parse_threads(args, count, 9, threads))
-    return nullptr;
-  call.scale = PyFloat_AsDouble(args[7]);
-  if (PyErr_Occurred()) return nullptr;
-  const Expected arrays[] = {
-      {args[1], types[0], Role::operand},          {args[2], types[1], Role::operand},
-      {args[3], types[2], Role::operand},          {args[4], types[3], Role::mask},
-      {args[5], types[4], Role::optional_operand}, {args[6], types[5], Role::result}};
-  return with_views(arrays, [&](Argument* a) {
-    if (!fits(describe(a[0].view, a[1].view, a[2].view, a[3].view, a[4].view, a[5].view, call)))
-      return false;
-    call.diagonal = clamped(call.diagonal, -call.queries, call.keys);
-    const double work =
-        (call.keys + 1.0) * call.batches * call.queries * (call.depth + call.value_depth);
-    return note_path(run(kernels->attend, call, work, threads));
-  });
-}
-
 PyObject* last_path(PyObject*, PyObject*) {
   return path_of_this_thread ? PyUnicode_FromString(path_of_this_thread) : Py_NewRef(Py_None);
 }

@@ -91,13 +91,27 @@ struct Elementwise {
   bool gradient;
 };
 
-// y = softmax(q kᵀ · scale + bias) v. Query i sees key j where j <= i + diagonal and mask is set.
+// y = softmax(cap(q kᵀ · scale) + bias) v. Query i sees key j where the mask is set and
+// i + lowest <= j <= i + highest. Each batch's sink joins the softmax's sum, and has no value.
 struct Attention {
   Index batches, queries, keys, depth, value_depth;
-  Operand q, k, v, mask, bias;
+  Operand q, k, v, mask, bias, sinks;
   Output y;
-  double scale;
-  Index diagonal;
+  double scale, softcap;  // 0 for no cap
+  Index lowest, highest;  // from -queries to keys, in this order
+  // If set, what the backward pass needs, in the sums' type. A query's row holds its result, and
+  // then the log-sum-exp in two parts: a key's share is exp(score - shift) · factor.
+  char* saved;
+};
+constexpr Index kSavedBesideResult = 2;
+
+// The gradients are optional, C-contiguous and of the sums' type, which `y.type` gives.
+struct AttentionGradients : Attention {
+  Operand dy;
+  Operand dq, dk, dv, dbias;  // summed over the axes along which they broadcast
+  char* dsinks;               // a term for each query
+  // A batch is an owner's offset plus a member's. Only one owner's members share a gradient.
+  Axes owners, members;
 };
 
 enum class Status { done, interrupted, out_of_memory };

@@ -16,6 +16,7 @@ struct Kernels {
   Outcome (*multiply)(const Product&, const Control&);
   Outcome (*map)(const Elementwise&, const Control&);
   Outcome (*attend)(const Attention&, const Control&);
+  Outcome (*attend_backward)(const AttentionGradients&, const Control&);
   Outcome (*look_up)(const Lookup&, const Control&);
   const FormatInfo* formats;
   int format_count;

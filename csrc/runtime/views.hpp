@@ -129,8 +129,32 @@ static inline bool describe(const View& z, const View& other, const View& y, Ele
   return true;
 }
 
-static inline bool describe(const View& q, const View& k, const View& v, const View& mask,
-                            const View& bias, const View& y, Attention& call) {
+struct AttentionViews {
+  const View &q, &k, &v, &mask, &bias, &sinks, &saved;
+};
+
+static inline Type sums_type(Type result) { return result == Type::f64 ? result : Type::f32; }
+
+// Broadcasts `view` to the leading axes of `y`, with matrices of this size.
+static inline bool broadcast_matrices(const View& view, const View& y, Index rows, Index columns,
+                                      Operand& operand) {
+  const Index matrix[] = {rows, columns};
+  Shape shape;
+  extend(y.shape, y.shape.ndim - 2, matrix, 2, shape);
+  return broadcast(view, shape, y.shape.ndim - 2, operand);
+}
+
+// Whether `view` is absent, or has a row of sums with this length for each query.
+static inline bool has_rows_of_sums(const View& view, const Attention& call, Index length) {
+  return !view.data ||
+         (view.type == sums_type(call.y.type) && from_end(view, 1) == length &&
+          product_of(view.shape, 0, view.shape.ndim - 1) == call.batches * call.queries);
+}
+
+// Of `y`, the shape and the place of the result. The band may have any limits before this.
+static inline bool describe(const AttentionViews& views, const View& y, Output result,
+                            Attention& call) {
+  const auto& [q, k, v, mask, bias, sinks, saved] = views;
   const int leading = y.shape.ndim - 2;
   if (leading < 0 || q.shape.ndim < 2 || k.shape.ndim < 2 || v.shape.ndim < 2) return false;
   call.batches = product_of(y.shape, 0, leading);
@@ -138,21 +162,55 @@ static inline bool describe(const View& q, const View& k, const View& v, const V
   call.value_depth = y.shape.length[leading + 1];
   call.keys = k.shape.length[k.shape.ndim - 2];
   call.depth = k.shape.length[k.shape.ndim - 1];
-  call.y = {y.data, y.type};
-  if (from_end(q, 2) != call.queries || from_end(q, 1) != call.depth ||
-      from_end(v, 2) != call.keys || from_end(v, 1) != call.value_depth ||
-      larger(call.depth, call.value_depth) > kMostDepth)
-    return false;
-  const auto fit = [&](const View& view, Index rows, Index columns, Operand& operand) {
-    const Index matrix[] = {rows, columns};
-    Shape shape;
-    extend(y.shape, leading, matrix, 2, shape);
-    return broadcast(view, shape, leading, operand);
+  call.y = result, call.saved = saved.data;
+  if (call.lowest > call.highest) call.lowest = call.highest = call.keys;  // nothing is seen
+  call.lowest = clamped(call.lowest, -call.queries, call.keys);
+  call.highest = clamped(call.highest, -call.queries, call.keys);
+  return from_end(q, 2) == call.queries && from_end(q, 1) == call.depth &&
+         from_end(v, 2) == call.keys && from_end(v, 1) == call.value_depth &&
+         larger(call.depth, call.value_depth) <= kMostDepth &&
+         has_rows_of_sums(saved, call, call.value_depth + kSavedBesideResult) &&
+         broadcast_matrices(q, y, call.queries, call.depth, call.q) &&
+         broadcast_matrices(k, y, call.keys, call.depth, call.k) &&
+         broadcast_matrices(v, y, call.keys, call.value_depth, call.v) &&
+         broadcast_matrices(mask, y, call.queries, call.keys, call.mask) &&
+         broadcast_matrices(bias, y, call.queries, call.keys, call.bias) &&
+         broadcast_matrices(sinks, y, 1, 1, call.sinks);
+}
+
+struct GradientViews {
+  const View &q, &k, &v, &bias, &sinks;
+};
+
+static inline bool describe(const AttentionViews& views, const View& dy, const GradientViews& d,
+                            AttentionGradients& call) {
+  const Type type = sums_type(views.saved.type);
+  if (!views.saved.data || !describe(views, dy, {nullptr, type}, call)) return false;
+  const auto fit = [&](const View& view, Index rows, Index columns, bool is_whole, Operand& to) {
+    const bool is_right = from_end(view, 2) == rows && from_end(view, 1) == columns;
+    return (!view.data || (view.type == type && (is_right || !is_whole))) &&
+           broadcast_matrices(view, dy, rows, columns, to);
   };
-  return fit(q, call.queries, call.depth, call.q) && fit(k, call.keys, call.depth, call.k) &&
-         fit(v, call.keys, call.value_depth, call.v) &&
-         fit(mask, call.queries, call.keys, call.mask) &&
-         fit(bias, call.queries, call.keys, call.bias);
+  call.dsinks = d.sinks.data;
+  if (!has_rows_of_sums(d.sinks, call, 1) || (d.sinks.data && !views.sinks.data) ||
+      !broadcast_matrices(dy, dy, call.queries, call.value_depth, call.dy) ||
+      !fit(d.q, call.queries, call.depth, true, call.dq) ||
+      !fit(d.k, call.keys, call.depth, true, call.dk) ||
+      !fit(d.v, call.keys, call.value_depth, true, call.dv) ||
+      !fit(d.bias, call.queries, call.keys, false, call.dbias))
+    return false;
+  call.owners.count = 1, call.owners.length[0] = 1, call.owners.stride[0] = 0;
+  call.members = call.owners;
+  const int ndim = dy.shape.ndim;
+  for (int axis = 0; axis < ndim - 2; ++axis) {
+    const auto repeats = [&](const View& view) {
+      return view.data && from_end(view, ndim - axis) == 1;
+    };
+    const bool is_shared = repeats(d.q) || repeats(d.k) || repeats(d.v) || repeats(d.bias);
+    append_axis(is_shared ? call.members : call.owners, dy.shape.length[axis],
+                product_of(dy.shape, axis + 1, ndim - 2));
+  }
+  return true;
 }
 
 }  // namespace xplinear

@@ -1,6 +1,7 @@
 // softmax(q kᵀ · scale + bias) v, in the arrangement that suits the number of queries.
 #pragma once
 
+#include "ops/attention/backward.hpp"
 #include "ops/attention/few_queries.hpp"
 #include "ops/attention/many_queries.hpp"
 
@@ -8,12 +9,33 @@ namespace xplinear {
 namespace {
 
 template <class T>
+double work_of(const Attention& call) {
+  const Index seen = clamped(call.highest - call.lowest + kStrip<T>, 0, call.keys);
+  return (call.queries + 4.0) * call.batches * seen * (call.depth + call.value_depth + 24) /
+         kLanes<T>;
+}
+
+template <class T>
 Outcome attend(const Attention& call, const Control& control) {
-  const double work = (call.queries + 4.0) * call.batches * call.keys *
-                      (call.depth + call.value_depth + 24) / kLanes<T>;
-  if (call.queries <= FewQueries<T>::kQueries)
-    return launch(FewQueries<T>(call), work, control, next_direction());
-  return launch(ManyQueries<T>(call), work, control);
+  const double work = work_of<T>(call);
+  // The backward pass must find the very scores that `saved` came from, and has one arrangement.
+  if (call.queries > FewQueries<T>::kQueries || call.saved)
+    return launch(ManyQueries<T>(call), work, control);
+  return launch(FewQueries<T>(call, threads_for(work, control)), work, control, next_direction());
+}
+
+template <class T>
+Outcome attend_backward(const AttentionGradients& call, const Control& control) {
+  Backward<T> plan(call);
+  const double work = 2.5 * work_of<T>(call);
+  Outcome outcome = launch(plan, work, control);
+  while (outcome.status == Status::done && plan.next_round()) {
+    // A round may end before the pool first looks for an interrupt.
+    if (work > kLongWork && control.should_stop && control.should_stop(control.context))
+      return {Status::interrupted, outcome.path};
+    outcome = launch(plan, work, control);
+  }
+  return outcome;
 }
 
 }  // namespace

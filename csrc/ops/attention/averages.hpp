@@ -39,11 +39,18 @@ class Averages {
   Vec<T> peak;  // the highest score so far; a weight is exp(score - peak)
 
   // `sums` must be zeros. So must `folded`, which has room for twice as many vectors, if it is set.
-  void start(T* sums, Index count, Index step, T* folded) {
+  // A sink is a first key with no value; -inf is none.
+  void start(T* sums, Index count, Index step, T* folded, Vec<T> sink) {
     sums_ = sums, count_ = count, step_ = step, folded_ = folded;
-    peak = level_ = splat(kHidden<T>);
-    total_ = high_total_ = low_total_ = Vec<T>{};
+    peak = sink, level_ = splat(kHidden<T>);
+    total_ = exp_of_negative<T>(sink - shift_for<T>(sink));
+    high_total_ = low_total_ = Vec<T>{};
   }
+
+  // After `conclude`, a key's share is exp(score - shift) · factor. Joined as a log-sum-exp, the
+  // factor would be lost beside a shift of -1e9.
+  Vec<T> shift() const { return shift_for<T>(folded_ ? level_ : peak); }
+  Vec<T> factor() const { return total_ == 0 ? Vec<T>{} : 1 / total_; }
 
   // Fades what earlier keys gave, for a block whose weights add up to `added`.
   XPLINEAR_INLINE void advance(Vec<T> new_peak, Vec<T> added) {
@@ -76,7 +83,7 @@ class Averages {
   // may have overflowed.
   XPLINEAR_ONE_COPY bool conclude(T shrink) {
     if (folded_) unfold();
-    const Vec<T> factor = total_ == 0 ? Vec<T>{} : 1 / total_;
+    const Vec<T> factor = this->factor();
     Vec<T> zero_if_finite{};
     T* const sums = sums_;
     for (Index i = 0, step = step_, end = count_ * step; i < end; i += step) {

@@ -1,6 +1,8 @@
 // Scores lie as (queries, keys), with keys in the lanes: decoding would leave a panel of queries
-// nearly empty.
+// nearly empty. A task takes all the queries of several heads that share keys and values.
 #pragma once
+
+#include <initializer_list>
 
 #include "ops/attention/plan.hpp"
 #include "tiles/dot_tiles.hpp"
@@ -12,7 +14,7 @@ namespace {
 template <class T>
 class FewQueries : public AttentionPlan<T> {
   using Base = AttentionPlan<T>;
-  static constexpr Index kKeys = 256;
+  static constexpr Index kKeys = 256, kRows = 24;
   static_assert(kFoldedKeys % kKeys == 0);
   using Base::a_;
 
@@ -20,17 +22,17 @@ class FewQueries : public AttentionPlan<T> {
   static constexpr const char* kName = "few_queries";
   static constexpr Index kQueries = 6;
 
-  explicit FewQueries(const Attention& call) : Base(call, kQueries, kKeys, kQueries * kKeys) {
-    q_ = this->scratch.template reserve<T>(kQueries * this->stride_);
-    y_ = this->scratch.template reserve<T>(kQueries * this->stride_);
-    chain_ = this->scratch.template reserve<T>(kQueries * this->stride_);
-  }
+  FewQueries(const Attention& call, Index threads)
+      : FewQueries(call, sharing_heads(call), heads_in_a_task(call, threads)) {}
 
   void perform(Index task, Worker& worker) const {
-    const Region y = this->queries_of(task);
+    const Index first = task % parts_ * heads_, heads = smaller(heads_, group_ - first);
+    const Region y{task / parts_ * group_ + first, 0, heads * a_.queries, 0, a_.value_depth};
     const Index stride = this->stride_;
     T* q = q_.in(worker);
-    gather(matrix_of(a_.q, y.batch).from(y.row, 0), y.rows, a_.depth, q, stride);
+    for (Index head = 0; head < heads; ++head)
+      gather(matrix_of(a_.q, y.batch + head), a_.queries, a_.depth, q + head * a_.queries * stride,
+             stride);
     for (Index r = 0; r < y.rows; ++r)
       this->scale_all(q + r * stride, a_.depth, static_cast<T>(a_.scale));
     this->without_overflow([&](T shrink) { return average(y, shrink, worker); });
@@ -38,37 +40,68 @@ class FewQueries : public AttentionPlan<T> {
   }
 
  private:
+  FewQueries(const Attention& call, Index group, Index heads)
+      : Base(call, heads * call.queries, kKeys),
+        group_(group),
+        heads_(heads),
+        parts_(ceil_div(group, heads)) {
+    this->tasks = a_.batches / group_ * parts_;
+    for (Buffer<T>* buffer : {&q_, &y_, &chain_})
+      *buffer = this->scratch.template reserve<T>(heads * a_.queries * this->stride_);
+  }
+
+  // Consecutive batches with the same keys and values.
+  static Index sharing_heads(const Attention& call) {
+    const auto repeats = [](const Axes& axes) {
+      return axes.stride[axes.count - 1] == 0 ? axes.length[axes.count - 1] : 1;
+    };
+    return smaller(repeats(call.k.batch), repeats(call.v.batch));
+  }
+
+  // As many as leave no thread idle. A query's bits do not depend on it.
+  static Index heads_in_a_task(const Attention& call, Index threads) {
+    const Index group = sharing_heads(call), parts = ceil_div(threads, call.batches / group);
+    return even_block(group, smaller(kRows / call.queries, ceil_div(group, parts)), 1);
+  }
+
   XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Worker& worker) const {
-    const Index stride = this->stride_, seen = this->keys_seen_by(y);
+    const Index stride = this->stride_, queries = a_.queries;
+    const Span seen = this->keys_seen_by({0, queries});
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
     std::memset(sums, 0, y.rows * stride * sizeof(T));
-    T* folded = this->fresh_folds(seen, y.rows * stride, worker);
-    Averages<T> averages[kQueries];
+    T* folded = this->fresh_folds(seen.size(), y.rows * stride, worker);
+    Averages<T> averages[kRows];
     for (Index r = 0; r < y.rows; ++r)
       averages[r].start(sums + r * stride, ceil_div(a_.value_depth, kLanes<T>), kLanes<T>,
-                        folded ? folded + 2 * r * stride : nullptr);
+                        folded ? folded + 2 * r * stride : nullptr,
+                        this->sink_of(y.batch + r / queries, worker));
 
     const auto adjoins = [](const Block& block) {
       return tiles_read<T>(block.type) && block.column_stride == size_of(block.type);
     };
-    for (Index key = 0; key < seen && !is_cancelled(worker); key += kKeys) {
-      const Index keys = smaller(kKeys, seen - key), padded = round_up(keys, kLanes<T>);
+    for (Index key = seen.first; key < seen.end && !is_cancelled(worker); key += kKeys) {
+      const Index keys = smaller(kKeys, seen.end - key), padded = round_up(keys, kLanes<T>);
       const Block k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, adjoins);
       Tile<T> scoring = tile_for(q, stride, k, a_.depth, scores, kKeys, true);
       sweep_dot(scoring, y.rows, keys);
-      const auto orient = [&](const Block& block) { return block.from(y.row, key); };
-      this->apply_bias_and_mask(y.batch, orient, y.rows, keys, kKeys, worker);
+      for (Index r = 0; r < y.rows; r += queries)
+        this->make_scores(scores + r * kKeys, kKeys, false, y.batch + r / queries, {0, queries},
+                          {key, key + keys}, worker);
       for (Index r = 0; r < y.rows; ++r) {
         T* row = scores + r * kKeys;
-        for (Index i = clamped(y.row + r + a_.diagonal + 1 - key, 0, keys); i < padded; ++i)
-          row[i] = kHidden<T>;
-        if (key > 0 && key % kFoldedKeys == 0) averages[r].fold();
+        for (Index i = keys; i < padded; ++i) row[i] = kHidden<T>;
+        if (key > seen.first && (key - seen.first) % kFoldedKeys == 0) averages[r].fold();
         soften(row, padded, averages[r]);
         if (shrink != 1) this->scale_all(row, padded, shrink);
       }
       const Block v = this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, adjoins);
       Tile<T> mixing = tile_for(scores, kKeys, v, keys, sums, stride, false);
-      sweep_rows(mixing, y.rows, a_.value_depth, chain_.in(worker));
+      // A tile of up to four rows always takes passes of one length, which the bits depend on.
+      for (Index r = 0, height; r < y.rows; r += height) {
+        height = next_height(y.rows - r, 4);
+        mixing.x = scores + r * kKeys, mixing.sums = sums + r * stride;
+        sweep_rows(mixing, height, a_.value_depth, chain_.in(worker));
+      }
     }
     bool fits = true;
     for (Index r = 0; r < y.rows; ++r) fits &= averages[r].conclude(shrink);
@@ -101,6 +134,7 @@ class FewQueries : public AttentionPlan<T> {
     averages.advance(splat(top), splat(added[0]));
   }
 
+  const Index group_, heads_, parts_;  // a group is cut into parts of so many heads
   Buffer<T> q_, y_, chain_;
 };
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "ops/attention/plan.hpp"
-#include "tiles/panel_tiles.hpp"
 
 namespace xplinear {
 namespace {
@@ -19,54 +18,71 @@ class ManyQueries : public AttentionPlan<T> {
  public:
   static constexpr const char* kName = "many_queries";
 
-  explicit ManyQueries(const Attention& call) : Base(call, kPanel, kKeys, kKeys * kPanel) {
+  explicit ManyQueries(const Attention& call)
+      : Base(call, kPanel, kKeys), panels_(ceil_div(call.queries, kPanel)) {
+    this->tasks = a_.batches * panels_;
     q_ = this->scratch.template reserve<T>(a_.depth * kPanel);
     y_ = this->scratch.template reserve<T>(a_.value_depth * kPanel);
   }
 
   void perform(Index task, Worker& worker) const {
-    const Region y = this->queries_of(task);
+    // Causal panels grow with their position: long ones first, so that short ones fill the gaps.
+    const Index first = (panels_ - 1 - task % panels_) * kPanel;
+    const Region y{task / panels_, first, smaller(kPanel, a_.queries - first), 0, a_.value_depth};
     const Index width = round_up(y.rows, kLanes<T>);
-    T* q = q_.in(worker);
+    T *q = q_.in(worker), *by_query = this->staged_.in(worker);
     gather(matrix_of(a_.q, y.batch).from(y.row, 0).transposed(), a_.depth, y.rows, q, width);
     this->scale_all(q, a_.depth * width, static_cast<T>(a_.scale));
-    this->without_overflow([&](T shrink) { return average(y, width, shrink, worker); });
-    const Block by_query{reinterpret_cast<char*>(y_.in(worker)), kTypeOf<T>, kSize, width * kSize};
-    gather(by_query, y.rows, a_.value_depth, this->staged_.in(worker), this->stride_);
-    this->write_out({this->staged_.in(worker), this->stride_}, y, worker);
+    Averages<T> averages[kPanel / kLanes<T>];
+    this->without_overflow([&](T shrink) { return average(y, shrink, averages, worker); });
+    gather(this->block_of(y_.in(worker), width).transposed(), y.rows, a_.value_depth, by_query,
+           this->stride_);
+    this->write_out({by_query, this->stride_}, y, worker);
+    if (a_.saved) save(y, by_query, averages);
   }
 
  private:
-  static constexpr Index kSize = sizeof(T);
-
-  XPLINEAR_ONE_COPY bool average(const Region& y, Index width, T shrink, Worker& worker) const {
-    const Index seen = this->keys_seen_by(y), vectors = width / kLanes<T>;
+  XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Averages<T>* averages,
+                                 Worker& worker) const {
+    const Span queries{y.row, y.row + y.rows}, seen = this->keys_seen_by(queries);
+    const Index width = round_up(y.rows, kLanes<T>), vectors = width / kLanes<T>;
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
     std::memset(sums, 0, a_.value_depth * width * sizeof(T));
-    T* folded = this->fresh_folds(seen, a_.value_depth * width, worker);
-    Averages<T> averages[kPanel / kLanes<T>];
+    T* folded = this->fresh_folds(seen.size(), a_.value_depth * width, worker);
+    const Vec<T> sink = this->sink_of(y.batch, worker);
     for (Index v = 0; v < vectors; ++v)
       averages[v].start(sums + v * kLanes<T>, a_.value_depth, width,
-                        folded ? folded + 2 * v * a_.value_depth * kLanes<T> : nullptr);
+                        folded ? folded + 2 * v * a_.value_depth * kLanes<T> : nullptr, sink);
 
-    const auto usable = [](const Block& block) { return block.holds<T>(); };
-    for (Index key = 0; key < seen && !is_cancelled(worker); key += kKeys) {
-      const Index keys = smaller(kKeys, seen - key);
-      const Block k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, usable);
-      multiply(k, keys, a_.depth, q, scores, width, true);
-      const auto orient = [&](const Block& block) { return block.from(y.row, key).transposed(); };
-      this->apply_bias_and_mask(y.batch, orient, keys, y.rows, width, worker);
-      for (Index i = larger(y.row + a_.diagonal + 1 - key, 0); i < keys; ++i) {
-        const Index blind = key + i - a_.diagonal - y.row;  // the first queries, which it is after
-        for (Index query = 0; query < blind; ++query) scores[i * width + query] = kHidden<T>;
-      }
-      for (Index v = 0; v < vectors; ++v) {
-        if (key > 0 && key % kFoldedKeys == 0) averages[v].fold();
-        soften(scores + v * kLanes<T>, keys, width, averages[v]);
-      }
-      if (shrink != 1) this->scale_all(scores, keys * width, shrink);
-      const Block v = this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, usable);
-      multiply(v.transposed(), a_.value_depth, keys, scores, sums, width, false);
+    for (Index key = seen.first; key < seen.end && !is_cancelled(worker); key += kKeys) {
+      const Span block{key, smaller(key + kKeys, seen.end)};
+      if (key > seen.first && (key - seen.first) % kFoldedKeys == 0)
+        for (Index v = 0; v < vectors; ++v) averages[v].fold();
+      const Index step = this->band_covers(queries, block) ? kPanel : kStrip<T>;
+      const auto for_strips = [&](auto use) {
+        for (Index column = 0; column < y.rows; column += step) {
+          const Span strip{y.row + column, y.row + smaller(column + step, y.rows)};
+          const Span keys = this->keys_seen_by(strip).within(block);
+          // Each strip's scores lie together, in rows of its own width.
+          if (keys.size())
+            use(strip, keys, column, scores + column * kKeys, round_up(strip.size(), kLanes<T>));
+        }
+      };
+      const Block k = this->elements_of(a_.k, {y.batch, key, block.size(), 0, a_.depth}, worker);
+      for_strips([&](Span strip, Span keys, Index column, T* own, Index lanes) {
+        this->multiply(k.from(keys.first - key, 0), keys.size(), a_.depth, lanes, q + column, width,
+                       own, lanes, true);
+        this->make_scores(own, lanes, true, y.batch, strip, keys, worker);
+        for (Index i = 0; i < lanes; i += kLanes<T>)
+          soften(own + i, keys.size(), lanes, averages[(column + i) / kLanes<T>]);
+        if (shrink != 1) this->scale_all(own, keys.size() * lanes, shrink);
+      });
+      const Block v =
+          this->elements_of(a_.v, {y.batch, key, block.size(), 0, a_.value_depth}, worker);
+      for_strips([&](Span, Span keys, Index column, T* own, Index lanes) {
+        this->multiply(v.from(keys.first - key, 0).transposed(), a_.value_depth, keys.size(), lanes,
+                       own, lanes, sums + column, width, false);
+      });
     }
 
     bool fits = true;
@@ -74,15 +90,18 @@ class ManyQueries : public AttentionPlan<T> {
     return fits;
   }
 
-  static void multiply(const Block& x, Index rows, Index depth, const T* panel, T* sums,
-                       Index width, bool fresh) {
-    PanelTile<T> tile{};
-    tile.x = reinterpret_cast<const T*>(x.data);
-    tile.x_stride = x.row_stride / kSize, tile.x_step = x.column_stride / kSize;
-    tile.read_staged(panel, width);
-    tile.depth = depth;
-    tile.sums = sums, tile.sums_stride = width, tile.fresh = fresh;
-    sweep_panel(tile, rows, width);
+  void save(const Region& y, const T* by_query, const Averages<T>* averages) const {
+    T shifts[kPanel], factors[kPanel];
+    for (Index i = 0; i < y.rows; i += kLanes<T>) {
+      write(shifts + i, averages[i / kLanes<T>].shift());
+      write(factors + i, averages[i / kLanes<T>].factor());
+    }
+    const Index depth = a_.value_depth, length = depth + kSavedBesideResult;
+    T* row = reinterpret_cast<T*>(a_.saved) + (y.batch * a_.queries + y.row) * length;
+    for (Index i = 0; i < y.rows; ++i, row += length) {
+      std::memcpy(row, by_query + i * this->stride_, depth * sizeof(T));
+      row[depth] = shifts[i], row[depth + 1] = factors[i];
+    }
   }
 
   // Turns one vector of queries' scores into weights.
@@ -107,6 +126,7 @@ class ManyQueries : public AttentionPlan<T> {
     averages.advance(top, added);
   }
 
+  const Index panels_;
   Buffer<T> q_, y_;
 };
 
