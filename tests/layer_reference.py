@@ -29,20 +29,40 @@ def einlinear(spec, X, W, b=None, *, activation=None):
     return activate(Z, activation)
 
 
-def attention(Q, K, V, *, mask=None, bias=None, causal=False, scale=None, grouped=False):
+def attention(
+    Q,
+    K,
+    V,
+    *,
+    mask=None,
+    bias=None,
+    causal=False,
+    scale=None,
+    grouped=False,
+    window=None,
+    softcap=None,
+    sinks=None,
+):
     Q, K, V = widen(Q), widen(K), widen(V)
     if grouped:
         K, V = (np.repeat(array, Q.shape[-3] // array.shape[-3], axis=-3) for array in (K, V))
     (L, D), S = Q.shape[-2:], K.shape[-2]
     seen = np.tri(L, S, S - L if causal == "lower_right" else 0 if causal else S, dtype=bool)
+    left, right = (np.inf if side is None else float(side) for side in window or (None, None))
+    ahead = np.arange(S) - np.arange(L)[:, None] - (S - L if causal == "lower_right" else 0)
+    seen &= (-left <= ahead) & (ahead <= right)
     with np.errstate(all="ignore"):
         scores = Q @ K.mT * (max(D, 1) ** -0.5 if scale is None else scale)
+        scores = scores if softcap is None else softcap * np.tanh(scores / softcap)
         scores = scores if bias is None else scores + widen(bias)
         scores = np.where(seen if mask is None else seen & mask, scores, -np.inf)
+        if sinks is not None:
+            column = widen(sinks)[..., None, None] + np.zeros((*scores.shape[:-1], 1))
+            scores = np.concatenate([scores, column], axis=-1)
         peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - peak)
         weights = np.where(peak == -np.inf, 0, weights / weights.sum(axis=-1, keepdims=True))
-        return weights @ V
+        return weights[..., :S] @ V
 
 
 def finite_differences(function, operands, dY):

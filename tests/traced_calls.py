@@ -73,12 +73,23 @@ def _pulled_back(Q, K, V, padding, bias):
     return _with_gradients(*attention_vjp(Q, K, V, **options))
 
 
+def _windowed(Q, K, V, sinks):
+    options = {"causal": "lower_right", "grouped": True, "window": (2, 0)}
+    return (
+        attention(Q, K, V, **options),
+        attention(Q, Q, Q, window=(None, 1)),
+        attention(Q, K, V, softcap=0.8, sinks=sinks, **options),
+        *_with_gradients(*attention_vjp(Q, K, V, softcap=0.8, sinks=sinks, **options)),
+    )
+
+
 CASES = {
     "linear": Case(_linears, "BL4 34 3 L3 13"),
     "einlinear": Case(_einlinears, "BL4 234 23 BS4 134"),
     "causal": Case(_causal, "B2L4 ?B11L"),
     "cached": Case(_cached, "B4L3 B2S3 B2S5 ?B4LS LS"),
     "broadcast": Case(_broadcast, "12L4 S4 B1S4 ?L1"),
+    "windowed": Case(_windowed, "B4L3 B2S3 B2S5 4"),
     "attention_vjp": Case(_pulled_back, "B4L3 12S3 B2S5 ?B11S LS"),
 }
 # (B, L, S): equal to each other and to fixed axes, in either order, and 1.

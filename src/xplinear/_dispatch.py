@@ -149,6 +149,9 @@ def _guarded(first: Route, otherwise: Route) -> Route:
 
 
 def _definition(backend: Backend, call: Any) -> Route:
+    if isinstance(call, calls.SavingAttentionCall):
+        forward = route(backend, call.forward)
+        return Route(forward.name, lambda operands: (forward.run(operands), None))
     if type(call) in COMPOSED_DEFINITIONS:
         define = COMPOSED_DEFINITIONS[type(call)]
         return define(backend.library, call, lambda other: route(backend, other))

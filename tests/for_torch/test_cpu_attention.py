@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from xplinear import _dispatch, attention, attention_vjp
+from xplinear import _dispatch, _kernel, attention, attention_vjp
 from xplinear._backends.torch import cpu_attention, cpu_flash
 from xplinear._kernel import routes as kernel
 from xplinear._plan import cache
@@ -19,7 +19,8 @@ pytestmark = [pytest.mark.only("torch"), pytest.mark.numerical]
 own_routes = pytest.mark.skipif(_dispatch.PORTABLE, reason="the definition holds all the scores")
 FORMS = [
     "causal", "padded", "lower_right", "bias", "learned bias", "dense mask", "dense bias",
-    "grouped", "E != D", "broadcast", "strided", "five axes", "mixed", "bfloat16",
+    "grouped", "E != D", "broadcast", "strided", "five axes", "mixed", "bfloat16", "window",
+    "softcap", "sinks",
 ]  # fmt: skip
 
 
@@ -49,6 +50,12 @@ def form(name, S, dtype=torch.float32):
     elif name == "five axes":
         Q, options["mask"] = Q.view(2, 1, 1, S, 4), padding.view(1, 1, 1, 1, S)
         K, V = K[:, :1], V[:, :1]
+    elif name == "window":
+        options = {"window": (9, 1)}
+    elif name == "softcap":
+        options["softcap"] = 0.7
+    elif name == "sinks":
+        options["sinks"] = torch.randn(2, dtype=dtype, requires_grad=True)
     elif name == "mixed":
         K = K.half()
     elif name == "bfloat16":
@@ -56,20 +63,38 @@ def form(name, S, dtype=torch.float32):
     return [array.detach().requires_grad_() for array in (Q, K, V)], options
 
 
-def formula(Q, K, V, mask=None, bias=None, causal=False, grouped=False):
+def formula(
+    Q,
+    K,
+    V,
+    mask=None,
+    bias=None,
+    causal=False,
+    grouped=False,
+    window=None,
+    softcap=None,
+    sinks=None,
+):
     Q, K, V = Q.double(), K.double(), V.double()
     if grouped:
         K, V = (array.repeat_interleave(2, dim=-3) for array in (K, V))
-    scores = Q @ K.mT / math.sqrt(Q.shape[-1]) + (0 if bias is None else bias)
+    scores = Q @ K.mT / math.sqrt(Q.shape[-1])
+    scores = scores if softcap is None else softcap * (scores / softcap).tanh()
+    scores = scores + (0 if bias is None else bias)
     L, S = scores.shape[-2:]
     seen = torch.ones(L, S, dtype=torch.bool).tril(S - L if causal else S)
     seen = seen if mask is None else seen & mask
-    return (scores.masked_fill(~seen, -1e300).softmax(-1) * seen) @ V
+    seen = seen if window is None else seen.triu(-window[0]).tril(window[1])
+    scores = scores.masked_fill(~seen, -1e300)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(1, -1, L, 1)], -1)
+    return (scores.softmax(-1)[..., :S] * seen) @ V
 
 
 def with_gradients(function, operands, options):
     Y = function(*operands, **options)
-    learned = [t for t in (*operands, options.get("bias")) if t is not None and t.requires_grad]
+    given = *operands, options.get("bias"), options.get("sinks")
+    learned = [t for t in given if t is not None and t.requires_grad]
     dY = torch.arange(Y.numel()).view(Y.shape).sin().to(Y.dtype)
     return Y, *torch.autograd.grad(Y, learned, dY)
 
@@ -131,12 +156,16 @@ def test_autograd(name, may_fuse, monkeypatch):
 
 
 @own_routes
+@pytest.mark.usefixtures("_with_and_without_kernel")
 @pytest.mark.parametrize("name", ["causal", "padded", "lower_right", "bias", "bfloat16"])
-def test_common_training_calls_keep_torchs_fused_backward_pass(name):
+def test_common_training_calls_have_a_fused_backward_pass(name):
     operands, options = form(name, 512)
     with torch.autograd.profiler.profile() as profile:
         attention(*operands, **options).sum().backward()
-    assert any("flash_attention_for_cpu_backward" in e.name for e in profile.function_events)
+    if kernel.ISA is None or (name == "bfloat16" and _kernel.CPU_MULTIPLIES_BFLOAT16):
+        assert any("flash_attention_for_cpu_backward" in e.name for e in profile.function_events)
+    else:
+        assert _kernel.native.last_path() == "backward"
 
 
 @pytest.mark.usefixtures("_with_and_without_kernel")
@@ -162,7 +191,7 @@ def test_extreme_operands_under_autograd():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:Please use `torch.vmap`")
-@pytest.mark.parametrize("name", ["E != D", "strided", "learned bias", "grouped"])
+@pytest.mark.parametrize("name", ["E != D", "strided", "learned bias", "grouped", "softcap"])
 def test_higher_derivatives_forward_mode_and_batched_gradients(name):
     operands, options = form(name, 3, torch.float64)
     bias = [options.pop("bias")] if "bias" in options else []

@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 from binding import DTYPES
 
-from xplinear import attention
-from xplinear._kernel import native
+from xplinear import attention, attention_vjp
+from xplinear._backends.numpy import BLOCKWISE
+from xplinear._core.calls import AttentionGradientCall, AttentionOperands
+from xplinear._dispatch import route
+from xplinear._kernel import native, threads
+from xplinear._plan.attention import AttentionOptions, plan_attention
 
 FLOATS = ["float32", "float64"]
 
@@ -105,3 +109,52 @@ def test_only_an_infinite_bias_hides_a_key(queries):
     Y = attention(Q, K, V, bias=np.array([-np.inf, -1e300, -np.inf]))
     np.testing.assert_array_equal(Y, np.tile(V[1], (queries, 1)))
     assert not attention(Q, K, V, bias=np.full(3, -np.inf)).any()
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "bias"),
+    [
+        ((1, 1, 300), (1, 1, 400), (400,)),
+        ((2, 4, 130), (1, 2, 260), (1, 4, 130, 260)),
+        ((1, 2, 200), (1, 2, 300), (1, 1)),
+        ((1, 8, 2), (1, 1, 2000), (2, 1)),
+    ],
+)
+@pytest.mark.parametrize("window", [None, (150, 0)])
+def test_the_backward_pass_is_the_blocks_and_does_not_depend_on_threads(q, k, bias, window):
+    Q, K, V, dY = normal(*q, 24), normal(*k, 24), normal(*k, 19), normal(*q, 19)
+    options = AttentionOptions("lower_right", None, True, window, 3.0)
+    given = AttentionOperands(Q, K, V, bias=normal(*bias), sinks=normal(q[1]))
+    (backend, call, _), operands = plan_attention(given, options)
+    call = AttentionGradientCall(call, ("Q", "K", "V", "bias", "sinks"))
+    expected = BLOCKWISE.gradients(backend.library, call).run(operands, dY)
+    runs, usual = [], threads._threads
+    try:
+        for count in (1, 2, 5):
+            native.set_threads(count)
+            Y = route(backend, call.forward).run(operands)
+            runs.append({**route(backend, call).run(operands, dY), "Y": Y})
+            assert native.last_path() == "backward"
+    finally:
+        threads._use(usual)
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(runs[0][name], gradient, atol=2e-5 * max(abs(gradient).max(), 1))
+    for name, first in runs[0].items():
+        assert all(np.array_equal(run[name], first) for run in runs)
+
+
+@pytest.mark.parametrize("keys", [4, 2000])
+@pytest.mark.parametrize("count", [2, 9])
+@pytest.mark.parametrize("level", [-1e9, np.finfo(np.float32).min, 1e9])
+def test_the_backward_pass_keeps_the_sum_beside_a_huge_bias(level, count, keys):
+    Q, K, bias = normal(count, 2), normal(keys, 2), np.full(keys, level, "float32")
+    dV = attention_vjp(Q, K, K, bias=bias)[1](np.ones_like(Q))[2]
+    assert roundings(dV, count / keys) <= 8
+
+
+def test_keys_and_values_outside_the_window_are_not_read(queries):
+    Q, K, V = normal(queries, 4), normal(500, 4), normal(500, 3)
+    options = {"causal": "lower_right", "window": (99, 0)}
+    clean = attention(Q, K, V, **options)
+    K[: 401 - queries] = V[: 401 - queries] = np.nan
+    np.testing.assert_array_equal(attention(Q, K, V, **options), clean)

@@ -21,16 +21,19 @@ def ones(*shape, dtype=np.float32):
 def valid_calls():
     """For each function, arguments that it takes."""
     parts, _ = random_parts("int8", 5, 40)
-    types = bytes(map(native.TYPES.index, 3 * ["float32"] + ["bool"] + 2 * ["float32"]))
+    types = bytes(map(native.TYPES.index, 3 * ["float32"] + ["bool"] + 9 * ["float32"]))
     weights = packed("int8", 5, 40, parts)
     X, b = ones(3, 40), ones(5)
-    attended = ones(3, 4), ones(5, 4), ones(5, 2), ones(3, 5, dtype=bool), ones(3, 5), ones(3, 2)
+    attended = ones(3, 4), ones(5, 4), ones(5, 2), ones(3, 5, dtype=bool), ones(3, 5), ones(1, 1)
+    saved, numbers = ones(3, 4), (1.0, 2.0, -1, 5, 2)
+    gradients = ones(3, 4), ones(5, 4), ones(5, 2), ones(3, 5), ones(3, 1)
     return {
         "multiply": [spec(), X, ones(5, 40), b, ones(3, 5), 2],
         "multiply_packed": [spec(w="int8", packed=True), X, weights, b, ones(3, 5), 2],
         "finish": [spec(), ones(3, 5), b, ones(3, 5)],
         "pull_back": [spec(), ones(3, 5), ones(3, 5), ones(3, 5)],
-        "attend": [types, *attended, 1.0, 5, 2],
+        "attend": [types[:8], *attended, saved, ones(3, 2), *numbers],
+        "attend_backward": [types, *attended, saved, *gradients, ones(3, 2), *numbers],
         "packed_size": [INT8, 5, 40],
         "pack": [INT8, weights, 5, 40, 0, *parts],
         "unpack": [INT8, weights, 5, 40, 0, *parts],
@@ -60,7 +63,8 @@ def test_only_a_usable_instruction_set_can_be_selected():
 
 
 def test_each_thread_has_its_own_last_path():
-    native.attend(*valid_calls()["attend"])
+    arguments = valid_calls()["attend"]
+    native.attend(*arguments[:7], None, *arguments[8:])
     seen = []
 
     def multiply():
@@ -125,9 +129,14 @@ def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m,
         ("multiply_packed", 2, aligned_zeros(native.packed_size(INT8, 5, 40) + 1)[1:], "aligned"),
         ("finish", 1, None, "None"),
         ("pull_back", 2, None, "None"),
-        ("attend", 0, bytes(6), "mask must be bool"),
-        ("attend", 0, bytes([0, 0, 0, 5, 0, 6]), "unknown dtype"),
-        *[("attend", position, None, "None") for position in (1, 2, 3, 6)],
+        ("attend", 0, bytes(8), "mask must be bool"),
+        ("attend", 0, bytes([0, 0, 0, 5, 0, 0, 0, 6]), "unknown dtype"),
+        *[("attend", position, None, "None") for position in (1, 2, 3, 8)],
+        ("attend", 7, ones(3, 2), "shapes"),
+        *[("attend_backward", position, None, "None") for position in (1, 2, 3, 7, 13)],
+        *[("attend_backward", position, ones(2, 2), "shapes") for position in range(7, 13)],
+        ("attend_backward", 9, ones(1, 4), "shapes"),
+        ("attend_backward", 9, ones(4, 5).T, "contiguous"),
         ("attend", 3, ones(4, 2), "shapes"),
         ("packed_size", 0, -1, "format"),
         ("packed_size", 1, 1 << 62, "impossible shape"),

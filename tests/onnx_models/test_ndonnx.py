@@ -24,6 +24,12 @@ def cached(send, X, keep):
     return [attention(X[:, 1:, :], X, X, causal="lower_right")]
 
 
+def windowed_attention(send, X, keep):
+    heads, options = X[:, None, :, :], {"window": (2, 0), "softcap": 0.8, "sinks": send(b[:1])}
+    Y, pull = attention_vjp(heads[:, :, 1:, :], heads, heads, causal="lower_right", **options)
+    return [Y, *pull(Y)[:3], pull(Y)[4], attention(X, X, X, window=(1, 1))]
+
+
 def layers(send, X, keep):
     hidden = Linear(send(W), send(b), activation="silu").freeze("int8")(X)
     return [linear(Linear(send(W[:1, :5])).freeze("float16")(hidden), send(b[:1]))]
@@ -45,7 +51,7 @@ def assert_as_numpy(found, model, given):
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=2e-5, strict=True)
 
 
-@pytest.mark.parametrize("model", [block, cached, layers, gradients])
+@pytest.mark.parametrize("model", [block, cached, windowed_attention, layers, gradients])
 def test_a_model_follows_its_batch_and_its_length(model):
     arguments = {
         "X": ndonnx.argument(shape=("B", "L", 8), dtype=ndonnx.float32),

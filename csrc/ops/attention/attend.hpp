@@ -10,7 +10,7 @@ namespace {
 
 template <class T>
 double work_of(const Attention& call) {
-  const Index seen = clamped(call.highest - call.lowest + kStrip<T>, 0, call.keys);
+  const Index seen = clamped(call.highest - call.lowest + kEdgeStrip<T>, 0, call.keys);
   return (call.queries + 4.0) * call.batches * seen * (call.depth + call.value_depth + 24) /
          kLanes<T>;
 }

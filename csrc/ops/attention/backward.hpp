@@ -90,7 +90,7 @@ class Backward : public ScorePlan<T> {
     stage(batch, queries, softmax, worker);
     for (Index key = start; key < seen.end && !is_cancelled(worker); key += hands_ * kSide) {
       const Span block = Span{key, key + kSide}.within(seen);
-      const Index step = this->band_covers(queries, block) ? kSide : kStrip<T>;
+      const Index step = this->band_covers(queries, block) ? kSide : kEdgeStrip<T>;
       for (Index strip = key; strip < block.end; strip += step)
         if (const Span keys = Span{strip, strip + step}.within(block); keys.size())
           pull_back(batch, queries, keys, softmax, worker);

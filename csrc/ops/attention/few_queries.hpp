@@ -83,6 +83,9 @@ class FewQueries : public AttentionPlan<T> {
       const Index keys = smaller(kKeys, seen.end - key), padded = round_up(keys, kLanes<T>);
       const Block k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, adjoins);
       Tile<T> scoring = tile_for(q, stride, k, a_.depth, scores, kKeys, true);
+      if (k.row_stride == a_.depth * size_of(k.type))
+        scoring.ahead = spread(address_of(k.data) + kNear, keys * k.row_stride,
+                               dot_advances<T>(y.rows, keys, a_.depth));
       sweep_dot(scoring, y.rows, keys);
       for (Index r = 0; r < y.rows; r += queries)
         this->make_scores(scores + r * kKeys, kKeys, false, y.batch + r / queries, {0, queries},
@@ -100,6 +103,7 @@ class FewQueries : public AttentionPlan<T> {
       for (Index r = 0, height; r < y.rows; r += height) {
         height = next_height(y.rows - r, 4);
         mixing.x = scores + r * kKeys, mixing.sums = sums + r * stride;
+        mixing.ahead.step = r == 0;
         sweep_rows(mixing, height, a_.value_depth, chain_.in(worker));
       }
     }

@@ -58,7 +58,7 @@ class ManyQueries : public AttentionPlan<T> {
       const Span block{key, smaller(key + kKeys, seen.end)};
       if (key > seen.first && (key - seen.first) % kFoldedKeys == 0)
         for (Index v = 0; v < vectors; ++v) averages[v].fold();
-      const Index step = this->band_covers(queries, block) ? kPanel : kStrip<T>;
+      const Index step = this->band_covers(queries, block) ? kPanel : kEdgeStrip<T>;
       const auto for_strips = [&](auto use) {
         for (Index column = 0; column < y.rows; column += step) {
           const Span strip{y.row + column, y.row + smaller(column + step, y.rows)};

@@ -21,7 +21,7 @@ struct Span {
 
 // Where the band's edge crosses a block, it is taken in strips that skip what is hidden.
 template <class T>
-constexpr Index kStrip = larger(2 * kLanes<T>, 16);
+constexpr Index kEdgeStrip = larger(2 * kLanes<T>, 16);
 
 // What the forward and backward passes share.
 template <class T>

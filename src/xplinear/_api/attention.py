@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, overload
 
-from .._core.calls import AttentionGradientCall, AttentionOperands
+from .._core.calls import AttentionGradientCall, AttentionOperands, SavingAttentionCall
 from .._core.typing import ArrayT, Causal, Pullback
 from .._dispatch import route
-from .._plan.attention import AttentionOptions, plan_attention
+from .._plan.attention import plan_attention
+from .._plan.attention_options import AttentionOptions
 from .._plan.labels import attention_terms
 from .._plan.pullbacks import checked_cotangent, minding_labels, wanted_gradients
 
@@ -22,6 +23,9 @@ def attention(
     causal: Causal = False,
     scale: float | None = None,
     grouped: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
 ) -> ArrayT: ...
 @overload
 def attention(
@@ -34,6 +38,9 @@ def attention(
     causal: Causal = False,
     scale: float | None = None,
     grouped: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
 ) -> Any: ...
 def attention(
     Q: Any,
@@ -45,6 +52,9 @@ def attention(
     causal: Causal = False,
     scale: float | None = None,
     grouped: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
 ) -> Any:
     """``softmax(Q Kᵀ · scale + bias) V``.
 
@@ -63,14 +73,23 @@ def attention(
         1/√D by default.
     grouped : bool
         Axis -3 is heads, `K` and `V` have fewer, and consecutive query heads share one.
+    window : (left, right), optional
+        The query at position p sees keys p - left to p + right; None leaves a side open. With
+        L != S, `causal` gives the positions. transformers' ``sliding_window=w`` is ``(w - 1, 0)``.
+    softcap : float, optional
+        Scores become ``softcap · tanh(scores / softcap)``, before `bias` and the masks.
+    sinks : floating array of shape (H,) or (), optional
+        A logit for each query head on axis -3, which joins the softmax's sum and has no value.
 
     Returns
     -------
     array, shape (..., L, E)
         A row with nothing to attend is zeros.
     """
-    given = AttentionOperands(Q, K, V, mask=mask, bias=bias)
-    plan, operands = plan_attention(given, AttentionOptions(causal, scale, grouped))
+    given = AttentionOperands(Q, K, V, mask, bias, sinks)
+    plan, operands = plan_attention(
+        given, AttentionOptions(causal, scale, grouped, window, softcap)
+    )
     return plan.route.run(operands)
 
 
@@ -85,6 +104,9 @@ def attention_vjp(
     causal: Causal = False,
     scale: float | None = None,
     grouped: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
 ) -> tuple[ArrayT, Pullback]: ...
 @overload
 def attention_vjp(
@@ -97,6 +119,9 @@ def attention_vjp(
     causal: Causal = False,
     scale: float | None = None,
     grouped: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
 ) -> tuple[Any, Pullback]: ...
 def attention_vjp(
     Q: Any,
@@ -108,25 +133,33 @@ def attention_vjp(
     causal: Causal = False,
     scale: float | None = None,
     grouped: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
 ) -> tuple[Any, Pullback]:
     """``(Y, pullback)`` for `attention`.
 
-    ``pullback(dY, wrt=None)`` returns ``(dQ, dK, dV, dbias)``; `wrt` is as in `linear_vjp`.
-    Operands are held by reference: pull back before updating them.
+    ``pullback(dY, wrt=None)`` returns ``(dQ, dK, dV, dbias)``, and with `sinks` a fifth item,
+    ``dsinks``. `wrt` is as in `linear_vjp`. Operands are held by reference: pull back before
+    updating them.
     """
-    given = AttentionOperands(Q, K, V, mask=mask, bias=bias)
-    (backend, call, forward), operands = plan_attention(
-        given, AttentionOptions(causal, scale, grouped)
+    given = AttentionOperands(Q, K, V, mask, bias, sinks)
+    (backend, call, _), operands = plan_attention(
+        given, AttentionOptions(causal, scale, grouped, window, softcap)
     )
-    Y = forward.run(operands)
+    Y, saved = route(backend, SavingAttentionCall(call)).run(operands)
     differentiable = {"Q": operands.Q, "K": operands.K, "V": operands.V, "bias": operands.bias}
+    if sinks is not None:
+        differentiable["sinks"] = operands.sinks
 
     def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
         wanted = wanted_gradients(backend.library, differentiable, wrt)
         dY = checked_cotangent(backend.library, dY, Y, call.shape)
-        found = (
-            route(backend, AttentionGradientCall(call, wanted)).run(operands, dY) if wanted else {}
-        )
+        found = {}
+        if wanted:
+            found = route(backend, AttentionGradientCall(call, wanted)).run(operands, dY, saved)
+        if "sinks" in found:
+            found["sinks"] = found["sinks"][..., 0, 0]
         return tuple(found.get(name) for name in differentiable)
 
     return Y, minding_labels(pullback, given, lambda: attention_terms(given.named(), Y.ndim))

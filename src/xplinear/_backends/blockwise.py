@@ -1,6 +1,6 @@
 """Attention and its gradients in blocks, for libraries whose arrays can be updated in place.
 
-Only one block of scores exists at a time, and blocks that causality hides are never computed.
+Only one block of scores exists at a time, and blocks outside the band are never computed.
 """
 
 import math
@@ -14,10 +14,11 @@ from .._core.library import Library
 from .._core.routes import Route
 from .._core.typing import Array, Namespace
 from .._standard.attention import without_masked_junk
+from .._standard.routes import as_scores
 
 _Index = tuple[slice, ...]
 _ALL = slice(None)
-_KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
+_KEYWORDS = ("mask", "bias", "sinks", "causal", "scale", "grouped", "window", "softcap")
 _REASON = "one block of scores exists at a time"
 
 
@@ -36,7 +37,7 @@ class Blockwise(NamedTuple):
         return call.beyond(_KEYWORDS) or Route("blocks", run, _REASON)
 
     def gradients(self, library: Library, call: AttentionGradientCall) -> Route | str:
-        def run(operands: AttentionOperands, dY: Array) -> dict[str, Array]:
+        def run(operands: AttentionOperands, dY: Array, saved: Array = None) -> dict[str, Array]:
             with library.computing(call.forward.device):
                 return _Pass(self, library, call.forward, operands).gradients(dY, call.wanted)
 
@@ -65,13 +66,16 @@ class _Pass:
         aligned = operands.map(self._aligned)
         self.Q, self.K, self.V = aligned.Q, aligned.K, aligned.V
         self.mask, self.bias = aligned.mask, aligned.bias
+        self.sinks = None if aligned.sinks is None else as_scores(library, aligned.sinks, self.wide)
 
     def attention(self) -> Array:
         Y = self.library.zeros(self.call.shape, self.call.dtype, self.call.device)
         split = Y.reshape(self.shape)
         for rows in self._query_blocks():
             if keys := self._key_blocks(rows):
-                split[rows] = self._attend(rows, keys, self._queries(rows)).Y
+                split[rows] = self._with_sinks(
+                    rows, self._attend(rows, keys, self._queries(rows))
+                ).Y
         return Y
 
     def gradients(self, dY: Array, wanted: tuple[str, ...]) -> dict[str, Array]:
@@ -96,7 +100,7 @@ class _Pass:
             first = self._attend(rows, key_blocks[:half], Q)._replace(weights=None)
             return self._joined(first, self._attend(rows, key_blocks[half:], Q))
         (keys,) = key_blocks
-        weights = self._scores(rows, keys, Q)
+        weights, _ = self._scores(rows, keys, Q)
         peak = xp.amax(weights, axis=-1, keepdims=True)
         weights -= self._shift(peak)
         xp.exp(weights, out=weights)
@@ -104,6 +108,11 @@ class _Pass:
         weights /= self._divisor(total)
         Y = self.matmul(weights, self._block(self.V, (*rows[:-1], keys)))
         return _Softmax(Y, peak, total, weights)
+
+    def _with_sinks(self, rows: _Index, softmax: _Softmax) -> _Softmax:
+        if self.sinks is None:
+            return softmax
+        return self._joined(softmax, _Softmax(Y=0, peak=_part(self.sinks, rows), total=1))
 
     def _joined(self, first: _Softmax, second: _Softmax) -> _Softmax:
         peak = self.xp.maximum(first.peak, second.peak)
@@ -126,14 +135,17 @@ class _Pass:
         xp, matmul, transposed = self.xp, self.matmul, self.library.transposed
         Q = self._queries(rows)
         # The forward pass is repeated because its result belongs to the caller, who may change it.
-        Y, peak, total, P = self._attend(rows, key_blocks, Q)
+        Y, peak, total, kept = self._with_sinks(rows, self._attend(rows, key_blocks, Q))
         shift, divisor = self._shift(peak), self._divisor(total)
         finite_Q = without_masked_junk(xp, Q)
         expected = (dY * Y).sum(axis=-1, keepdims=True)
+        if "sinks" in sums:
+            share = xp.exp(_part(self.sinks, rows) - shift) / divisor
+            self._add(sums["sinks"], rows, -share * expected)
         for keys in key_blocks:
-            columns = (*rows[:-1], keys)
-            if len(key_blocks) > 1:
-                P = self._scores(rows, keys, Q)
+            columns, P, tanh = (*rows[:-1], keys), kept, None
+            if P is None or self.call.softcap is not None:
+                P, tanh = self._scores(rows, keys, Q)
                 P -= shift
                 xp.exp(P, out=P)
                 P /= divisor
@@ -144,42 +156,59 @@ class _Pass:
             dS = matmul(dY, transposed(self._block(self.V, columns)))
             dS -= expected
             dS *= P
+            if dbias is not None:
+                self._add(dbias, (*rows, keys), dS)
+            if tanh is not None:
+                dS *= without_masked_junk(xp, 1 - tanh * tanh)
             if dQ is not None:
                 K = without_masked_junk(xp, self._block(self.K, columns))
                 self._add(dQ, rows, matmul(dS, K) * self.call.scale)
             if dK is not None:
                 self._add(dK, columns, matmul(transposed(dS), finite_Q))
-            if dbias is not None:
-                self._add(dbias, (*rows, keys), dS)
 
-    def _scores(self, rows: _Index, keys: slice, Q: Array) -> Array:
-        library, diagonal, queries = self.library, self.call.diagonal, rows[-1]
+    def _scores(self, rows: _Index, keys: slice, Q: Array) -> tuple[Array, Array]:
+        """With the tanh that capped them, or None."""
+        xp, library, cap, queries = self.xp, self.library, self.call.softcap, rows[-1]
         scores = self.matmul(Q, library.transposed(self._block(self.K, (*rows[:-1], keys))))
+        tanh = None
+        if cap is not None:
+            scores /= cap
+            tanh = xp.tanh(scores, out=scores)
+            scores = tanh * cap
         if self.bias is not None:
-            scores += self._block(self.bias, (*rows, keys))
+            scores += as_scores(library, _part(self.bias, (*rows, keys)), self.wide)
         if self.mask is not None:
-            self.xp.copyto(scores, -math.inf, where=~_part(self.mask, (*rows, keys)))
-        if diagonal is not None and keys.stop - 1 > queries.start + diagonal:
-            last_seen = self.xp.arange(queries.start, queries.stop)[:, None] + diagonal
-            hidden = self.xp.arange(keys.start, keys.stop) > last_seen
-            self.xp.copyto(scores, -math.inf, where=hidden)
-        return scores
+            xp.copyto(scores, -math.inf, where=~_part(self.mask, (*rows, keys)))
+        lower, upper = self.call.band
+        hides_later = keys.stop - 1 > queries.start + upper
+        hides_earlier = keys.start < queries.stop - 1 + lower
+        if hides_later or hides_earlier:
+            query, key = xp.arange(queries.start, queries.stop), xp.arange(keys.start, keys.stop)
+            if hides_later:
+                xp.copyto(scores, -math.inf, where=key > query[:, None] + upper)
+            if hides_earlier:
+                xp.copyto(scores, -math.inf, where=key < query[:, None] + lower)
+        return scores, tanh
 
     def _query_blocks(self) -> Iterator[_Index]:
         call = self.call
-        # Short blocks of queries let causality hide more; heads fill the block instead.
-        queries = max(min(call.queries, self.side // (1 if call.diagonal is None else 2)), 1)
-        width = max(min(call.keys, self.side), call.depth, call.value_depth, 1)
+        lower, upper = call.band
+        # Short blocks of queries let the band hide more; heads fill the block instead.
+        most = self.side // (1 if call.diagonal is None else 2)
+        if call.lower_diagonal is not None:
+            most = min(max(upper - lower, self.side // 8), self.side // 2)
+        queries = max(min(call.queries, most), 1)
+        seen = min(call.keys, queries + upper - lower, self.side)
+        width = max(seen, call.depth, call.value_depth, 1)
         heads = self.side**2 // (max(queries, call.depth, call.value_depth) * width)
         for leading in blocks(self.shape[:-2], heads):
             for rows in blocks((call.queries,), queries):
                 yield (*leading, *rows)
 
     def _key_blocks(self, rows: _Index) -> list[slice]:
-        seen = self.call.keys
-        if self.call.diagonal is not None:
-            seen = max(min(seen, rows[-1].stop + self.call.diagonal), 0)
-        return [keys for (keys,) in blocks((seen,), self.side)]
+        seen = self.call.keys_seen_by(rows[-1])
+        parts = blocks((seen.stop - seen.start,), self.side)
+        return [slice(seen.start + keys.start, seen.start + keys.stop) for (keys,) in parts]
 
     def _queries(self, rows: _Index) -> Array:
         """Scaled, and broadcast so that the scores have every leading axis."""

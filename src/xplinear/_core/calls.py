@@ -149,6 +149,7 @@ class AttentionOperands(NamedTuple):
     V: Array
     mask: Array = None
     bias: Array = None
+    sinks: Array = None  # routes get them as a bias of shape (..., 1, 1)
 
     def named(self) -> dict[str, Array]:
         return dict(zip(self._fields, self, strict=True))
@@ -159,7 +160,7 @@ class AttentionOperands(NamedTuple):
 
 
 class AttentionCall(NamedTuple):
-    """``softmax(Q Kᵀ · scale + bias) V``. Routes are ``run(operands)``."""
+    """``softmax(cap(Q Kᵀ · scale) + bias) V``. Routes are ``run(operands)``."""
 
     leading: Shape  # the result's axes before (L, E)
     queries: int  # L
@@ -167,8 +168,10 @@ class AttentionCall(NamedTuple):
     depth: int  # D
     value_depth: int  # E
     group: int  # query heads for each head of K and V; 1 where they broadcast
-    diagonal: int | None  # query i sees key j where j <= i + diagonal; None where not causal
+    diagonal: int | None  # query i sees key j where j <= i + diagonal; None where it sees the last
+    lower_diagonal: int | None  # and j >= i + lower_diagonal; None where it sees the first
     scale: float
+    softcap: float | None
     keywords: tuple[str, ...]  # those that the caller gave, such as "mask" and "causal"
     dtype: str
     device: Any
@@ -176,6 +179,24 @@ class AttentionCall(NamedTuple):
     @property
     def shape(self) -> Shape:
         return (*self.leading, self.queries, self.value_depth)
+
+    @property
+    def band(self) -> tuple[int, int]:
+        """Both diagonals, with an open side as one that hides nothing."""
+        lower, upper = self.lower_diagonal, self.diagonal
+        return -self.queries if lower is None else lower, self.keys if upper is None else upper
+
+    def keys_seen_by(self, queries: slice) -> slice:
+        lower, upper = self.band
+        first = min(max(queries.start + lower, 0), self.keys)
+        return slice(first, min(max(queries.stop + upper, first), self.keys))
+
+    def shifted(self, offset: int) -> "AttentionCall":
+        """With the queries `offset` positions later among the keys."""
+        lower, upper = (
+            d if d is None else d + offset for d in (self.lower_diagonal, self.diagonal)
+        )
+        return self._replace(lower_diagonal=lower, diagonal=upper)
 
     def beyond(self, known: Collection[str]) -> str:
         """Why a route that knows only these keywords must decline; empty if it need not."""
@@ -191,8 +212,14 @@ class AttentionCall(NamedTuple):
         return (*shape[:-3], heads // group, group, *shape[-2:])
 
 
+class SavingAttentionCall(NamedTuple):
+    """Routes are ``run(operands)``, and return Y and what spares the gradients work, or None."""
+
+    forward: AttentionCall
+
+
 class AttentionGradientCall(NamedTuple):
-    """Routes are ``run(operands, dY)``, and return the `wanted` operands' gradients by name."""
+    """Routes are ``run(operands, dY, saved=None)``, and return the `wanted` gradients by name."""
 
     forward: AttentionCall
     wanted: tuple[str, ...]

@@ -16,13 +16,21 @@ from . import tasks
 from .graph import Grid, Operand, common_chunks, result_meta
 
 # The last two axes of each operand. Only the queries "L" are ever cut.
-_MATRIX_LABELS = {"Q": "LD", "K": "SD", "V": "SE", "mask": "LS", "bias": "LS", "dY": "LE"}
+_MATRIX_LABELS = {
+    "Q": "LD",
+    "K": "SD",
+    "V": "SE",
+    "mask": "LS",
+    "bias": "LS",
+    "sinks": "LS",
+    "dY": "LE",
+}
 
 
 class AttentionGraph:
     """One call, with `dY` for its gradients."""
 
-    KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
+    KEYWORDS = ("mask", "bias", "sinks", "causal", "scale", "grouped", "window", "softcap")
 
     def __init__(
         self, library: Library, call: AttentionCall, operands: AttentionOperands, dY: Array = None
@@ -70,7 +78,8 @@ class AttentionGraph:
         return self.library.reshape(total, self.library.shape(self.named[name]))
 
     def _map(self, name: str, task: Any, meta: Array) -> Array:
-        is_shifted = self.call.diagonal is not None and len(self.grid.chunks["L"]) > 1
+        has_band = self.call.diagonal is not None or self.call.lower_diagonal is not None
+        is_shifted = has_band and len(self.grid.chunks["L"]) > 1
         positions = Operand(np.arange(self.call.queries), "L") if is_shifted else Operand(None)
         operands = [self.grid.cut(operand) for operand in (positions, *self.operands.values())]
         return self.grid.map(name, task, operands, meta)

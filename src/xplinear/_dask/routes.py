@@ -14,6 +14,7 @@ from .._dispatch import NUMPY
 from . import linear, tasks, weights
 from .attention import AttentionGraph
 from .library import DaskLibrary, elementwise
+from .windows import WindowedGraph
 
 _REASON = "each block takes its own library's route when it is computed"
 
@@ -72,15 +73,21 @@ def _activation_gradient(library: Library, call: calls.ActivationGradientCall) -
     return Route("blockwise", lambda *Z_and_dY: elementwise("slope", task, Z_and_dY, call.dtype))
 
 
+def _graph_type(call: calls.AttentionCall) -> type[AttentionGraph | WindowedGraph]:
+    has_window = call.lower_diagonal is not None and 0 not in (*call.shape, call.keys)
+    return WindowedGraph if has_window else AttentionGraph
+
+
 def _attention(library: Library, call: calls.AttentionCall) -> Route | str:
     return call.beyond(AttentionGraph.KEYWORDS) or Route(
-        "blockwise", lambda operands: AttentionGraph(library, call, operands).attention()
+        "blockwise", lambda operands: _graph_type(call)(library, call, operands).attention()
     )
 
 
 def _attention_gradients(library: Library, call: calls.AttentionGradientCall) -> Route | str:
-    def run(operands: calls.AttentionOperands, dY: Array) -> dict[str, Array]:
-        return AttentionGraph(library, call.forward, operands, dY).gradients(call.wanted)
+    def run(operands: calls.AttentionOperands, dY: Array, saved: None = None) -> dict[str, Array]:
+        graph = _graph_type(call.forward)(library, call.forward, operands, dY)
+        return graph.gradients(call.wanted)
 
     return call.forward.beyond(AttentionGraph.KEYWORDS) or Route("blockwise", run)
 

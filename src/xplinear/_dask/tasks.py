@@ -101,7 +101,12 @@ def attention_gradients(
     """This block's terms of the `wanted` gradients, in float32 or wider."""
     backend, call, arrays = _attention_on_blocks(call, names, *blocks)
     wide, dY, mask = dtypes.accumulator(call.dtype), arrays.pop("dY"), arrays.pop("mask", None)
-    widened = {name: backend.library.astype(array, wide) for name, array in arrays.items()}
+    library = backend.library
+    # A float64 bias is left for the route to narrow, which keeps it finite.
+    widened = {
+        name: array if library.dtype_name(array) == "float64" else library.astype(array, wide)
+        for name, array in arrays.items()
+    }
     gradient_call = calls.AttentionGradientCall(call._replace(dtype=wide), wanted)
     terms = route(backend, gradient_call).run(AttentionOperands(**widened, mask=mask), dY)
     return tuple(terms[name] for name in wanted)
@@ -137,14 +142,12 @@ def _attention_on_blocks(
     """`positions` are those of this block's queries, or None where they start at 0."""
     backend, device, gathered = gather_blocks(**dict(zip(names, blocks, strict=True)))
     arrays = dict(zip(names, gathered, strict=True))
-    diagonal = call.diagonal
-    if diagonal is not None and positions is not None and len(positions):
-        diagonal += int(positions[0])
+    if positions is not None and len(positions):
+        call = call.shifted(int(positions[0]))
     call = call._replace(
         leading=np.broadcast_shapes(*(arrays[name].shape[:-2] for name in "QKV")),
         queries=arrays["Q"].shape[-2],
         group=1,  # the graph has split the heads, so that they broadcast
-        diagonal=diagonal,
         device=device,
     )
     return backend, call, arrays

@@ -8,8 +8,6 @@ from .._core.calls import (
     ActivationCall,
     ActivationGradientCall,
     ArrangeCall,
-    AttentionCall,
-    AttentionOperands,
     FrozenCall,
     LinearCall,
 )
@@ -25,9 +23,6 @@ _MOST_FLOAT64_ROWS = 32
 # tiles, which these lengths do not cover.
 _AWKWARD_INPUTS = range(17, 64)
 _MOST_SHORT_ROWS = 4096
-# Keeps the attention kernel's buffers within a few MiB.
-_MOST_ATTENTION_DEPTH = 2048
-_ATTENTION_KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
 
 _REASON = f"the {ISA} kernel reads these operands in place, with bias and activation fused"
 
@@ -109,33 +104,6 @@ def activation_gradient(
         return dZ
 
     return Route("kernel", run)
-
-
-def attention(access: Access, library: Library, call: AttentionCall) -> Route | str:
-    if declined := why_not(call.dtype) or call.beyond(_ATTENTION_KEYWORDS):
-        return declined
-    if max(call.depth, call.value_depth) > _MOST_ATTENTION_DEPTH:
-        return "the heads are too deep for the kernel's buffers"
-    attend, empty = access.adapt(native.attend), access.allocator(call.shape, call.dtype)
-    wide = dtypes.accumulator(call.dtype)
-    diagonal = call.keys if call.diagonal is None else call.diagonal
-
-    def floating(array: Array) -> Array:
-        is_integer = library.dtype_name(array) in dtypes.INTEGERS
-        return library.astype(array, wide) if is_integer else array
-
-    def run(operands: AttentionOperands) -> Array:
-        Y = empty()
-        Q, K, V = floating(operands.Q), floating(operands.K), floating(operands.V)
-        arrays = [Q, K, V, operands.mask, operands.bias, Y]
-        if call.group > 1:
-            arrays = [a if a is None else a.reshape(call.split_heads(a.shape)) for a in arrays]
-        types = specs.types(*[a if a is None else library.dtype_name(a) for a in arrays])
-        attend(bytes(types), *arrays, call.scale, diagonal)
-        return Y
-
-    obstacle = access.obstacle
-    return Route("kernel", run, _REASON, obstacle and (lambda operands: obstacle(*operands)))
 
 
 def _why_blas_wins(call: LinearCall) -> str:

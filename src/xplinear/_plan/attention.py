@@ -1,7 +1,5 @@
 """The rules of `attention`, and the messages that name a mistake's mend."""
 
-import math
-import numbers
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -14,17 +12,10 @@ from .._core.routes import Backend, Route
 from .._core.typing import Array, Shape
 from .._dispatch import route, signature
 from . import cache, labels, shapes
+from .attention_options import AttentionOptions, checked_scale, checked_softcap, diagonals
 from .operands import Operands, gather, result_dtype
 
 _PLAIN_OPTIONS = frozenset([bool, str, int, float, type(None)])
-
-
-class AttentionOptions(NamedTuple):
-    """As the caller gave them."""
-
-    causal: Any
-    scale: Any
-    grouped: Any
 
 
 class AttentionPlan(NamedTuple):
@@ -40,25 +31,64 @@ def plan_attention(
     key, signed = _cache_key(given, options), (given.Q, given.K, given.V)
     plan: AttentionPlan | None = None if key is None else cache.find(key, *signed)
     if plan is not None:
-        return plan, given
+        return plan, _for_routes(given)
+    family = None if key is None else _family(given, key[0])
+    kin: AttentionPlan | None = None if family is None else cache.find_kin(family)
+    if kin is not None:
+        plan = _with_keys(kin, options, given.K.shape[-2])
+        cache.succeed(plan, family, key, signed)
+        return plan, _for_routes(given)
     operands = gather(given.named())
     call = _describe(given, operands, options)
     if any(array is not passed for array, passed in zip(operands.arrays, given, strict=True)):
         labels.check(*labels.attention_terms(given.named(), len(call.shape)))
     plan = AttentionPlan(operands.backend, call, route(operands.backend, call))
-    if key is not None:
-        cache.keep(plan, key, signed, given, operands)
-    return plan, AttentionOperands(*operands.arrays)
+    if key is not None and cache.keep(plan, key, signed, given, operands) and family is not None:
+        cache.succeed(plan, family, key, signed)
+    return plan, _for_routes(AttentionOperands(*operands.arrays))
 
 
-def _cache_key(given: AttentionOperands, options: AttentionOptions) -> Hashable | None:
-    """All but Q, K and V."""
+def _for_routes(operands: AttentionOperands) -> AttentionOperands:
+    if operands.sinks is None:
+        return operands
+    return operands._replace(sinks=operands.sinks[..., None, None])
+
+
+def _cache_key(given: AttentionOperands, options: AttentionOptions) -> tuple[Hashable, ...] | None:
+    """All but Q, K and V: the options, and then the other operands."""
     extras = ["absent" if extra is None else signature(given.Q, extra, None) for extra in given[3:]]
+    window = options.window if type(options.window) is tuple else (options.window,)
     # With their types, since causal=1 is refused though it equals True.
-    kinds = tuple(map(type, options))
+    kinds = tuple(map(type, (*options[:3], options.softcap, *window)))
     if None in extras or not _PLAIN_OPTIONS.issuperset(kinds):
         return None
-    return "attention", options, kinds, *extras
+    return ("attention", options, kinds), *extras
+
+
+def _family(given: AttentionOperands, options: Hashable) -> Hashable | None:
+    """A key for the calls that differ only in the number of keys, as a decoder's steps do."""
+    Q, K, V, mask, bias, sinks = given
+    signatures: list[Any] = [a if a is None else signature(Q, a, None) for a in given[1:]]
+    if None in signatures[:2] or min(K.ndim, V.ndim) < 2:
+        return None
+    k, v = K.shape, V.shape
+    if type(k[-2]) is not int or k[-2] != v[-2]:
+        return None
+    kinds = [s and tuple([part for part in s if not isinstance(part, tuple)]) for s in signatures]
+    along_keys = [
+        a if a is None else (a.shape[:-1], "S" if a.shape[-1:] == k[-2:-1] else a.shape[-1:])
+        for a in (mask, bias)
+    ]
+    fixed = Q.shape, k[:-2], k[-1], v[:-2], v[-1], None if sinks is None else sinks.shape
+    return options, fixed, *along_keys, *kinds
+
+
+def _with_keys(plan: AttentionPlan, options: AttentionOptions, keys: int) -> AttentionPlan:
+    """Of all the rules, only those of the diagonals depend on the number of keys."""
+    backend, call, _ = plan
+    lower, upper = diagonals(backend.library, options, call.queries, keys)
+    call = call._replace(keys=keys, lower_diagonal=lower, diagonal=upper)
+    return AttentionPlan(backend, call, route(backend, call))
 
 
 def _describe(
@@ -79,6 +109,9 @@ def _describe(
     for argument, array in (("mask", arrays.mask), ("bias", arrays.bias)):
         if array is not None:
             _check_against_scores(argument, library.shape(array), scores)
+    if arrays.sinks is not None:
+        _check_sinks(library, arrays.sinks, leading)
+    lower, upper = diagonals(library, options, q[-2], k[-2])
     # Read off the records, so that a new keyword cannot be left out.
     keywords = zip((*given._fields[3:], *options._fields), (*given[3:], *options), strict=True)
     return AttentionCall(
@@ -88,8 +121,10 @@ def _describe(
         depth=q[-1],
         value_depth=v[-1],
         group=group,
-        diagonal=_diagonal(options.causal, q[-2], k[-2]),
-        scale=_scale(options.scale, q[-1]),
+        diagonal=upper,
+        lower_diagonal=lower,
+        scale=checked_scale(options.scale, q[-1]),
+        softcap=checked_softcap(options.softcap, dtype),
         keywords=tuple(
             name for name, value in keywords if value is not None and value is not False
         ),
@@ -208,30 +243,15 @@ def _check_against_scores(argument: str, shape: Shape, scores: Shape) -> None:
         )
 
 
-def _diagonal(causal: Any, queries: int, keys: int) -> int | None:
-    if isinstance(causal, (bool, np.bool_)):
-        if causal and queries != keys:
-            raise ValueError(
-                f"causal=True needs as many queries as keys, but L = {queries} and S = {keys}. "
-                'Pass causal="lower_right" if the queries are the last L positions, as with a '
-                'key-value cache, or causal="upper_left" if they are the first L, as in torch.'
-            )
-        return 0 if causal else None
-    if isinstance(causal, str) and causal in ("lower_right", "upper_left"):
-        return keys - queries if causal == "lower_right" else 0
-    raise ValueError(
-        f'causal is {causal!r}. Valid values: False, True, "lower_right", "upper_left".'
-    )
-
-
-def _scale(scale: Any, depth: int) -> float:
-    if scale is None:
-        return 1 / math.sqrt(depth) if depth else 1.0
-    if isinstance(scale, (np.ndarray, np.generic)) and scale.ndim == 0:
-        scale = scale.item()
-    if not isinstance(scale, (float, int, numbers.Real)):
+def _check_sinks(library: Library, sinks: Array, leading: Shape) -> None:
+    dtype, shape = library.dtype_name(sinks), library.shape(sinks)
+    if dtype not in dtypes.REALS:
         raise TypeError(
-            f"scale is a {type(scale).__name__}, but must be a real number. Pass float(scale), or "
-            "multiply Q by an array of scales."
+            f"sinks has dtype {dtype}, but must be real floating: they are logits. Cast it to "
+            "float32."
         )
-    return float(scale)
+    if len(shape) > 0 and shape != leading[-1:]:
+        per_head = (
+            f"(H,) = {leading[-1:]}, one for each query head on axis -3, or " if leading else ""
+        )
+        raise ValueError(f"sinks has shape {shape}, but must have shape {per_head}().")

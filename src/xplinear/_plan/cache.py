@@ -13,7 +13,7 @@ from .._dispatch import backend_of, signature
 from .._kernel import native
 from .operands import Operands
 
-# A decoder meets a new shape at every step, so the cache must not grow without end.
+# A server meets new shapes all day, so the cache must not grow without end.
 _MOST_PLANS = 4096
 
 PLANS: dict[Hashable, Any] = {}
@@ -51,6 +51,20 @@ def keep(
     except TypeError:
         return False
     return True
+
+
+def find_kin(family: Hashable) -> Any:
+    """The plan that was last kept for a family of calls that differ in one length, or None."""
+    entry = PLANS.get(family)
+    return None if entry is None else entry[0]
+
+
+def succeed(plan: Any, family: Hashable, options: Hashable, signed: tuple[Any, Any, Any]) -> None:
+    """Let `find` and `find_kin` give `plan`, which takes the place of its family's last one."""
+    key, entry = (signature(*signed), options), PLANS.get(family)
+    if entry is not None:
+        PLANS.pop(entry[1], None)
+    PLANS[key], PLANS[family] = plan, (plan, key)
 
 
 def keep_shortcut(route: Route, options: tuple[str | None, str | None], *operands: Any) -> None:

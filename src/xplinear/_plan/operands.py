@@ -12,7 +12,7 @@ from .._dispatch import NUMPY, backend_of
 from . import array_likes, units
 
 # Operands that may be None. `b` may be a number too.
-_OPTIONAL = ("b", "mask", "bias")
+_OPTIONAL = ("b", "mask", "bias", "sinks")
 
 
 class Operands(NamedTuple):
@@ -152,13 +152,15 @@ def _convert_array_likes(
     strong = [
         library.dtype_name(value)
         for argument, value in values.items()
-        if argument not in ("mask", "bias") and value is not None and not is_python_number(value)
+        if argument not in ("mask", "bias", "sinks")
+        and value is not None
+        and not is_python_number(value)
     ]
     for argument, (host, found) in lists.items():
         dtype, kind = found, dtypes.dtype_kind(found)
         if kind != "integer":
             dtype = dtypes.promote(strong, [kind], library.default_dtypes(device))
-            if argument == "bias" and kind == "real":
+            if argument in ("bias", "sinks") and kind == "real":
                 dtype = "float64" if dtype == "float64" else "float32"  # as the scores are
         values[argument] = _send(host, dtype, library, device)
 

@@ -1,12 +1,14 @@
 """The definition of attention and its gradients, with the scores held whole.
 
-All operands have one rank, and leading axes that broadcast. `mask` includes causality.
+All operands have one rank, and leading axes that broadcast. `mask` includes causality and the
+window.
 """
 
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
-from .._core.calls import AttentionOperands
+from .._core.calls import AttentionCall, AttentionOperands
 from .._core.typing import Array, Namespace
 
 # A library's product may add its terms one after another, with an error that grows as they do.
@@ -14,31 +16,48 @@ _RUN = 512
 _MOST_KEYS_AT_ONCE = 4 * _RUN
 
 
-def attention(xp: Namespace, operands: AttentionOperands, scale: float, *, in_runs: bool) -> Array:
-    """``softmax(Q Kᵀ · scale + bias) V``. `in_runs` needs a number of keys that cannot change."""
-    P, V = _probabilities(xp, operands, scale), operands.V
+class _Weights(NamedTuple):
+    P: Array
+    sinks_share: Array  # what the sink takes of each row; None without sinks
+    tanh: Array  # the capped scores over the cap; None without one
+
+
+def attention(
+    xp: Namespace, operands: AttentionOperands, call: AttentionCall, *, in_runs: bool
+) -> Array:
+    """``softmax(cap(Q Kᵀ · scale) + bias) V``. `in_runs` needs a fixed number of keys."""
+    P, V = _weights(xp, operands, call).P, operands.V
     if in_runs and V.shape[-2] > _MOST_KEYS_AT_ONCE:
         return _product_in_runs(xp, P, V)
     return xp.matmul(P, V)
 
 
 def attention_gradients(
-    xp: Namespace, operands: AttentionOperands, scale: float, dY: Array, wanted: Collection[str]
+    xp: Namespace,
+    operands: AttentionOperands,
+    call: AttentionCall,
+    dY: Array,
+    wanted: Collection[str],
 ) -> dict[str, Array]:
     """The `wanted` gradients by name, before they are summed over the axes that broadcast."""
-    P = _probabilities(xp, operands, scale)
+    (P, sinks_share, tanh), scale = _weights(xp, operands, call), call.scale
     gradients = {}
     if "V" in wanted:
         gradients["V"] = xp.matmul(xp.matrix_transpose(P), dY)
     if any(name != "V" for name in wanted):
         dP = xp.matmul(dY, xp.matrix_transpose(operands.V))
-        dS = P * (dP - xp.sum(P * dP, axis=-1, keepdims=True))
+        expected = xp.sum(P * dP, axis=-1, keepdims=True)
+        dS = P * (dP - expected)
+        if "bias" in wanted:
+            gradients["bias"] = dS
+        if "sinks" in wanted:
+            gradients["sinks"] = -sinks_share * expected
+        if tanh is not None:
+            dS = dS * without_masked_junk(xp, 1 - tanh * tanh)
     if "Q" in wanted:
         gradients["Q"] = xp.matmul(dS, without_masked_junk(xp, operands.K)) * scale
     if "K" in wanted:
         gradients["K"] = xp.matmul(_transposed(xp, dS), without_masked_junk(xp, operands.Q) * scale)
-    if "bias" in wanted:
-        gradients["bias"] = dS
     return gradients
 
 
@@ -68,22 +87,30 @@ def _product_in_runs(xp: Namespace, P: Array, V: Array) -> Array:
     return terms[..., 0, :, :] + rest
 
 
-def _probabilities(xp: Namespace, operands: AttentionOperands, scale: float) -> Array:
+def _weights(xp: Namespace, operands: AttentionOperands, call: AttentionCall) -> _Weights:
     K, mask = operands.K, operands.mask
     if mask is not None:
         # Autograd multiplies a hidden key by its zero gradient, which a NaN would survive.
         K = xp.where(xp.any(mask, axis=-2)[..., None], K, xp.zeros_like(K))
-    scores = xp.matmul(operands.Q * scale, xp.matrix_transpose(K))
+    scores, tanh = xp.matmul(operands.Q * call.scale, xp.matrix_transpose(K)), None
+    if call.softcap is not None:
+        tanh = xp.tanh(scores / call.softcap)
+        scores = tanh * call.softcap
     if operands.bias is not None:
         scores = scores + operands.bias
     if mask is not None:
         scores = xp.where(mask, scores, xp.full_like(scores, -math.inf))
-    return _softmax(xp, scores)
+    return _Weights(*_softmax(xp, scores, operands.sinks), tanh)
 
 
-def _softmax(xp: Namespace, scores: Array) -> Array:
+def _softmax(xp: Namespace, scores: Array, sinks: Array) -> tuple[Array, Array]:
     # A row with nothing to attend has a peak of -inf and a total of 0, and gives zeros.
     peak = xp.max(scores, axis=-1, keepdims=True)
-    weights = xp.exp(scores - xp.where(peak == -math.inf, xp.zeros_like(peak), peak))
+    if sinks is not None:
+        peak = xp.where(sinks > peak, sinks, peak)
+    shift = xp.where(peak == -math.inf, xp.zeros_like(peak), peak)
+    weights, sunk = xp.exp(scores - shift), None if sinks is None else xp.exp(sinks - shift)
     total = xp.sum(weights, axis=-1, keepdims=True)
-    return weights / xp.where(total == 0, xp.ones_like(total), total)
+    total = total if sunk is None else total + sunk
+    total = xp.where(total == 0, xp.ones_like(total), total)
+    return weights / total, None if sunk is None else sunk / total

@@ -1,7 +1,10 @@
 """The last route of each operation: widen and align the operands, and call the definition."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from .._core import dtypes, lengths
 from .._core.calls import (
@@ -22,6 +25,8 @@ from .._core.weights import Parts, Weights, joined
 from .activations import ACTIVATIONS
 from .attention import attention, attention_gradients
 from .linear import linear
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def linear_route(
@@ -105,7 +110,7 @@ def attention_route(library: Library, call: AttentionCall) -> Route:
             return library.zeros(call.shape, dtype, call.device)
         with library.computing(call.device):
             aligned = _aligned(library, call, operands)
-            Y = attention(library.xp, aligned, call.scale, in_runs=library.is_fixed(call.keys))
+            Y = attention(library.xp, aligned, call, in_runs=library.is_fixed(call.keys))
             return library.astype(library.reshape(Y, call.shape), dtype)
 
     return _portable(run)
@@ -114,7 +119,7 @@ def attention_route(library: Library, call: AttentionCall) -> Route:
 def attention_gradient_route(library: Library, gradient_call: AttentionGradientCall) -> Route:
     call, wanted = gradient_call
 
-    def run(operands: AttentionOperands, dY: Array) -> dict[str, Array]:
+    def run(operands: AttentionOperands, dY: Array, saved: Array = None) -> dict[str, Array]:
         given = {name: getattr(operands, name) for name in wanted}
         if is_empty(library, call):
             return {
@@ -124,7 +129,7 @@ def attention_gradient_route(library: Library, gradient_call: AttentionGradientC
         with library.computing(call.device):
             aligned = _aligned(library, call, operands)
             dY = library.astype(split_heads(library, call, dY), dtypes.accumulator(call.dtype))
-            terms = attention_gradients(library.xp, aligned, call.scale, dY, wanted)
+            terms = attention_gradients(library.xp, aligned, call, dY, wanted)
             return {name: fitted(terms[name], array) for name, array in given.items()}
 
     def fitted(terms: Array, operand: Array) -> Array:
@@ -153,10 +158,31 @@ def split_heads(library: Library, call: AttentionCall, array: Array) -> Array:
     return library.reshape(array, call.split_heads(library.shape(array)))
 
 
-def causal_mask(library: Library, call: AttentionCall) -> Array:
-    """(L, S), True where a query sees a key."""
+def band_mask(library: Library, call: AttentionCall, mask: Array = None) -> Array:
+    """True where `mask`, causality and the window let a query see a key; None without them all."""
+    if call.diagonal is None and call.lower_diagonal is None:
+        return mask
     queries, keys = (library.arange(count, call.device) for count in (call.queries, call.keys))
-    return keys[None, :] <= queries[:, None] + lengths.live(call.diagonal)
+    queries, keys, sides = queries[:, None], keys[None, :], []
+    if call.diagonal is not None:
+        sides.append(keys <= queries + lengths.live(call.diagonal))
+    if call.lower_diagonal is not None:
+        sides.append(keys >= queries + lengths.live(call.lower_diagonal))
+    band = sides[0] if len(sides) == 1 else sides[0] & sides[1]
+    return band if mask is None else mask & with_rank(band, mask.ndim)
+
+
+def as_scores(library: Library, logits: Array, dtype: str) -> Array:
+    """A bias or sinks in `dtype`. A finite one stays finite, since -inf would hide its key."""
+    if library.dtype_name(logits) == "float64" != dtype:
+        is_host = isinstance(logits, np.ndarray)  # JAX would narrow it on the way in
+        xp, constant = (np, logits) if is_host else (library.xp, library.detached(logits))
+        is_beyond = xp.isfinite(constant) & (xp.abs(constant) > _LARGEST_FLOAT32)
+        with np.errstate(all="ignore") if is_host else contextlib.nullcontext():
+            # The difference is 0, and lets autograd through.
+            largest = xp.sign(constant) * _LARGEST_FLOAT32 + (logits - constant)
+        logits = xp.where(is_beyond, largest, logits)
+    return library.astype(logits, dtype)
 
 
 def is_empty(library: Library, call: AttentionCall) -> bool:
@@ -182,9 +208,7 @@ def _aligned(
     def align(array: Array) -> Array:
         return with_rank(split_heads(library, call, array), rank)
 
-    mask = None if operands.mask is None else align(operands.mask)
-    if call.diagonal is not None:
-        causal = with_rank(causal_mask(library, call), rank)
-        mask = causal if mask is None else mask & causal
-    numbers = operands._replace(mask=None).map(lambda array: align(library.astype(array, wide)))
-    return numbers._replace(mask=mask)
+    Q, K, V = (align(library.astype(array, wide)) for array in operands[:3])
+    mask = band_mask(library, call, None if operands.mask is None else align(operands.mask))
+    bias, sinks = (a if a is None else align(as_scores(library, a, wide)) for a in operands[4:])
+    return AttentionOperands(Q, K, V, mask if mask is None else with_rank(mask, rank), bias, sinks)

@@ -5,7 +5,7 @@ import cupy
 from ..._core import calls
 from ..._core.routes import Backend
 from ..blockwise import Blockwise
-from . import frozen, routes
+from . import decoding, frozen, routes
 from .library import CuPyLibrary
 
 # A block of float32 scores is 36 MiB. Each costs some twenty launches, so fewer are better.
@@ -20,7 +20,7 @@ BACKEND = Backend(
         calls.DecodeCall: (frozen.decode_route,),
         calls.ActivationCall: (routes.activation_route,),
         calls.ActivationGradientCall: (routes.activation_gradient_route,),
-        calls.AttentionCall: (_BLOCKWISE.attention,),
+        calls.AttentionCall: (decoding.route, _BLOCKWISE.attention),
         calls.AttentionGradientCall: (_BLOCKWISE.gradients,),
     },
 )

@@ -14,7 +14,8 @@ from ..._core.typing import Array
 THREADS = 256  # in a block
 PACK_BYTES = 16  # what one thread of `finish` updates
 
-_TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
+ELEMENTS = Path(__file__).with_name("elements.cu").read_text("ascii")
+_TEXT = ELEMENTS + Path(__file__).with_suffix(".cu").read_text("ascii")
 
 
 def source(dtype: str, activation: str | None) -> str:

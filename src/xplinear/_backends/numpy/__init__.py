@@ -9,6 +9,7 @@ from ... import _kernel
 from ..._core import calls
 from ..._core.routes import Backend
 from ..._core.typing import Array, Shape
+from ..._kernel import attention as kernel_attention
 from ..._kernel import frozen, specs
 from ..._kernel import routes as kernel
 from ..._kernel.access import Access
@@ -56,7 +57,11 @@ BACKEND = Backend(
         calls.ArrangeCall: (partial(kernel.arrange, ACCESS),),
         calls.ActivationCall: (partial(kernel.activation, ACCESS),),
         calls.ActivationGradientCall: (partial(kernel.activation_gradient, ACCESS),),
-        calls.AttentionCall: (partial(kernel.attention, ACCESS), BLOCKWISE.attention),
-        calls.AttentionGradientCall: (BLOCKWISE.gradients,),
+        calls.AttentionCall: (partial(kernel_attention.forward, ACCESS), BLOCKWISE.attention),
+        calls.SavingAttentionCall: (partial(kernel_attention.saving, ACCESS),),
+        calls.AttentionGradientCall: (
+            partial(kernel_attention.backward, ACCESS),
+            BLOCKWISE.gradients,
+        ),
     },
 )

@@ -23,6 +23,7 @@ BACKEND = Backend(
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
         calls.ActivationCall: (functional.activation_route,),
         calls.AttentionCall: (cpu_attention.kernel_route, cpu_attention.route, attention.route),
+        calls.SavingAttentionCall: (cpu_attention.saving_route,),
         calls.AttentionGradientCall: (cpu_attention.gradient_route,),
     },
 )

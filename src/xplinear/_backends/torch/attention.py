@@ -15,14 +15,15 @@ from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array, Shape
-from ..._standard.routes import causal_mask, is_empty, with_rank
+from ..._standard.routes import as_scores, band_mask, is_empty, with_rank
 from .library import PLAIN, has_shape, live_shape
 
-KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
+_KEYWORDS = ("mask", "bias", "causal", "scale", "grouped", "window")
 
 
 def route(library: Library, call: AttentionCall) -> Route | str:
-    return call.beyond(KEYWORDS) or Route("sdpa", partial(_attention, library, call))
+    declined = "" if is_empty(library, call) else call.beyond(_KEYWORDS)
+    return declined or Route("sdpa", partial(_attention, library, call))
 
 
 def is_causal(library: Library, call: AttentionCall) -> bool:
@@ -36,10 +37,12 @@ def _attention(library: Library, call: AttentionCall, operands: AttentionOperand
     uniform = all(a is None or library.dtype_name(a) == call.dtype for a in (Q, K, V, bias))
     work = call.dtype if uniform else dtypes.accumulator(call.dtype)
     Q, K, V = library.astype(Q, work), library.astype(K, work), library.astype(V, work)
-    bias = None if bias is None else library.astype(bias, work)
+    bias = None if bias is None else as_scores(library, bias, work)
     if is_empty(library, call):
         # Zeros, as sums of nothing so that autograd reaches the operands.
-        zero: Array = sum(a[..., :0].sum() for a in (Q, K, V, bias) if a is not None)
+        zero: Array = sum(
+            a[..., :0].sum() for a in (Q, K, V, bias, operands.sinks) if a is not None
+        )
         dtype = library.product_dtype(call.dtype, call.device)
         return library.astype(zero.expand(live_shape(call.shape)).clone(), dtype)
 
@@ -47,13 +50,14 @@ def _attention(library: Library, call: AttentionCall, operands: AttentionOperand
     if scale is not None and scale <= 0:  # the fused kernels scale their -inf too
         Q, scale = (-Q, -scale) if scale else (Q * 0, 1.0)
     causal = is_causal(library, call)
+    if "window" in call.keywords:
+        mask, causal = band_mask(library, call, mask), False
     is_unmasked = mask is None and bias is None
     if causal and is_unmasked and _has_lower_right_kernels(library, call, Q):
         Y = _lower_right(library, call, Q, K, V, scale)
     else:
         if causal and not (is_unmasked and library.surely_equal(call.diagonal, 0)):
-            mask = causal_mask(library, call) if mask is None else mask & causal_mask(library, call)
-            causal = False
+            mask, causal = band_mask(library, call, mask), False
         if causal:
             K, V = without_later_keys(library, call, K, V)
         elif mask is not None:

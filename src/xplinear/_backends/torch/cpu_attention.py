@@ -9,16 +9,20 @@ from typing import Any
 import torch
 
 from ... import _kernel
-from ..._core.calls import AttentionCall, AttentionGradientCall, AttentionOperands
+from ..._core.calls import (
+    AttentionCall,
+    AttentionGradientCall,
+    AttentionOperands,
+    SavingAttentionCall,
+)
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array
-from ..._kernel import routes as kernel
+from ..._kernel import attention as kernel
 from ..._standard import routes as standard
 from ..blockwise import Blockwise
 from . import cpu_flash
 from .access import ACCESS, obstacle
-from .attention import KEYWORDS
 
 _AS_NUMPY = SimpleNamespace(
     amax=torch.amax,
@@ -28,22 +32,24 @@ _AS_NUMPY = SimpleNamespace(
     exp=torch.exp,
     isfinite=torch.isfinite,
     maximum=torch.maximum,
+    tanh=torch.tanh,
     where=torch.where,
     zeros_like=torch.zeros_like,
 )
 # A block of float32 scores is 4 MiB: smaller ones do not repay starting torch's threads.
 _BLOCKWISE = Blockwise(_AS_NUMPY, torch.matmul, side=1024)
 _MOST_BFLOAT16_QUERIES = 32
+_KEYWORDS = ("mask", "bias", "sinks", "causal", "scale", "grouped", "window", "softcap")
 _NAMES = AttentionOperands._fields
 
 
 def kernel_route(library: Library, call: AttentionCall) -> Route | str:
     """For calls that need neither a gradient nor autocast."""
-    if declined := _why_not(library, call):
-        return declined
-    if _suits_bfloat16_instructions(call):
-        return "torch uses this CPU's bfloat16 instructions, which win with many queries"
-    return kernel.attention(ACCESS, library, call)
+    return _why_not_the_kernel(library, call) or kernel.forward(ACCESS, library, call)
+
+
+def saving_route(library: Library, call: SavingAttentionCall) -> Route | str:
+    return _why_not_the_kernel(library, call.forward) or kernel.saving(ACCESS, library, call)
 
 
 def route(library: Library, call: AttentionCall) -> Route | str:
@@ -64,59 +70,64 @@ def route(library: Library, call: AttentionCall) -> Route | str:
 
 
 def gradient_route(library: Library, call: AttentionGradientCall) -> Route | str:
-    blocks = _why_not(library, call.forward) or _BLOCKWISE.gradients(library, call)
-    if isinstance(blocks, str):
-        return blocks
+    if declined := _why_not(library, call.forward):
+        return declined
+    own: Any = kernel.backward(ACCESS, library, call)
+    own = _BLOCKWISE.gradients(library, call) if isinstance(own, str) else own
 
-    def run(operands: AttentionOperands, dY: Array) -> dict[str, Array]:
+    def run(operands: AttentionOperands, dY: Array, saved: Array = None) -> dict[str, Array]:
         with _without_autocast():
             if not _needs_gradient(dY, *operands):
-                gradients: dict[str, Array] = blocks.run(operands, dY)
+                gradients: dict[str, Array] = own.run(operands, dY, saved)
                 return gradients
-            found = _Gradients.apply(library, call, blocks.run, dY, *operands)
+            found = _Gradients.apply(library, call, partial(own.run, saved=saved), dY, *operands)
             return dict(zip(call.wanted, found, strict=True))
 
-    return blocks._replace(run=run, obstacle=lambda operands, dY: _obstacle(dY, *operands))
+    return Route(own.name, run, own.reason, lambda operands, dY, *_: _obstacle(dY, *operands))
 
 
 def _in_own_dtype(library: Library, call: AttentionCall) -> Callable[[AttentionOperands], Array]:
-    own: Any = kernel.attention(ACCESS, library, call)
+    own: Any = kernel.saving(ACCESS, library, SavingAttentionCall(call))
     prefers_flash = isinstance(own, str) or _suits_bfloat16_instructions(call)
-    own = _BLOCKWISE.attention(library, call) if isinstance(own, str) else own
+    plain: Any = (
+        _BLOCKWISE.attention(library, call)
+        if isinstance(own, str)
+        else kernel.forward(ACCESS, library, call)
+    )
+    saving = (lambda operands: (plain.run(operands), None)) if isinstance(own, str) else own.run
 
     def run(operands: AttentionOperands) -> Array:
-        needs_gradient = _needs_gradient(*operands)
-        if needs_gradient or prefers_flash:
-            Y = cpu_flash.attempt(library, call, operands)
-            if Y is not None:
-                return Y
-        if needs_gradient:
-            return _Attention.apply(library, call, own.run, *operands)
-        return own.run(operands)
+        if prefers_flash and (Y := cpu_flash.attempt(library, call, operands)) is not None:
+            return Y
+        if _needs_gradient(*operands):
+            return _Attention.apply(library, call, saving, *operands)
+        return plain.run(operands)
 
     return run
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
-    """Keeps only the operands for the backward pass."""
+    """Keeps the operands, and what the kernel saves: no scores, and not the result itself."""
 
     @staticmethod
     def forward(
         ctx: Any, library: Library, call: AttentionCall, run: Callable[..., Array], *operands: Array
     ) -> Array:
         ctx.library, ctx.call = library, call
-        ctx.save_for_backward(*operands)
-        return run(AttentionOperands(*operands))
+        Y, saved = run(AttentionOperands(*operands))
+        ctx.save_for_backward(saved, *operands)
+        return Y
 
     @staticmethod
     def backward(ctx: Any, dY: Array) -> tuple[Array, ...]:
-        operands = AttentionOperands(*ctx.saved_tensors)
+        saved, *tensors = ctx.saved_tensors
+        operands = AttentionOperands(*tensors)
         needs = zip(_NAMES, ctx.needs_input_grad[3:], strict=True)
         call = AttentionGradientCall(ctx.call, tuple(name for name, needed in needs if needed))
         chosen: Any = gradient_route(ctx.library, call)
         if isinstance(chosen, str) or chosen.obstacle(operands, dY):  # such as a batch of dY
             chosen = standard.attention_gradient_route(ctx.library, call)
-        found = chosen.run(operands, dY)
+        found = chosen.run(operands, dY, None if saved is None else saved.contiguous())
         return None, None, None, *(found.get(name) for name in _NAMES)
 
 
@@ -161,7 +172,15 @@ def _why_not(library: Library, call: AttentionCall) -> str:
     is_eager = not torch.compiler.is_compiling() and all(map(library.is_fixed, lengths))
     if not (is_eager and call.device.type == "cpu"):
         return "only torch's own function serves other devices, and tracers"
-    return "there is nothing to compute" if 0 in lengths[:-1] else call.beyond(KEYWORDS)
+    return "there is nothing to compute" if 0 in lengths[:-1] else call.beyond(_KEYWORDS)
+
+
+def _why_not_the_kernel(library: Library, call: AttentionCall) -> str:
+    if declined := _why_not(library, call):
+        return declined
+    if _suits_bfloat16_instructions(call):
+        return "torch uses this CPU's bfloat16 instructions, which win with many queries"
+    return ""
 
 
 def _suits_bfloat16_instructions(call: AttentionCall) -> bool:

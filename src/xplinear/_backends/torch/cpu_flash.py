@@ -13,12 +13,13 @@ from ..._core import dtypes
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.typing import Array
-from ..._standard.routes import causal_mask
+from ..._standard.routes import as_scores, band_mask
 from . import attention
 
 _flash: Any = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
 _choose_kernel: Any = getattr(torch, "_fused_sdp_choice", None)
 
+_KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
 # The backward pass subtracts the rounded log-sum-exp from the scores. Beyond this, that costs the
 # weights more than five digits of float32; beside a bias of -1e9 it makes each of them 1.
 _MOST_LOG_SUM_EXP = 256
@@ -35,8 +36,7 @@ def attempt(library: Library, call: AttentionCall, operands: AttentionOperands) 
     if not (_suits(library, call, operands) and _mask_is_small(call, operands, is_shifted)):
         return None
     if is_shifted:
-        mask = causal_mask(library, call) if mask is None else mask & causal_mask(library, call)
-        causal = False
+        mask, causal = band_mask(library, call, mask), False
     if causal and mask is None and bias is None:
         K, V = attention.without_later_keys(library, call, K, V)
     if not _are_finite(Q, K):
@@ -60,7 +60,7 @@ def attempt(library: Library, call: AttentionCall, operands: AttentionOperands) 
 
 
 def _suits(library: Library, call: AttentionCall, operands: AttentionOperands) -> bool:
-    if _flash is None or _choose_kernel is None:
+    if _flash is None or _choose_kernel is None or call.beyond(_KEYWORDS):
         return False
     if operands.bias is not None and operands.bias.requires_grad and torch.is_grad_enabled():
         return False
@@ -97,9 +97,9 @@ def _mask_dtypes(call: AttentionCall) -> tuple[Any, Any]:
 def _additive_mask(library: Library, call: AttentionCall, mask: Array, bias: Array) -> Array:
     if mask is None and bias is None:
         return None
-    own, wide = _mask_dtypes(call)
+    own, wide = getattr(torch, call.dtype), dtypes.accumulator(call.dtype)
     added = torch.zeros((), dtype=own) if bias is None else bias.detach()
-    added = added if added.dtype == own else added.to(wide)
+    added = added if added.dtype == own else as_scores(library, added, wide)
     if mask is not None:
         added = torch.where(mask, added, -math.inf)
     return attention.mask_in_four_axes(library, call, added).contiguous()
