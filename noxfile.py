@@ -220,7 +220,8 @@ def models(session: nox.Session, part: str) -> None:
         _install_simulator(session)
         selection = [f"--backend={SIMULATED}", "--minimal", "tests/models/test_embed_on_cupy.py"]
     else:
-        _install_xplinear(session, *PYTEST, *EXTRAS["examples"], TORCH, "jax", "transformers")
+        peers = TORCH, "jax", "transformers", "onnx"
+        _install_xplinear(session, *PYTEST, *EXTRAS["examples"], *peers)
         selection = ["tests/models"]
     session.run("pytest", "-q", *selection, *session.posargs)
 

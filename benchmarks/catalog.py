@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from typing import Any
 
 from . import cases as kinds
-from . import chat, cluster, models, quantized, stack
+from . import attention, chat, cluster, models, quantized, stack
 from . import contenders as ways
 from .cases import Attention, Einsum, Linear, bare, ten_times_the_rows
 from .ceilings import FMA_PEAK, READ_BANDWIDTH
@@ -17,6 +17,7 @@ _CORE = "numpy-float32 numpy-narrow torch-float32 frozen-many-rows frozen-peak *
 _CORE += " *-alternating idle"
 _REST = "numpy-gelu_tanh *-float16 torch-bfloat16 frozen-few-rows frozen-bandwidth frozen-*-storage"
 _REST += " memory numpy-attention torch-attention numpy-einlinear training-step models-* cluster"
+_REST += " attention-*"
 SETS = {"core": _CORE, "rest": _REST, "page": f"{_CORE} {_REST}", "models": "models-*"}
 
 # Rows, inputs and outputs: each shape of the suite, and a ragged neighbour.
@@ -178,6 +179,7 @@ def on_backend(backend: str) -> list[Comparison]:
 def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> list[Comparison]:
     """What these names, patterns or sets stand for; by default among everything for a CPU."""
     large = [*models.COMPARISONS, *cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
+    large += attention.COMPARISONS
     found = {}
     offered = offered or [*on_backend("numpy"), *on_backend("torch"), *large]
     for pattern in (word for each in patterns for word in SETS.get(each, each).split()):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import catalog, catalog_gpu, contenders, libraries, results, stack
+from benchmarks import attention, catalog, catalog_gpu, contenders, libraries, results, stack
 from benchmarks.cases import AttentionGradients, Einsum, Linear, WrongResultError, bare, check
 from benchmarks.comparison import Comparison, Contender, Reporting, Team
 from benchmarks.libraries import BACKENDS, GPU_BACKENDS
@@ -84,6 +84,11 @@ def test_an_einsum_by_hand_is_right(spec):
 def test_the_last_positions_are_enough_to_check_attention_gradients():
     case = AttentionGradients(100, 100, heads=2, depth=8)
     assert_right(Contender("vjp", contenders.attention_vjp), case)
+
+
+def test_attention_with_every_option_is_right():
+    case = attention.Variant(70, 90, 4, 8, window=9, softcap=2.0, has_sinks=True, group=2)
+    assert_right(Contender("options", attention.with_options), case)
 
 
 @pytest.mark.only("numpy", "torch")

@@ -63,7 +63,7 @@ XPLINEAR_INLINE Vec<T> polynomial(const T (&coefficients)[Count], Vec<T> x) {
   return sum;
 }
 
-// eˣ = power · (1 + excess), for least_exponent <= x <= 0.
+// eˣ = power · (1 + excess), for |x| <= -least_exponent.
 template <class T>
 struct Exponential {
   Vec<T> power, excess;

@@ -232,41 +232,124 @@ bool elementwise_is_right(const Kernels& kernels) {
   return true;
 }
 
+// Every option at random, forward and backward.
 bool attention_is_right(const Kernels& kernels) {
-  const Index heads = one_of({1, 3}), queries = one_of({1, 2, 6, 7, 17, 64, 70});
+  const Index heads = one_of({1, 3, 5}), queries = one_of({1, 2, 6, 7, 17, 64, 70, 135});
   const Index keys = one_of({0, 1, 5, 96, 97, 270, queries < 20 ? 1600 : 9}),
               depth = one_of({1, 8, 19, 32});
-  const Index value_depth = one_of({1, 16, 21, 80});
+  const Index value_depth = one_of({1, 16, 21, queries < 100 ? 80 : 3});
+  const Index k_heads = one_of<Index>({1, heads}), v_heads = one_of<Index>({k_heads, heads});
   const bool in_double = generator() % 4 == 0, has_mask = generator() % 2,
-             has_bias = generator() % 2;
+             has_bias = generator() % 2, has_sinks = generator() % 2;
+  const std::vector<Index> bias_shape{one_of<Index>({1, heads}), one_of<Index>({1, queries}),
+                                      one_of<Index>({1, keys, keys})};
   Array q(floating_type(in_double), {heads, queries, depth}, generator() % 4 == 0);
-  Array k(floating_type(in_double), {one_of<Index>({1, heads}), keys, depth}, generator() % 4 == 0);
-  Array v(floating_type(in_double), {heads, keys, value_depth}, generator() % 4 == 0);
+  Array k(floating_type(in_double), {k_heads, keys, depth}, generator() % 4 == 0);
+  Array v(floating_type(in_double), {v_heads, keys, value_depth}, generator() % 4 == 0);
   Array mask(Type::boolean, {1, one_of<Index>({1, queries}), keys});
-  Array bias(floating_type(true), {heads, queries, keys});
+  Array bias(floating_type(true), bias_shape), sinks(floating_type(true), {heads, 1, 1});
+  Array dy(floating_type(in_double), {heads, queries, value_depth}, generator() % 4 == 0);
   const Array y(in_double ? Type::f64 : floating_type(false), {heads, queries, value_depth});
-  Attention call;
-  call.scale = 0.75, call.diagonal = one_of<Index>({keys, 0, keys - queries});
-  if (!describe(q.fill().view, k.fill().view, v.fill().view, has_mask ? mask.fill().view : View{},
-                has_bias ? bias.fill().view : View{}, y.view, call) ||
-      !runs_alike(kernels.attend, call, y, queries <= 6 ? "few_queries" : "many_queries"))
+  const Type wide = sums_type(y.view.type);
+  const Array saved(wide, {heads, queries, value_depth + kSavedBesideResult});
+
+  AttentionGradients call;
+  const Index diagonal = one_of<Index>({keys, 0, keys - queries});
+  const Index lowest = one_of<Index>({-queries, -queries, diagonal - 40, diagonal - 900, diagonal});
+  call.scale = 0.75, call.softcap = one_of({0.0, 1.5});
+  call.lowest = lowest, call.highest = diagonal;
+  const View absent{};
+  const auto views = [&](const View& kept) {
+    return AttentionViews{q.view,
+                          k.view,
+                          v.view,
+                          has_mask ? mask.view : absent,
+                          has_bias ? bias.view : absent,
+                          has_sinks ? sinks.view : absent,
+                          kept};
+  };
+  for (Array* array : {&q, &k, &v, &mask, &bias, &sinks, &dy}) array->fill();
+  const Output result{y.view.data, y.view.type};
+  const char* path = queries <= 6 ? "few_queries" : "many_queries";
+  if (!describe(views(absent), y.view, result, call) ||
+      !runs_alike<Attention>(kernels.attend, call, y, path))
     return false;
+
+  const Array other_y(y.view.type, {heads, queries, value_depth});
+  if (!describe(views(saved.view), y.view, {other_y.view.data, result.type}, call)) return false;
+  kernels.attend(call, {2, nullptr, nullptr});
+  // Of q, k, v, the bias and the sinks: on one thread, and on several.
+  const std::vector<Index> shapes[] = {{heads, queries, depth},
+                                       {k_heads, keys, depth},
+                                       {v_heads, keys, value_depth},
+                                       bias_shape,
+                                       {heads, queries, 1}};
+  std::unique_ptr<Array> found[2][5];
+  for (auto& d : found) {
+    for (int i = 0; i < 5; ++i) (d[i] = std::make_unique<Array>(wide, shapes[i]))->fill();
+    const GradientViews gradients{d[0]->view, d[1]->view, d[2]->view,
+                                  has_bias && keys ? d[3]->view : absent,
+                                  has_sinks ? d[4]->view : absent};
+    if (!describe(views(saved.view), dy.view, gradients, call)) return false;
+    const Outcome outcome = kernels.attend_backward(call, {d == found[0] ? 1 : 3, nullptr, nullptr});
+    if (outcome.status != Status::done) return false;
+  }
+
+  struct Sum {
+    double value, magnitude;
+  };
+  std::vector<Sum> wanted[5];
+  for (int i = 0; i < 5; ++i) wanted[i].resize(shapes[i][0] * shapes[i][1] * shapes[i][2]);
+  const auto add = [&](int i, Index head, Index row, Index column, double term, double magnitude) {
+    const std::vector<Index>& n = shapes[i];
+    Sum& sum = wanted[i][(head % n[0] * n[1] + row % n[1]) * n[2] + column % n[2]];
+    sum.value += term, sum.magnitude += magnitude;
+  };
   for (Index head = 0; head < heads; ++head) {
     for (Index i = 0; i < queries; ++i) {
-      std::vector<double> sums(value_depth);
-      double total = 0;
-      for (Index j = 0; j < keys && j <= i + call.diagonal; ++j) {
+      std::vector<double> sums(value_depth), weights(keys), slopes(keys, 1), pulls(keys);
+      const double sink = has_sinks ? std::exp(sinks.at({head, 0, 0})) : 0;
+      double total = sink, mean_pull = 0;
+      for (Index j = larger(i + lowest, 0); j < keys && j <= i + diagonal; ++j) {
         if (has_mask && !mask.at({0, i, j})) continue;
-        double score = has_bias ? bias.at({head, i, j}) : 0;
+        double score = 0;
         for (Index d = 0; d < depth; ++d)
           score += call.scale * q.at({head, i, d}) * k.at({head, j, d});
-        const double weight = std::exp(score);
-        total += weight;
-        for (Index e = 0; e < value_depth; ++e) sums[e] += weight * v.at({head, j, e});
+        if (call.softcap > 0) {
+          const double fraction = std::tanh(score / call.softcap);
+          score = call.softcap * fraction, slopes[j] = 1 - fraction * fraction;
+        }
+        total += weights[j] = std::exp(score + (has_bias ? bias.at({head, i, j}) : 0));
+        for (Index e = 0; e < value_depth; ++e) {
+          const double value = v.at({head, j, e});
+          sums[e] += weights[j] * value, pulls[j] += dy.at({head, i, e}) * value;
+        }
+        mean_pull += weights[j] * pulls[j];
       }
+      total = total ? total : 1, mean_pull /= total;
       for (Index e = 0; e < value_depth; ++e)
-        if (!is_close(y.at({head, i, e}), total ? sums[e] / total : 0, 1, y.view.type))
-          return false;
+        if (!is_close(y.at({head, i, e}), sums[e] / total, 1, y.view.type)) return false;
+      add(4, head, i, 0, -sink / total * mean_pull, 1);
+      for (Index j = 0; j < keys; ++j) {
+        if (!weights[j]) continue;
+        const double p = weights[j] / total, ds = p * (pulls[j] - mean_pull);
+        const double product = ds * slopes[j] * call.scale;
+        add(3, head, i, j, ds, p);
+        for (Index e = 0; e < value_depth; ++e) add(2, head, j, e, p * dy.at({head, i, e}), p);
+        for (Index d = 0; d < depth; ++d) {
+          add(0, head, i, d, product * k.at({head, j, d}), p);
+          add(1, head, j, d, product * q.at({head, i, d}), p);
+        }
+      }
+    }
+  }
+  for (int i = 0; i < 5; ++i) {
+    if ((i == 3 && !(has_bias && keys)) || (i == 4 && !has_sinks)) continue;
+    if (!found[0][i]->has_the_bits_of(*found[1][i])) return false;
+    const Index rows = shapes[i][1], columns = shapes[i][2];
+    for (Index n = 0; n < static_cast<Index>(wanted[i].size()); ++n) {
+      const double got = found[0][i]->at({n / columns / rows, n / columns % rows, n % columns});
+      if (!is_close(got, wanted[i][n].value, wanted[i][n].magnitude, wide)) return false;
     }
   }
   return true;

@@ -2,6 +2,7 @@
 // nearly empty. A task takes all the queries of several heads that share keys and values.
 #pragma once
 
+#include <cstdlib>
 #include <initializer_list>
 
 #include "ops/attention/plan.hpp"
@@ -83,7 +84,7 @@ class FewQueries : public AttentionPlan<T> {
       const Index keys = smaller(kKeys, seen.end - key), padded = round_up(keys, kLanes<T>);
       const Block k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, adjoins);
       Tile<T> scoring = tile_for(q, stride, k, a_.depth, scores, kKeys, true);
-      if (k.row_stride == a_.depth * size_of(k.type))
+      if (!getenv("NOPF") && k.row_stride == a_.depth * size_of(k.type))
         scoring.ahead = spread(address_of(k.data) + kNear, keys * k.row_stride,
                                dot_advances<T>(y.rows, keys, a_.depth));
       sweep_dot(scoring, y.rows, keys);
@@ -98,18 +99,40 @@ class FewQueries : public AttentionPlan<T> {
         if (shrink != 1) this->scale_all(row, padded, shrink);
       }
       const Block v = this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, adjoins);
-      Tile<T> mixing = tile_for(scores, kKeys, v, keys, sums, stride, false);
-      // A tile of up to four rows always takes passes of one length, which the bits depend on.
-      for (Index r = 0, height; r < y.rows; r += height) {
-        height = next_height(y.rows - r, 4);
-        mixing.x = scores + r * kKeys, mixing.sums = sums + r * stride;
-        mixing.ahead.step = r == 0;
-        sweep_rows(mixing, height, a_.value_depth, chain_.in(worker));
-      }
+      mix(scores, y.rows, v, keys, sums, worker);
     }
     bool fits = true;
     for (Index r = 0; r < y.rows; ++r) fits &= averages[r].conclude(shrink);
     return fits;
+  }
+
+  // sums += weights · v, in an order that does not depend on the number of rows.
+  void mix(const T* weights, Index rows, const Block& v, Index keys, T* sums,
+           Worker& worker) const {
+    const Index stride = this->stride_, depth = a_.value_depth;
+    if (a_.queries * group_ > 1 && v.holds<T>() && depth % kLanes<T> == 0) {
+      // With several rows the arithmetic takes the time, and panel tiles are best at it.
+      constexpr Index run = 64;
+      PanelTile<T> tile{};
+      tile.x_stride = kKeys, tile.x_step = 1, tile.sums = sums, tile.sums_stride = stride;
+      for (Index key = 0; key < keys; key += run) {
+        const char* values = v.from(key, 0).data;
+        tile.x = weights + key, tile.depth = smaller(run, keys - key);
+        tile.read_staged(reinterpret_cast<const T*>(values), v.row_stride / this->kSize);
+        if (v.row_stride == depth * this->kSize)
+          tile.ahead = spread(address_of(values) + run * v.row_stride, run * v.row_stride,
+                              panel_advances<T>(rows, depth, run));
+        sweep_panel(tile, rows, depth);
+      }
+      return;
+    }
+    // Up to four rows always take passes of one length.
+    for (Index r = 0, height; r < rows; r += height) {
+      height = next_height(rows - r, 4);
+      Tile<T> tile = tile_for(weights + r * kKeys, kKeys, v, keys, sums + r * stride, stride, false);
+      tile.ahead.step = r == 0;
+      sweep_rows(tile, height, depth, chain_.in(worker));
+    }
   }
 
   static Tile<T> tile_for(const T* x, Index x_stride, const Block& w, Index depth, T* sums,

@@ -148,10 +148,16 @@ class ScorePlan {
   }
 
   void cap(T* scores, T* slopes, Index rows, Index columns, Index stride) const {
-    const T limit = static_cast<T>(a_.softcap), inverse = static_cast<T>(1 / a_.softcap);
+    const T limit = static_cast<T>(a_.softcap), doubled = static_cast<T>(2 / a_.softcap);
+    const Vec<T> most = splat(2 * Constants<T>::saturated);
     for (Index row = 0; row < rows; ++row) {
       for (Index i = row * stride; i < row * stride + columns; i += kLanes<T>) {
-        const Vec<T> fraction = tanh<T>(load<T>(scores + i) * inverse);
+        // tanh z = (e²ᶻ - 1) / (e²ᶻ + 1), which needs no sign and is as accurate near 0.
+        Vec<T> x = load<T>(scores + i) * doubled;
+        x = most < x ? most : x, x = -most > x ? -most : x;
+        const Exponential<T> e(x);
+        const Vec<T> less_one = fma(e.power, e.excess, e.power - 1);
+        const Vec<T> fraction = less_one / (less_one + 2);
         write(scores + i, fraction * limit);
         if (slopes) write(slopes + i, fma(-fraction, fraction, splat(T(1))));
       }

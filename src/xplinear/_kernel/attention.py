@@ -59,7 +59,7 @@ def backward(access: Access, library: Library, gradient_call: AttentionGradientC
     plain = forward(access, library, call)
     if isinstance(plain, str):
         return plain
-    if 0 in call.shape:
+    if 0 in (*call.shape, call.keys):
         return "there is nothing to compute"
     attend_backward, wide = access.adapt(native.attend_backward), dtypes.accumulator(call.dtype)
 
