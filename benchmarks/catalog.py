@@ -5,8 +5,8 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
-from . import cases as kinds
 from . import attention, chat, cluster, models, quantized, stack
+from . import cases as kinds
 from . import contenders as ways
 from .cases import Attention, Einsum, Linear, bare, ten_times_the_rows
 from .ceilings import FMA_PEAK, READ_BANDWIDTH

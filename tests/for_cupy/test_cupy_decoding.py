@@ -27,7 +27,7 @@ def test_two_launches_on_a_strided_cache(xp, queries, dtype):
     with cuda_simulator.record() as seen:
         Y = attention(*arrays, **keywords)
     assert [launch.name for launch in seen.launches] == ["attend_to_split", "join_splits"]
-    assert not (seen.products or seen.copies or seen.waits)
+    assert not any((seen.products, seen.copies, seen.waits))
     # The window's keys are two splits.
     assert seen.allocations == [12 * queries * 2 * (depth + 2) * max(Y.itemsize, 4), Y.nbytes]
     expected = layer_reference.attention(Q, *split(cache), **options)

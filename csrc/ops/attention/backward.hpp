@@ -20,7 +20,6 @@ class Backward : public ScorePlan<T> {
   using Base::stride_;
   // Of a block, both ways: a band then gives every hand the same work in a round.
   static constexpr Index kSide = kPanel;
-  static constexpr Index kEnoughTasks = 16;
   // Rows of the scores are a cache line longer, or a tile's columns would share a few cache sets.
   static constexpr Index kWidth = padded_stride<T>(kSide);
 
@@ -30,10 +29,7 @@ class Backward : public ScorePlan<T> {
   explicit Backward(const AttentionGradients& call) : Base(call, kSide, kSide * kWidth), g_(call) {
     for (int axis = 0; axis < g_.members.count; ++axis) members_ *= g_.members.length[axis];
     owners_ = a_.batches / members_;
-    // A panel of queries is staged in each round, which a few blocks of keys should repay.
-    const Index most = smaller(ceil_div(a_.queries, kSide), ceil_div(a_.keys, 2 * kSide));
-    const bool is_one_sum = g_.dbias.data && !g_.dbias.step && !g_.dbias.rows.stride[0];
-    hands_ = is_one_sum ? 1 : larger(smaller(kEnoughTasks / owners_, most), 1);
+    hands_ = count_hands();
     round_ = hands_ > 1 ? -1 : 0;
     this->tasks = owners_;
     const auto reserve = [&](Index count) { return this->scratch.template reserve<T>(count); };
@@ -64,6 +60,17 @@ class Backward : public ScorePlan<T> {
   struct Softmax {
     T shift[kSide], factor[kSide], expected[kSide];
   };
+
+  // A panel of queries is staged again in each round. Two blocks of keys repay that while tasks
+  // are scarce; after that it takes sixteen.
+  Index count_hands() const {
+    const bool is_one_sum = g_.dbias.data && !g_.dbias.step && !g_.dbias.rows.stride[0];
+    if (is_one_sum) return 1;
+    const Index seen = smaller(a_.keys, a_.highest - a_.lowest);
+    const Index needed = smaller(16 / owners_, ceil_div(a_.keys, 2 * kSide)),
+                cheap = smaller(ceil_div(128, owners_), seen / (16 * kSide));
+    return clamped(larger(needed, cheap), 1, ceil_div(a_.queries, kSide));
+  }
 
   // Zeros in the matrices that this batch is the first to add to: those beyond the last `cleared`.
   void clear(Index batch, const char* (&cleared)[4]) const {

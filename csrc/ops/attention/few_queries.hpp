@@ -2,7 +2,6 @@
 // nearly empty. A task takes all the queries of several heads that share keys and values.
 #pragma once
 
-#include <cstdlib>
 #include <initializer_list>
 
 #include "ops/attention/plan.hpp"
@@ -84,7 +83,7 @@ class FewQueries : public AttentionPlan<T> {
       const Index keys = smaller(kKeys, seen.end - key), padded = round_up(keys, kLanes<T>);
       const Block k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, adjoins);
       Tile<T> scoring = tile_for(q, stride, k, a_.depth, scores, kKeys, true);
-      if (!getenv("NOPF") && k.row_stride == a_.depth * size_of(k.type))
+      if (k.row_stride == a_.depth * size_of(k.type))
         scoring.ahead = spread(address_of(k.data) + kNear, keys * k.row_stride,
                                dot_advances<T>(y.rows, keys, a_.depth));
       sweep_dot(scoring, y.rows, keys);
@@ -129,7 +128,8 @@ class FewQueries : public AttentionPlan<T> {
     // Up to four rows always take passes of one length.
     for (Index r = 0, height; r < rows; r += height) {
       height = next_height(rows - r, 4);
-      Tile<T> tile = tile_for(weights + r * kKeys, kKeys, v, keys, sums + r * stride, stride, false);
+      Tile<T> tile =
+          tile_for(weights + r * kKeys, kKeys, v, keys, sums + r * stride, stride, false);
       tile.ahead.step = r == 0;
       sweep_rows(tile, height, depth, chain_.in(worker));
     }
