@@ -3,8 +3,8 @@
 import layer_reference
 import numpy as np
 import pytest
-from layer_reference import CHAINED_ROUNDINGS, EAGER, HALVES, sent
-from reference import assert_close, random, widen
+from layer_reference import CHAINED_ROUNDINGS, EAGER, EAGER_WITH_HALVES, sent
+from reference import HALVES, assert_close, random, widen
 
 from xplinear import attention, attention_vjp
 from xplinear._plan import cache
@@ -80,7 +80,7 @@ def test_random_calls_that_span_blocks(xp, seed):
     check(xp, *arrays, grouped=True, **options)
 
 
-@eager
+@EAGER_WITH_HALVES
 @pytest.mark.parametrize("dtype", HALVES)
 def test_half_precision_is_rounded_once(xp, dtype):
     arrays = [array.astype(dtype) for array in (Q, K, V, SINKS, random((2, 4, 3, 2)))]

@@ -14,7 +14,10 @@ from xplinear._standard.formats import FORMATS
 
 LINEAR = "(X, W, b=None, *, activation=None, layout='out_in')"
 EINLINEAR = "(spec, X, W, b=None, *, activation=None)"
-ATTENTION = "(Q, K, V, *, mask=None, bias=None, causal=False, scale=None, grouped=False)"
+ATTENTION = (
+    "(Q, K, V, *, mask=None, bias=None, causal=False, scale=None, grouped=False, window=None, "
+    "softcap=None, sinks=None)"
+)
 FUNCTIONS = {
     "linear": LINEAR,
     "linear_vjp": LINEAR,

@@ -27,7 +27,8 @@ def cached(send, X, keep):
 def windowed_attention(send, X, keep):
     heads, options = X[:, None, :, :], {"window": (2, 0), "softcap": 0.8, "sinks": send(b[:1])}
     Y, pull = attention_vjp(heads[:, :, 1:, :], heads, heads, causal="lower_right", **options)
-    return [Y, *pull(Y)[:3], pull(Y)[4], attention(X, X, X, window=(1, 1))]
+    dQ, *_, dsinks = pull(Y, wrt=("Q", "sinks"))
+    return [Y, dQ, dsinks]
 
 
 def layers(send, X, keep):

@@ -100,7 +100,7 @@ def _numbers(call: AttentionCall) -> tuple[float, float, int, int]:
 def _arguments(library: Library, call: AttentionCall, *arrays: Array) -> list[Any]:
     """The types, and then the arrays: floating, and with heads that broadcast."""
     names: list[str | None] = []
-    prepared = []
+    prepared: list[Array] = []
     for given in arrays:
         array, name = given, None if given is None else library.dtype_name(given)
         if name in dtypes.INTEGERS and len(prepared) != _MASK:
