@@ -291,8 +291,7 @@ bool attention_is_right(const Kernels& kernels) {
                                   has_bias && keys ? d[3]->view : absent,
                                   has_sinks ? d[4]->view : absent};
     if (!describe(views(saved.view), dy.view, gradients, call)) return false;
-    const Outcome outcome =
-        kernels.attend_backward(call, {d == found[0] ? 1 : 3, nullptr, nullptr});
+    const Outcome outcome = kernels.attend_backward(call, {&d == found ? 1 : 3, nullptr, nullptr});
     if (outcome.status != Status::done) return false;
   }
 
