@@ -125,6 +125,12 @@ libraries += static_library(
   gnu_symbol_visibility: 'hidden',
 )
 libraries += static_library(
+  'indexed',
+  'csrc/ops/indexed/indexed.cpp',
+  include_directories: 'csrc',
+  gnu_symbol_visibility: 'hidden',
+)
+libraries += static_library(
   'shared_by_all_sets',
   ['csrc/formats/transposing.cpp', 'csrc/runtime/affinity.cpp', 'csrc/runtime/pool.cpp', 'csrc/runtime/team.cpp'],
   dependencies: [dependency('threads'), dependency('dl')],

@@ -4,6 +4,7 @@
 
 #include "python/attention.hpp"
 #include "python/encoding.hpp"
+#include "python/indexed.hpp"
 #include "python/shortcuts.hpp"
 
 namespace xplinear {
@@ -23,6 +24,9 @@ PyMethodDef methods[] = {
     fast("know_tensors", know_tensors,
          "(types, DLPack exchange capsule, gate, usual state) -> whether it can"),
     {"know_numpy", know_numpy, METH_O, "Name numpy.ndarray."},
+    fast("multiply_stacked", multiply_stacked, "(spec, X, W, index, b, Y[, threads]) -> in range"),
+    fast("multiply_listed", multiply_listed, "(specs, X, packeds, index, biases, Y[, threads])"),
+    fast("sum_by_expert", sum_by_expert, "(spec, X, dZ, index, dW, db[, threads]) -> in range"),
     fast("finish", map<false>, "(spec, Z, b, Y): Y = activation(Z + b)"),
     fast("pull_back", map<true>, "(spec, Z, dY, dZ): dZ = dY * activation'(Z)"),
     fast("attend", attend,

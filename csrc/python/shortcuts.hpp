@@ -43,7 +43,7 @@ class Fingerprint {
     return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words_), count_ * sizeof(Index));
   }
 
-  static constexpr int kOptions = 2, kMostOperands = 3;
+  static constexpr int kOptions = 2, kMostOperands = 4;
 
  private:
   static constexpr int kMostRank = 8;

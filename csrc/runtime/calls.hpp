@@ -114,7 +114,7 @@ struct AttentionGradients : Attention {
   Axes owners, members;
 };
 
-enum class Status { done, interrupted, out_of_memory };
+enum class Status { done, interrupted, out_of_memory, out_of_range };
 
 // The caller's terms for one call.
 struct Control {

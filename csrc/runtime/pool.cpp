@@ -44,6 +44,7 @@ struct alignas(64) Stretch {
 struct Run {
   const Job& job;
   const Control& control;
+  const bool is_outer;
   Stretch* stretches = nullptr;
   Index threads = 1;
   std::atomic<Status> status{Status::done};
@@ -63,12 +64,12 @@ struct Scratch {
     std::swap(bytes, other.bytes);
   }
 };
-thread_local Scratch kept_scratch;
+thread_local Scratch kept_scratch[2];  // by Run::is_outer
 
 void work(Run& run, Index seat) {
   // Taken out for the job's duration, since a signal handler may start another on this thread.
   Scratch scratch;
-  scratch.swap(kept_scratch);
+  scratch.swap(kept_scratch[run.is_outer]);
   if (scratch.bytes < run.job.scratch_bytes) {
     std::free(scratch.data);
     scratch.bytes = round_up(run.job.scratch_bytes, 4096);
@@ -93,7 +94,7 @@ void work(Run& run, Index seat) {
       if (task < stretch.end) perform(stretch.first, task, stretch.end);
     }
   }
-  scratch.swap(kept_scratch);
+  scratch.swap(kept_scratch[run.is_outer]);
 }
 
 template <class Ready>
@@ -313,8 +314,8 @@ bool is_cancelled(Worker& worker) {
   return run.status != Status::done;
 }
 
-Status execute(const Job& job, const Control& control) {
-  Run run{job, control};
+static Status execute(const Job& job, const Control& control, bool is_outer) {
+  Run run{job, control, is_outer};
   if (job.is_long) run.next_check = Clock::now() + kInterruptPeriod;
   const Index wanted = smaller(smaller(job.threads, job.tasks), kMostThreads);
   // While another call has the pool the cores are busy, so this one works alone.
@@ -326,5 +327,8 @@ Status execute(const Job& job, const Control& control) {
   pool.taken = false;
   return run.status;
 }
+
+Status execute(const Job& job, const Control& control) { return execute(job, control, false); }
+Status execute_outer(const Job& job, const Control& control) { return execute(job, control, true); }
 
 }  // namespace xplinear

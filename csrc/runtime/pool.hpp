@@ -29,6 +29,8 @@ struct Job {
 // Performs each task once. A thread starts on its own stretch of consecutive tasks, so that it
 // meets the same data in every call, and then helps with the others'.
 Status execute(const Job&, const Control&);
+// The same for a job whose tasks start jobs. Threads keep the scratch of both.
+Status execute_outer(const Job&, const Control&);
 
 // For long tasks to ask now and then; they should return if it is true.
 bool is_cancelled(Worker&);
