@@ -24,6 +24,7 @@ _FILES_BY_MARK = {
         "test_from_*.py",
         "test_frozen*.py",
         "test_gradients.py",
+        "test_indexed*.py",
         "test_layer.py",
         "test_layer_operands.py",
         "test_linear.py",

@@ -13,6 +13,7 @@ from xplinear._standard.activations import ACTIVATIONS
 from xplinear._standard.formats import FORMATS
 
 LINEAR = "(X, W, b=None, *, activation=None, layout='out_in')"
+INDEXED = "(X, W, index, b=None, *, activation=None, layout='out_in')"
 EINLINEAR = "(spec, X, W, b=None, *, activation=None)"
 ATTENTION = (
     "(Q, K, V, *, mask=None, bias=None, causal=False, scale=None, grouped=False, window=None, "
@@ -24,6 +25,8 @@ FUNCTIONS = {
     "explain": LINEAR,
     "einlinear": EINLINEAR,
     "einlinear_vjp": EINLINEAR,
+    "indexed_linear": INDEXED,
+    "indexed_linear_vjp": INDEXED,
     "attention": ATTENTION,
     "attention_vjp": ATTENTION,
 }
@@ -96,6 +99,7 @@ def test_pullbacks():
         LAYER.vjp(one),
         xplinear.linear_vjp(one, one),
         xplinear.einlinear_vjp("bn,mn->bm", one, one),
+        xplinear.indexed_linear_vjp(one, [one], [0]),
         xplinear.attention_vjp(one, one, one),
     ):
         assert signature(pullback) == "(dY, *, wrt=None)"

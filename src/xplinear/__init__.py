@@ -3,6 +3,7 @@
 from ._api.attention import attention, attention_vjp
 from ._api.einlinear import einlinear, einlinear_vjp
 from ._api.explain import explain
+from ._api.indexed import indexed_linear, indexed_linear_vjp
 from ._api.layers import FrozenLinear, Linear
 from ._api.linear import linear, linear_vjp
 from ._core.typing import Layout
@@ -22,6 +23,8 @@ __all__ = [
     "einlinear",
     "einlinear_vjp",
     "explain",
+    "indexed_linear",
+    "indexed_linear_vjp",
     "linear",
     "linear_vjp",
 ]

@@ -17,11 +17,12 @@ from ._core.routes import Backend, Composed, Offer, Route
 from ._core.settings import PORTABLE
 from ._core.typing import Array
 from ._core.weights import Weights
+from ._standard import frozen, indexed
 from ._standard import routes as standard
-from ._standard.frozen import COMPOSED_DEFINITIONS
 
 NUMPY = numpy_backend.BACKEND
 
+_COMPOSED_DEFINITIONS = frozen.COMPOSED_DEFINITIONS | indexed.COMPOSED_DEFINITIONS
 _ndarray = np.ndarray
 _modules = sys.modules
 # (module, class, loader) of the backends that stand above this module.
@@ -152,8 +153,8 @@ def _definition(backend: Backend, call: Any) -> Route:
     if isinstance(call, calls.SavingAttentionCall):
         forward = route(backend, call.forward)
         return Route(forward.name, lambda operands: (forward.run(operands), None))
-    if type(call) in COMPOSED_DEFINITIONS:
-        define = COMPOSED_DEFINITIONS[type(call)]
+    if type(call) in _COMPOSED_DEFINITIONS:
+        define = _COMPOSED_DEFINITIONS[type(call)]
         return define(backend.library, call, lambda other: route(backend, other))
     return standard.DEFINITIONS[type(call)](backend.library, call)
 

@@ -1,11 +1,12 @@
 """MLX's transforms, and what its namespace lacks."""
 
+import indexed_reference
 import mlx.core as mx
 import numpy as np
 import pytest
 from reference import assert_close, assert_linear, random
 
-from xplinear import Linear, attention, attention_vjp, einlinear, linear, linear_vjp
+from xplinear import Linear, attention, attention_vjp, einlinear, indexed_linear, linear, linear_vjp
 from xplinear._backends import mlx as backend
 
 
@@ -46,3 +47,13 @@ def test_a_frozen_layer_does_not_see_writes(xp):
     W[0, 0] = 5
     frozen.thaw().weight[1, 1] = 7
     assert_close(xp, frozen(mx.ones(3)), [3, 3], "float32")
+
+
+@pytest.mark.parametrize("tokens", [4, 350])
+def test_indexed_linear_under_grad_and_compile(xp, tokens):
+    X, W, index, b = indexed_reference.operands((tokens, 1), (tokens, 2))
+    gradient = mx.grad(lambda *given: indexed_linear(*given).sum(), (0, 1, 3))
+    found = mx.compile(gradient)(*map(xp.asarray, (X, W, index, b)))
+    expected = indexed_reference.gradients(X, W, index, np.ones((tokens, 2, 11)))
+    for result, values in zip(found, expected, strict=True):
+        assert_close(xp, result, values, "float32", roundings=16)

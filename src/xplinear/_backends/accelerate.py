@@ -6,6 +6,7 @@ import sys
 import numpy as np
 
 from .._core.calls import LinearCall
+from .._core.indexed import IndexedCall
 from .._core.library import Library
 from .._core.routes import Offer, Route
 
@@ -20,6 +21,20 @@ def leaving_large_products(offer: Offer) -> Offer:
         found = offer(library, call)
         # Only a call that the kernel would take has plain numbers as its lengths.
         if isinstance(found, Route) and wins(library.name, call.w_dtype, call.dtype, call.rows):
+            return f"{library.name} has Apple's Accelerate for float32 products of many rows"
+        return found
+
+    return guarded
+
+
+def leaving_large_groups(offer: Offer) -> Offer:
+    """The same for rows that choose their weights, by an expert's share of them."""
+
+    def guarded(library: Library, call: IndexedCall) -> Route | str:
+        found, plain = offer(library, call), call.product
+        if isinstance(found, str) or call.frozen is not None:
+            return found
+        if wins(library.name, plain.w_dtype, plain.dtype, call.rows // call.experts):
             return f"{library.name} has Apple's Accelerate for float32 products of many rows"
         return found
 

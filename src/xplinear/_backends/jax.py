@@ -58,6 +58,12 @@ class JaxLibrary(Library):
     def can_read(self, array: Array) -> bool:
         return not isinstance(array, jax.core.Tracer)
 
+    def is_at_hand(self, array: Array) -> bool:
+        # Under `jit`, even a comparison of a constant is traced.
+        if not self.can_read(array) or not self.can_read(jnp.zeros(())):
+            return False
+        return isinstance(array, np.ndarray) or all(d.platform == "cpu" for d in array.devices())
+
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         return self._placed(jnp.array(array, dtype=self.offered(dtype, device)), device)
 

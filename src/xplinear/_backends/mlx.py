@@ -69,6 +69,9 @@ class MlxLibrary(Library):
     def dtype_name(self, array: Array) -> str:
         return str(array.dtype).rpartition(".")[2]
 
+    def is_at_hand(self, array: Array) -> bool:
+        return False  # its arrays are lazy
+
     def default_dtypes(self, device: Any) -> tuple[str, str]:
         return "int32", "float32"
 

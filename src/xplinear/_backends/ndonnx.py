@@ -101,6 +101,9 @@ class NdonnxLibrary(Library):
 
         return tuple(unknown(axis) if n is None else n for axis, n in enumerate(array.shape))
 
+    def is_at_hand(self, array: Array) -> bool:
+        return False
+
     def reported(self, shape: Shape) -> Shape:
         return tuple(None if isinstance(length, Length) else length for length in shape)
 

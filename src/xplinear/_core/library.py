@@ -5,8 +5,9 @@ calls do not belong here: they are routes.
 """
 
 import contextlib
+import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import array_api_compat
@@ -87,6 +88,14 @@ class Library:
     def can_read(self, array: Array) -> bool:
         """Whether it has values now: a traced or a lazy array has none."""
         return True
+
+    def is_at_hand(self, array: Array) -> bool:
+        """Whether reading its values neither waits for a device nor computes anything."""
+        return self.can_read(array)
+
+    def is_static(self, length: Any) -> bool:
+        """False for a length that is unknown or symbolic."""
+        return type(length) is int
 
     def integers(self, vector: Array) -> list[int]:
         """The values of a short array, on the host."""
@@ -200,6 +209,14 @@ class Library:
 
     def reshape(self, array: Array, shape: Shape) -> Array:
         return array if self.shape(array) == shape else self.xp.reshape(array, shape)
+
+    def split(self, array: Array, lengths: list[int]) -> Sequence[Array]:
+        """Consecutive runs of the first axis."""
+        ends = itertools.accumulate(lengths)
+        return [array[end - length : end, ...] for end, length in zip(ends, lengths, strict=True)]
+
+    def unstack(self, array: Array) -> Sequence[Array]:
+        return [array[position, ...] for position in range(array.shape[0])]
 
     def permute(self, array: Array, order: tuple[int, ...]) -> Array:
         return array if order == tuple(range(len(order))) else self.xp.permute_dims(array, order)

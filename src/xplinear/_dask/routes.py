@@ -6,12 +6,13 @@ from typing import Any
 import array_api_compat.dask.array as xp
 
 from .._core import calls, dtypes
+from .._core.indexed import ExpertGradientCall, IndexedCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
 from .._core.typing import Array
 from .._core.weights import Arrangement
 from .._dispatch import NUMPY
-from . import linear, tasks, weights
+from . import indexed, linear, tasks, weights
 from .attention import AttentionGraph
 from .library import DaskLibrary, elementwise
 from .windows import WindowedGraph
@@ -101,6 +102,8 @@ BACKEND = Backend(
         calls.EncodeCall: (_encode,),
         calls.DecodeCall: (_decode,),
         calls.RowsCall: (_rows,),
+        IndexedCall: (indexed.product_route,),
+        ExpertGradientCall: (indexed.gradient_route,),
         calls.ActivationCall: (_activation,),
         calls.ActivationGradientCall: (_activation_gradient,),
         calls.AttentionCall: (_attention,),

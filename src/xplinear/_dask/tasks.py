@@ -86,7 +86,7 @@ def primitive(name: str, options: tuple[Any, ...], block: Array) -> Array:
 def routed(call: calls.ActivationCall | calls.ActivationGradientCall, *blocks: Array) -> Array:
     backend, device, arrays = gather_blocks(**dict(zip(("Y", "dY"), blocks, strict=False)))
     if arrays[0].shape != arrays[-1].shape:
-        raise _mismatch(arrays[0].shape, arrays[-1].shape)
+        raise mismatch(arrays[0].shape, arrays[-1].shape)
     return route(backend, call._replace(device=device)).run(*arrays)
 
 
@@ -122,7 +122,7 @@ def _on_blocks(
     else:
         n, columns = w_shape[-2], w_shape[-1:]
     if X.shape[-1] != n:
-        raise _mismatch(X.shape, w_shape)
+        raise mismatch(X.shape, w_shape)
     return call._replace(
         x_shape=X.shape,
         w_shape=w_shape,
@@ -153,7 +153,7 @@ def _attention_on_blocks(
     return backend, call, arrays
 
 
-def _mismatch(first: Shape, second: Shape) -> ValueError:
+def mismatch(first: Shape, second: Shape) -> ValueError:
     return ValueError(
         f"Two blocks that belong together have shapes {first} and {second}: their Dask arrays are "
         "not cut alike. Call compute_chunk_sizes() on the operands first."

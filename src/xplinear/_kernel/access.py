@@ -16,9 +16,13 @@ class Access:
     def __init__(self, allocator: Callable[[Shape, str], Callable[[], Array]]) -> None:
         self.allocator = allocator  # from a shape and a dtype to a maker of empty results
 
-    def adapt(self, function: Callable[..., None]) -> Callable[..., None]:
+    def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function of the kernel, for this library's arrays."""
         return function
+
+    def each(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A tuple of arrays or None, as an adapted function takes it."""
+        return arrays
 
     def buffer(self, array: Array) -> Any:
         """The array's memory, with its shape and strides, under the buffer protocol."""

@@ -155,27 +155,12 @@ def _check_matrices(q: Shape, k: Shape, v: Shape) -> None:
         )
 
 
-def _broadcast(candidates: list[Shape]) -> Shape | None:
-    result: list[Any] = [1] * max(len(shape) for shape in candidates)
-    for axis in range(-len(result), 0):
-        found = [shape[axis] for shape in candidates if len(shape) >= -axis]
-        result[axis] = found[0]
-        for length in found[1:]:
-            if length == result[axis]:
-                result[axis] = lengths.common(result[axis], length)
-            elif result[axis] == 1:
-                result[axis] = length
-            elif length != 1:
-                return None
-    return tuple(result)
-
-
 def _grouped_axes(q: Shape, k: Shape, v: Shape) -> tuple[Shape, int] | None:
-    shared = _broadcast([k[:-2], v[:-2]])
+    shared = shapes.broadcast([k[:-2], v[:-2]])
     if min(len(q), len(k), len(v)) < 3 or shared is None:
         return None
     heads, shared_heads = q[-3], shared[-1]
-    outer = _broadcast([q[:-3], shared[:-1]])
+    outer = shapes.broadcast([q[:-3], shared[:-1]])
     if outer is None:
         return None
     if shared_heads == heads or shared_heads == 1:
@@ -199,7 +184,7 @@ def _leading_axes(q: Shape, k: Shape, v: Shape, grouped: bool) -> tuple[Shape, i
                 "Q's must be a multiple of K's and V's, and the axes before it must broadcast."
             )
         return found
-    leading = _broadcast([q[:-2], k[:-2], v[:-2]])
+    leading = shapes.broadcast([q[:-2], k[:-2], v[:-2]])
     if leading is None:
         mend = "Make each leading axis equal or 1."
         if _grouped_axes(q, k, v) is not None:

@@ -1,8 +1,8 @@
 """The shape rules of `linear`, and the messages that name a mistake's mend."""
 
-from typing import get_args
+from typing import Any, get_args
 
-from .._core.lengths import may_broadcast_later
+from .._core.lengths import common, may_broadcast_later
 from .._core.typing import Layout, Shape
 
 LAYOUTS = get_args(Layout)
@@ -31,6 +31,21 @@ def broadcasts_into(small: Shape, large: Shape) -> bool:
         (small[-axis] is not None and small[-axis] == large[-axis]) or small[-axis] == 1
         for axis in range(1, len(small) + 1)
     )
+
+
+def broadcast(candidates: list[Shape]) -> Shape | None:
+    result: list[Any] = [1] * max(len(shape) for shape in candidates)
+    for axis in range(-len(result), 0):
+        found = [shape[axis] for shape in candidates if len(shape) >= -axis]
+        result[axis] = found[0]
+        for length in found[1:]:
+            if length == result[axis]:
+                result[axis] = common(result[axis], length)
+            elif result[axis] == 1:
+                result[axis] = length
+            elif length != 1:
+                return None
+    return tuple(result)
 
 
 def check_linear(x: Shape, w: Shape, b: Shape | None, layout: str) -> tuple[Shape, str]:

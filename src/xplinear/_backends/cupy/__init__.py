@@ -3,9 +3,10 @@
 import cupy
 
 from ..._core import calls
-from ..._core.routes import Backend
+from ..._core.indexed import IndexedCall
+from ..._core.routes import Backend, Composed
 from ..blockwise import Blockwise
-from . import decoding, frozen, routes
+from . import decoding, frozen, indexed, routes
 from .library import CuPyLibrary
 
 # A block of float32 scores is 36 MiB. Each costs some twenty launches, so fewer are better.
@@ -18,6 +19,7 @@ BACKEND = Backend(
         calls.FrozenCall: (frozen.in_place_route, frozen.fused_route),
         calls.FrozenGradientCall: (frozen.in_place_route,),
         calls.DecodeCall: (frozen.decode_route,),
+        IndexedCall: (indexed.fused_route, Composed(indexed.tiled_route)),
         calls.ActivationCall: (routes.activation_route,),
         calls.ActivationGradientCall: (routes.activation_gradient_route,),
         calls.AttentionCall: (decoding.route, _BLOCKWISE.attention),

@@ -25,6 +25,9 @@ class CuPyLibrary(Library):
         bias: Any = (b.shape, b.dtype, b.data.device_id) if isinstance(b, _ndarray) else type(b)
         return X.shape, X.dtype, X.data.device_id, W.shape, W.dtype, W.data.device_id, bias
 
+    def is_at_hand(self, array: Array) -> bool:
+        return False
+
     def computing(self, device: Any) -> Any:
         return cupy.cuda.Device(device)  # None is the current one
 
@@ -52,6 +55,10 @@ class CuPyLibrary(Library):
     def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
         with self.computing(device):
             return cupy.zeros(shape, dtype)
+
+    def arange(self, stop: int, device: Any) -> Array:
+        with self.computing(device):
+            return cupy.arange(stop)
 
     def astype(self, array: Array, dtype: str) -> Array:
         if array.dtype == dtype:

@@ -7,14 +7,15 @@ import numpy as np
 
 from ... import _kernel
 from ..._core import calls
+from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend
 from ..._core.typing import Array, Shape
 from ..._kernel import attention as kernel_attention
-from ..._kernel import frozen, specs
+from ..._kernel import frozen, indexed, specs
 from ..._kernel import routes as kernel
 from ..._kernel.access import Access
 from ..._kernel.encode import encode_route
-from .. import accelerate
+from .. import accelerate, grouped
 from ..blockwise import Blockwise
 from . import blas
 from .library import NumPyLibrary
@@ -55,6 +56,11 @@ BACKEND = Backend(
         calls.FrozenGradientCall: (partial(frozen.gradient, ACCESS),),
         calls.RowsCall: (partial(frozen.rows, ACCESS),),
         calls.ArrangeCall: (partial(kernel.arrange, ACCESS),),
+        IndexedCall: (
+            accelerate.leaving_large_groups(partial(indexed.product, ACCESS)),
+            grouped.INDEXED,
+        ),
+        ExpertGradientCall: (partial(indexed.gradients, ACCESS), grouped.GRADIENTS),
         calls.ActivationCall: (partial(kernel.activation, ACCESS),),
         calls.ActivationGradientCall: (partial(kernel.activation_gradient, ACCESS),),
         calls.AttentionCall: (partial(kernel_attention.forward, ACCESS), BLOCKWISE.attention),

@@ -3,8 +3,9 @@
 import array_api_compat.torch as xp
 
 from ..._core import calls
+from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend, Composed
-from .. import accelerate
+from .. import accelerate, grouped
 from . import attention, autograd, cpu_attention, functional, integers, kernel, weights
 from .library import TorchLibrary
 
@@ -21,6 +22,8 @@ BACKEND = Backend(
         calls.RowsCall: (kernel.rows_route,),
         calls.EncodeCall: (weights.encode_route,),
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
+        IndexedCall: (accelerate.leaving_large_groups(kernel.indexed_route), grouped.INDEXED),
+        ExpertGradientCall: (kernel.expert_gradient_route, grouped.GRADIENTS),
         calls.ActivationCall: (functional.activation_route,),
         calls.AttentionCall: (cpu_attention.kernel_route, cpu_attention.route, attention.route),
         calls.SavingAttentionCall: (cpu_attention.saving_route,),

@@ -71,14 +71,19 @@ class TorchAccess(Access):
         super().__init__(_allocator)
         self.obstacle = obstacle
 
-    def adapt(self, function: Callable[..., None]) -> Callable[..., None]:
-        def adapted(*arguments: Any) -> None:
+    def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def adapted(*arguments: Any) -> Any:
             described = [
                 (a.data_ptr(), a.shape, a.stride(), a) if type(a) in PLAIN else a for a in arguments
             ]
-            function(*described, torch.get_num_threads())
+            return function(*described, torch.get_num_threads())
 
         return adapted
+
+    def each(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+        if KERNEL_READS_TENSORS:
+            return arrays
+        return tuple(None if array is None else self.buffer(array) for array in arrays)
 
     def buffer(self, array: Array) -> Any:
         # `numpy()` would forbid resizing the storage from then on. NumPy has no bfloat16.

@@ -5,9 +5,10 @@ import torch
 from ... import _kernel
 from ..._core import dtypes
 from ..._core.calls import FrozenCall, FrozenGradientCall, LinearCall, RowsCall
+from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.library import Library
 from ..._core.routes import Route
-from ..._kernel import frozen, routes
+from ..._kernel import frozen, indexed, routes
 from .access import ACCESS, KERNEL_READS_TENSORS
 
 
@@ -33,6 +34,21 @@ def rows_route(library: Library, call: RowsCall) -> Route | str:
     if torch.compiler.is_compiling():
         return "the kernel takes tensors only in eager mode"
     return frozen.rows(ACCESS, library, call)
+
+
+def indexed_route(library: Library, call: IndexedCall) -> Route | str:
+    if declined := _why_not(call.product._replace(x_shape=call.product.shape)):
+        return declined
+    share = call.product._replace(x_shape=(call.rows // call.experts, call.product.n))
+    if call.frozen is None and _suits_bfloat16_instructions(share):
+        return "torch uses this CPU's bfloat16 instructions, which win with many rows"
+    return indexed.product(ACCESS, library, call)
+
+
+def expert_gradient_route(library: Library, call: ExpertGradientCall) -> Route | str:
+    product = call.forward.product
+    declined = _why_not(product._replace(x_shape=product.shape))
+    return declined or indexed.gradients(ACCESS, library, call)
 
 
 def _why_not(call: LinearCall) -> str:

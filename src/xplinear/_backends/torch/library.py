@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,6 +122,18 @@ class TorchLibrary(Library):
         is_batched = torch._C._functorch.is_functorch_wrapped_tensor(array)
         return not (array.is_meta or is_batched or torch._C._len_torch_dispatch_stack())
 
+    def is_at_hand(self, array: Array) -> bool:
+        is_readable = self.can_read(array) and array.is_cpu
+        return is_readable and not torch._C._are_functorch_transforms_active()
+
+    def is_static(self, length: Any) -> bool:
+        if not torch.compiler.is_dynamo_compiling():
+            return type(length) is int and not torch.jit.is_tracing()
+        # To torch.compile a symbolic length passes for an int.
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        return bool(has_static_value(length))
+
     def traced_list_dtype(self, numbers: Any) -> str | None:
         return self.dtype_name(torch.tensor(numbers)) if torch.compiler.is_compiling() else None
 
@@ -154,6 +166,14 @@ class TorchLibrary(Library):
 
     def reshape(self, array: Array, shape: Shape) -> Array:
         return array if has_shape(self, array, shape) else array.reshape(live_shape(shape))
+
+    # Autograd would make an array of the whole's size for each slice.
+
+    def split(self, array: Array, lengths: list[int]) -> Sequence[Array]:
+        return tuple(array.split(lengths))
+
+    def unstack(self, array: Array) -> Sequence[Array]:
+        return tuple(array.unbind())
 
     def permute(self, array: Array, order: tuple[int, ...]) -> Array:
         return array if order == tuple(range(len(order))) else array.permute(order)

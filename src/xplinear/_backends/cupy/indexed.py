@@ -1,0 +1,80 @@
+"""CuPy's routes for rows that choose their weights. The host never reads the index."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import cupy
+
+from ..._core import dtypes
+from ..._core.indexed import IndexedCall
+from ..._core.library import Library
+from ..._core.routes import Find, Route
+from ..._core.typing import Array
+from ..._standard import tiled
+from ..._standard.indexed import with_index_rules
+from . import kernels
+
+# The fused kernel reads a matrix for each row; tiles move each expert's about six times.
+MOST_FUSED_ROWS_AN_EXPERT = 6
+
+_TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
+_WARP, _RUNS = 32, 64
+
+
+def fused_route(library: Library, call: IndexedCall) -> Route | str:
+    plain, rows = call.product, call.rows
+    if call.frozen is not None or 0 in (rows, plain.n, plain.m):
+        return ""
+    if rows > MOST_FUSED_ROWS_AN_EXPERT * call.experts:
+        return f"cuBLAS is faster beyond {MOST_FUSED_ROWS_AN_EXPERT} rows an expert"
+    is_uniform = plain.x_dtype == plain.w_dtype == (plain.b_dtype or plain.dtype) == plain.dtype
+    if not is_uniform or plain.dtype not in dtypes.REALS:
+        return "the fused kernel needs real operands of one dtype"
+    if plain.activation is not None and not kernels.has_activation(plain.activation):
+        return f"there is no CUDA kernel for {plain.activation}"
+    function = _kernel("multiply_chosen", plain.dtype, plain.activation)
+    # Top-k routing repeats each row of X, which then needs no copy.
+    is_top_k = plain.x_shape[:-1] == (*call.leading[:-1], 1)
+    x_shape = plain.x_shape if is_top_k else (*call.leading, plain.n)
+    sizes = call.experts, rows, rows // math.prod(x_shape[:-1]), plain.n, plain.m
+
+    def run(X: Array, W: Array, index: Array, b: Array) -> Array:
+        with plain.device:
+            X = cupy.ascontiguousarray(cupy.broadcast_to(X, x_shape))
+            index = cupy.ascontiguousarray(cupy.broadcast_to(index, call.leading), "int64")
+            b = None if b is None else cupy.ascontiguousarray(b)
+            W = W if plain.layout == "out_in" else W.swapaxes(1, 2)
+            strides = [stride // W.itemsize for stride in W.strides]
+            split = _WARP if abs(strides[2]) <= abs(strides[1]) else 4  # lanes read neighbours
+            warps = rows * -(-plain.m * split // _WARP)
+            Y = cupy.empty(plain.shape, plain.dtype)
+            grid = (-(-warps * _WARP // kernels.THREADS),)
+            function(grid, (kernels.THREADS,), (Y, X, W, index, b, *sizes, *strides, split))
+            return Y
+
+    return Route("fused", run, "one kernel reads the chosen weights and finishes the result")
+
+
+def tiled_route(library: Library, call: IndexedCall, find: Find) -> Route | str:
+    if not tiled.is_possible(library, call):
+        return ""
+    sort = functools.partial(_sort, call.experts + 1)
+    route = with_index_rules(library, call, tiled.product(library, call, find, sort))
+    return route._replace(name="tiled", reason="the rows are sorted by expert on the device")
+
+
+def _sort(distinct: int, keys: Array) -> tuple[Array, Array]:
+    """CuPy's own sort waits for the device."""
+    keys = cupy.ascontiguousarray(keys)
+    order, places = cupy.empty_like(keys), cupy.empty_like(keys)
+    counts = cupy.empty(distinct * _RUNS, "int64")
+    kernels.launch(_kernel("count_keys"), counts, keys, keys.size, _RUNS)
+    kernels.launch(_kernel("place_keys"), counts, order, places, keys, keys.size, _RUNS)
+    return order, places
+
+
+@functools.cache
+def _kernel(name: str, dtype: str = "float32", activation: str | None = None) -> Any:
+    return cupy.RawKernel(kernels.source(dtype, activation) + _TEXT, name)

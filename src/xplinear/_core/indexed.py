@@ -1,0 +1,123 @@
+"""The calls in which each row chooses its weights."""
+
+import math
+from typing import NamedTuple
+
+from . import dtypes
+from .calls import FrozenCall, FrozenGradientCall, LinearCall
+from .library import Library
+from .typing import Array, Shape
+from .weights import Arrangement
+
+
+class FrozenExpert(NamedTuple):
+    weights: Arrangement
+    b_dtype: str | None
+
+
+class IndexedCall(NamedTuple):
+    """``activation(X W[index]ᵀ + b[index])``. Routes are ``run(X, W, index, b)``.
+
+    With `frozen`, W and b are tuples of each expert's `Weights` and bias, and the layout "in_out"
+    asks for the gradient of X. A route checks an index that is at hand; any other gives NaN rows.
+    """
+
+    # Its `x_shape` and `shape` are the whole call's, and its `w_shape` and `b_shape` one expert's.
+    product: LinearCall
+    experts: int
+    frozen: tuple[FrozenExpert, ...] | None = None
+
+    @property
+    def leading(self) -> Shape:
+        """What the leading axes of X and the index broadcast to."""
+        return self.product.shape[:-1]
+
+    @property
+    def rows(self) -> int:
+        """For a call whose lengths are known."""
+        return int(math.prod(self.leading))
+
+    def of_expert(
+        self, expert: int, leading: Shape
+    ) -> LinearCall | FrozenCall | FrozenGradientCall:
+        """The plain call on one expert, for an X with these leading axes."""
+        call = self.product
+        call = call._replace(x_shape=(*leading, call.n), shape=(*leading, call.m))
+        if self.frozen is None:
+            return call
+        weights, b_dtype = self.frozen[expert]
+        call = call._replace(w_dtype=weights.decoded_dtype)
+        if call.layout == "in_out":
+            return FrozenGradientCall(call, weights)
+        if b_dtype is not None:
+            call = call._replace(bias="vector", b_shape=(call.m,), b_dtype=b_dtype)
+        return FrozenCall(call, weights)
+
+    def with_result(self, dtype: str) -> "IndexedCall":
+        """The call that stops before the activation."""
+        return self._replace(product=self.product._replace(activation=None, dtype=dtype))
+
+    def input_gradient(self, dz_dtype: str) -> "IndexedCall":
+        """The call that gives each row's term of dX, in float32 or wider."""
+        call = self.product.without_epilogue()
+        turned = call._replace(
+            x_shape=call.shape,
+            x_dtype=dz_dtype,
+            layout="in_out" if call.layout == "out_in" else "out_in",
+            n=call.m,
+            m=call.n,
+            shape=(*self.leading, call.n),
+            dtype=dtypes.accumulator(call.dtype),
+        )
+        frozen = self.frozen and tuple(FrozenExpert(each.weights, None) for each in self.frozen)
+        return IndexedCall(turned, self.experts, frozen)
+
+
+class ExpertGradientCall(NamedTuple):
+    """The sums over each expert's rows. Routes are ``run(X, dZ, index)``, and give ``(dW, db)``.
+
+    The index is one that `forward` has taken.
+    """
+
+    forward: IndexedCall
+    dz_dtype: str
+    dw_dtype: str | None  # None where it is not wanted
+    db_dtype: str | None
+
+    def of_rows(self, count: int) -> LinearCall:
+        """``leftᵀ right``, as a call on the transpose of the first of `factors`."""
+        call = self.forward.product
+        height, width = call.w_shape
+        left, right = self.factors(call.x_dtype, self.dz_dtype)
+        return call.without_epilogue()._replace(
+            x_shape=(height, count),
+            w_shape=(count, width),
+            x_dtype=left,
+            w_dtype=right,
+            layout="in_out",
+            n=count,
+            m=width,
+            shape=call.w_shape,
+            dtype=dtypes.accumulator(call.dtype),
+        )
+
+    def factors(self, X: Array, dZ: Array) -> tuple[Array, Array]:
+        """In the order of W's axes."""
+        return (dZ, X) if self.forward.product.layout == "out_in" else (X, dZ)
+
+
+def check_index(library: Library, index: Array, experts: int) -> None:
+    """For an index that is at hand."""
+    xp = library.xp
+    index = library.astype(index, library.offered("int64", library.device(index)))
+    if bool(xp.any((index < 0) | (index >= experts))):
+        least = int(xp.min(index))
+        raise out_of_range(least if least < 0 else int(xp.max(index)), experts)
+
+
+def out_of_range(value: int, experts: int) -> IndexError:
+    mend = " To drop a row, give it any expert and a weight of 0." if value < 0 else ""
+    return IndexError(
+        f"index holds {value}, which is out of range for {experts} experts: each must be at least "
+        f"0 and less than {experts}.{mend}"
+    )

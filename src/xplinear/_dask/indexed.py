@@ -1,0 +1,123 @@
+"""The graphs of `indexed_linear`: a task has some rows, and some outputs of every expert."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from .._core import dtypes
+from .._core.indexed import ExpertGradientCall, IndexedCall
+from .._core.library import Library
+from .._core.routes import Route
+from .._core.typing import Array
+from .._dispatch import NUMPY
+from . import indexed_tasks, tasks, weights
+from .graph import (
+    Chunks,
+    Grid,
+    Operand,
+    automatic_chunks,
+    bounded_rows,
+    common_chunks,
+    result_meta,
+)
+
+_REASON = "each block takes its own library's route when it is computed"
+
+
+def product_route(library: Library, call: IndexedCall) -> Route | str:
+    if call.frozen is not None and call.frozen[0].weights.backend is not NUMPY:
+        return "each expert's weights have chunks of their own"
+    return Route("blockwise", functools.partial(_product, call), _REASON)
+
+
+def gradient_route(library: Library, call: ExpertGradientCall) -> Route:
+    def run(X: Array, dZ: Array, index: Array) -> tuple[Array, Array]:
+        only_w, only_b = call._replace(db_dtype=None), call._replace(dw_dtype=None)
+        return (
+            call.dw_dtype and _sums(only_w, X, dZ, index),
+            call.db_dtype and _sums(only_b, X, dZ, index),
+        )
+
+    return Route("blockwise", run, _REASON)
+
+
+def _product(call: IndexedCall, X: Array, W: Any, index: Array, b: Any) -> Array:
+    plain, rows = call.product, _row_labels(call)
+    operands = _row_operands(call, X, index)
+    if call.frozen is None:
+        matrix = _matrix_labels(call)
+        own = W.chunks[1 + matrix.index("m")] if isinstance(W, da.Array) else (plain.m,)
+        grid = _grid(call, operands, own)
+        held = [grid.cut(Operand(W, ["e", *matrix])), grid.cut(Operand(b, ["e", "m"]))]
+        blocks = {"X": X, "W": W, "b": b, "index": index}
+    else:
+        grid = _grid(call, operands, None)
+        held = [Operand(weights.as_blocks(each), _matrix_labels(call)) for each in W]
+        held += [grid.cut(Operand(bias, ["m"])) for bias in b]
+        blocks = {"X": X, "W": weights.example(W[0]), "index": index}
+    meta = result_meta(blocks, len(plain.shape), plain.dtype)
+    task = functools.partial(indexed_tasks.product, _for_tasks(call), call.frozen is not None)
+    cells = grid.map("indexed", task, [*map(grid.cut, operands), *held], np.empty(0, plain.dtype))
+    return grid.add_up(cells, [*rows, "m"], meta)
+
+
+def _sums(call: ExpertGradientCall, X: Array, dZ: Array, index: Array) -> Array:
+    """The one gradient that `call` wants."""
+    forward, dtype = call.forward, str(call.dw_dtype or call.db_dtype)
+    operands = [*_row_operands(forward, X, index), Operand(dZ, [*_row_labels(forward), "m"])]
+    grid = _grid(forward, operands, dZ.chunks[-1] if isinstance(dZ, da.Array) else dZ.shape[-1:])
+    wide = dtypes.accumulator(forward.product.dtype)
+    call = ExpertGradientCall(
+        _for_tasks(forward), call.dz_dtype, call.dw_dtype and wide, call.db_dtype and wide
+    )
+    task = functools.partial(indexed_tasks.sums, call)
+    terms = grid.map("expert_sums", task, list(map(grid.cut, operands)), np.empty(0, wide))
+    labels = ["e", *_matrix_labels(forward)] if call.dw_dtype else ["e", "m"]
+    meta = result_meta({"X": X, "dY": dZ, "index": index}, len(labels), dtype)
+    return grid.add_up(terms, labels, meta, functools.partial(tasks.rounded_total, dtype))
+
+
+def _grid(call: IndexedCall, operands: Sequence[Operand], outputs: Chunks | None) -> Grid:
+    """The operands' chunks along the rows. `outputs` are cut until a block of W is small enough."""
+    plain, rows = call.product, _row_labels(call)
+    lengths = dict(zip(rows, call.leading, strict=True))
+    known = [1 if length is None else length for length in call.leading]
+    automatic = automatic_chunks((*known, max(plain.n, plain.m)), plain.dtype, 1)
+    chunks = {}
+    for label, fallback in zip(rows, automatic, strict=False):
+        cuts = [
+            own
+            for array, labels in operands
+            if isinstance(array, da.Array)
+            for name, own in zip(labels, array.chunks, strict=True)
+            if name == label and (sum(own) == lengths[label] or math.isnan(sum(own)))
+        ]
+        chunks[label] = common_chunks(cuts) if cuts else fallback
+    output_bytes = call.experts * plain.n * np.dtype(plain.w_dtype).itemsize
+    chunks["m"] = (plain.m,) if outputs is None else bounded_rows(outputs, output_bytes)
+    return Grid({**chunks, "e": (call.experts,), "n": (plain.n,)}, axes=[*chunks, "n"])
+
+
+def _row_labels(call: IndexedCall) -> list[str]:
+    return [f"row{axis}" for axis in range(len(call.leading))]
+
+
+def _matrix_labels(call: IndexedCall) -> list[str]:
+    return ["m", "n"] if call.product.layout == "out_in" else ["n", "m"]
+
+
+def _row_operands(call: IndexedCall, X: Array, index: Array) -> list[Operand]:
+    rows = _row_labels(call)
+    return [
+        Operand(X, [*rows, "n"][len(rows) + 1 - X.ndim :]),
+        Operand(index, rows[len(rows) - index.ndim :]),
+    ]
+
+
+def _for_tasks(call: IndexedCall) -> IndexedCall:
+    """Without what belongs to this process."""
+    return IndexedCall(call.product._replace(device=None), call.experts)
