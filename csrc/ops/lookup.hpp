@@ -1,8 +1,8 @@
 // Chosen rows of packed weights, decoded.
 #pragma once
 
-#include "formats/decode.hpp"
 #include "ops/jobs.hpp"
+#include "tiles/decode.hpp"
 #include "tiles/epilogue.hpp"
 
 namespace xplinear {

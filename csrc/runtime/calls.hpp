@@ -41,7 +41,7 @@ struct Output {
 struct IntegerTiles;
 struct Quantization;
 
-// (m, n) weights as formats/quantized/layout.hpp lays them out, or else in a format of panels.
+// (m, n) weights as runtime/bands.hpp lays them out, or else in a format of panels.
 struct PackedMatrix {
   const char* data;
   const Quantization* quantization;

@@ -2,7 +2,7 @@
 // those with VNNI, share the rest of their kernel.
 #pragma once
 
-#include "formats/quantized/layout.hpp"
+#include "runtime/bands.hpp"
 
 namespace xplinear {
 

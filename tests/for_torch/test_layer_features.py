@@ -129,7 +129,8 @@ def test_subclasses_and_dispatch_modes_see_the_call(case):
 
 _FIRST_CALLS = """
 import sys, torch, xplinear
-X, W, b = (torch.randn(shape, device=sys.argv[1]) for shape in [(3, 2, 4), (2, 5, 4), (2, 5)])
+torch.manual_seed(0)
+X, W, b = (torch.rand(shape, device=sys.argv[1]) - 0.5 for shape in [(3, 2, 4), (2, 5, 4), (2, 5)])
 
 def check(function):
     compiled = torch.compile(function, fullgraph=True, backend="eager")

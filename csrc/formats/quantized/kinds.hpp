@@ -1,7 +1,7 @@
 // The quantized formats as callers give them, and moving their rows into and out of the layout.
 #pragma once
 
-#include "formats/quantized/layout.hpp"
+#include "runtime/bands.hpp"
 #include "runtime/calls.hpp"
 
 namespace xplinear {

@@ -1,8 +1,8 @@
 // Levels from their words: as quads for integer tiles, widened to bytes, or one by one as floats.
 #pragma once
 
-#include "formats/quantized/layout.hpp"
 #include "isa/simd.hpp"
+#include "runtime/bands.hpp"
 #include "runtime/dispatch.hpp"
 
 namespace xplinear {

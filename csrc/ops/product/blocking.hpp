@@ -2,9 +2,9 @@
 // on the number of threads.
 #pragma once
 
-#include "formats/quantized/layout.hpp"
 #include "formats/table.hpp"
 #include "ops/jobs.hpp"
+#include "runtime/bands.hpp"
 #include "runtime/caches.hpp"
 #include "tiles/activations.hpp"
 #include "tiles/tile.hpp"

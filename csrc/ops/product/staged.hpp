@@ -1,8 +1,8 @@
 // Panel tiles on a block of weights that is first decoded or packed into scratch.
 #pragma once
 
-#include "formats/decode.hpp"
 #include "ops/product/panels.hpp"
+#include "tiles/decode.hpp"
 
 namespace xplinear {
 namespace {
