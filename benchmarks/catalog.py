@@ -5,9 +5,8 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
-from . import attention, chat, cluster, models, quantized, stack
+from . import attention, chat, cluster, experts, gpt, models, quantized, stack
 from . import cases as kinds
-from . import chat, cluster, experts, gpt, models, quantized, stack
 from . import contenders as ways
 from .cases import Attention, Einsum, Linear, bare, ten_times_the_rows
 from .ceilings import FMA_PEAK, READ_BANDWIDTH
@@ -180,7 +179,7 @@ def on_backend(backend: str) -> list[Comparison]:
 def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> list[Comparison]:
     """What these names, patterns or sets stand for; by default among everything for a CPU."""
     large = [*models.COMPARISONS, *cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
-    large += [*experts.COMPARISONS, *gpt.COMPARISONS]
+    large += [*attention.COMPARISONS, *experts.COMPARISONS, *gpt.COMPARISONS]
     found = {}
     offered = offered or [*on_backend("numpy"), *on_backend("torch"), *large]
     for pattern in (word for each in patterns for word in SETS.get(each, each).split()):
