@@ -85,10 +85,10 @@ def test_a_frozen_layer_explains_its_own_call(xp, storage):
 
 @pytest.mark.only("torch")
 def test_a_frozen_layer_says_why_it_leaves_the_kernel(xp):
-    X = xp.asarray(random((8, 3))).requires_grad_()
-    record = Linear.init(3, 5, like=X).freeze("int8").explain(X)
+    X = xp.asarray(random((8, 3)))
+    record = Linear.init(3, 5, like=X).freeze("int8").explain(X.to_sparse())
     assert record.route == "F.linear"
-    assert ("needs a gradient" if _kernel.ISA else _kernel.ABSENCE) in str(record)
+    assert ("not in dense storage" if _kernel.ISA else _kernel.ABSENCE) in str(record)
 
 
 def test_nothing_is_computed():

@@ -161,7 +161,9 @@ template <bool Gradient>
 PyObject* map(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const Kernels* kernels = selected_kernels();
   Spec spec;
-  if (!kernels || !has_arguments(count, 4, 4) || !parse_spec(args[0], *kernels, spec))
+  Index threads;
+  if (!kernels || !has_arguments(count, 4, 5) || !parse_spec(args[0], *kernels, spec) ||
+      !parse_threads(args, count, 4, threads))
     return nullptr;
   const Expected arrays[] = {{args[1], spec.x, Role::operand},
                              {args[2], spec.b, Gradient ? Role::operand : Role::optional_operand},
@@ -170,7 +172,7 @@ PyObject* map(PyObject*, PyObject* const* args, Py_ssize_t count) {
     Elementwise call;
     call.activation = spec.activation, call.gradient = Gradient;
     return fits(describe(a[0].view, a[1].view, a[2].view, call)) &&
-           run(kernels->map, call, 16.0 * call.rows * call.columns, 0).status == Status::done;
+           run(kernels->map, call, 16.0 * call.rows * call.columns, threads).status == Status::done;
   });
 }
 

@@ -65,6 +65,18 @@ inline bool has_its_memory(PyObject* tensor) {
   return end * d.item_bytes <= available;
 }
 
+inline bool is_readable(PyObject* tensor) {
+  return gate.is_negated.is_as_usual(tensor) && has_its_memory(tensor);
+}
+
+// For Python's routes, which serve some unusual states themselves.
+PyObject* are_readable(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  for (Py_ssize_t i = 0; i < count; ++i)
+    if (args[i] != Py_None && !(is_tensor(args[i]) && is_readable(args[i])))
+      return Py_NewRef(Py_False);
+  return Py_NewRef(Py_True);
+}
+
 enum class Verdict { readable, needs_gradient, unusual };
 
 // Of `operands`, those that are None or Python floats need no check.
@@ -82,8 +94,7 @@ inline Verdict judge(PyObject* const* operands, int count) {
       if (!gate.requires_grad.is_as_usual(tensors[i])) return Verdict::needs_gradient;
   }
   for (int i = 0; i < found; ++i)
-    if (!gate.is_negated.is_as_usual(tensors[i]) || !has_its_memory(tensors[i]))
-      return Verdict::unusual;
+    if (!is_readable(tensors[i])) return Verdict::unusual;
   return Verdict::readable;
 }
 

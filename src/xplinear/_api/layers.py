@@ -336,6 +336,10 @@ class FrozenLinear:
             shortcut = find_entry(fingerprint(self._key, None, X))
             if shortcut is not None:
                 return shortcut[0](X, self._weights, self._bias)
+        elif (state := self._state).compiled is not None:
+            Y = state.compiled(X, self._weights, self._bias, state.activation, state.dtype)
+            if Y is not None:
+                return Y
         plan, X = plan_frozen(X, self._state)
         return plan.route.run(X, self._weights, self._bias)
 

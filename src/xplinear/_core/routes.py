@@ -39,6 +39,14 @@ class Composed(NamedTuple):
 class Backend:
     """A library, and its offers for each type of call, the best first."""
 
-    def __init__(self, library: Library, offers: Mapping[type, Sequence[Offer | Composed]]) -> None:
+    def __init__(
+        self,
+        library: Library,
+        offers: Mapping[type, Sequence[Offer | Composed]],
+        compiled_layer: Callable[..., Any] | None = None,
+    ) -> None:
         self.library = library
         self.offers = offers
+        # (X, packed weights, b, activation, their dtype) → Y, or None where the call needs a plan.
+        # At every call, torch.compile checks each function and constant that it once traced.
+        self.compiled_layer = compiled_layer

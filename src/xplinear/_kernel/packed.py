@@ -63,6 +63,11 @@ class PackedWeights(Weights):
     def __init__(self, access: Access, call: ArrangeCall, blocks: Iterable[Parts]) -> None:
         self.arrangement, self._access = call.weights._replace(is_packed=True), access
         self._code = format_code(call.weights)
+        size = native.packed_size(self._code, *self.arrangement.shape)
+        # NumPy asks for huge pages, which streaming needs, but aligns to 16 bytes only. No page
+        # is touched until the weights are packed.
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        self._reserved = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
         self._waiting: tuple[Parts, list[Any]] | None = None
         if call.may_keep:
             (parts,) = blocks
@@ -100,17 +105,11 @@ class PackedWeights(Weights):
         return [self._access.buffer(parts[name]) for name, _ in self.arrangement.parts]
 
     def _pack(self, blocks: Iterable[list[Any]]) -> None:
-        size = native.packed_size(self._code, *self.arrangement.shape)
-        # NumPy asks for huge pages, which streaming needs, but aligns to 16 bytes only.
-        memory = np.zeros(size + _CACHE_LINE, np.uint8)
-        memory = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
-        row = 0
+        memory, row = self._reserved, 0
+        memory.fill(0)
         for buffers in blocks:
             native.pack(self._code, memory, *self.arrangement.shape, row, *buffers)
             row += len(buffers[0])
-        self._hold(memory)
-
-    def _hold(self, memory: Array) -> None:
         self.memory = memory
 
     def _unpack(self, start: int, stop: int) -> list[Array]:

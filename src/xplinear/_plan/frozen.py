@@ -8,6 +8,7 @@ import numpy as np
 
 from .._core import dtypes
 from .._core.calls import ArrangeCall, EncodeCall, FrozenCall, RowsCall
+from .._core.settings import PORTABLE
 from .._core.typing import Array
 from .._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
 from .._dispatch import decoded, route
@@ -43,6 +44,9 @@ class FrozenState:
         # Layers that are alike share their plans. A string, because it keeps its hash.
         storage = held.format.parameters, held.quantize_inputs, held.is_packed
         self.key = sys.intern(f"{alike} {storage} {b_dtype} {activation}")
+        self.dtype = library.dtype_name(like)
+        is_usual = held.is_packed and self.dtype in dtypes.REALS and b_dtype in (None, self.dtype)
+        self.compiled = held.backend.compiled_layer if is_usual and not PORTABLE else None
 
 
 def format_of(storage: Any) -> Format:

@@ -1,25 +1,30 @@
 """PyTorch: the CPU kernel where torch cannot tell the difference, else torch's own functions."""
 
-import array_api_compat.torch as xp
-
 from ..._core import calls
 from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend, Composed
 from .. import accelerate, grouped
 from . import attention, autograd, cpu_attention, functional, integers, kernel, weights
-from .library import TorchLibrary
+from .library import LIBRARY
+from .operators import frozen as frozen_operators
+from .operators import linear as linear_operator
 
 BACKEND = Backend(
-    TorchLibrary("torch", xp),
+    LIBRARY,
     {
         calls.LinearCall: (
             integers.linear_route,
             accelerate.leaving_large_products(kernel.linear_route),
+            linear_operator.route,
             functional.linear_route,
         ),
-        calls.FrozenCall: (kernel.frozen_route, Composed(autograd.frozen_route)),
-        calls.FrozenGradientCall: (kernel.frozen_gradient_route,),
-        calls.RowsCall: (kernel.rows_route,),
+        calls.FrozenCall: (
+            kernel.frozen_route,
+            frozen_operators.route,
+            Composed(autograd.frozen_route),
+        ),
+        calls.FrozenGradientCall: (kernel.frozen_gradient_route, frozen_operators.gradient_route),
+        calls.RowsCall: (kernel.rows_route, frozen_operators.rows_route),
         calls.EncodeCall: (weights.encode_route,),
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
         IndexedCall: (accelerate.leaving_large_groups(kernel.indexed_route), grouped.INDEXED),
@@ -29,4 +34,5 @@ BACKEND = Backend(
         calls.SavingAttentionCall: (cpu_attention.saving_route,),
         calls.AttentionGradientCall: (cpu_attention.gradient_route,),
     },
+    frozen_operators.compiled_layer,
 )

@@ -18,6 +18,7 @@ from .library import PLAIN
 # No public call sees functorch transforms or dispatch modes. Without these, stay on F.linear.
 _transforms_are_active: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
 _count_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # Made so that no mode that is active at import sees them.
 _TEMPLATES = {
     name: torch.frombuffer(bytearray(16), dtype=getattr(torch, name)) for name in dtypes.SUPPORTED
@@ -51,6 +52,7 @@ def _introduce_tensors() -> bool:
             torch._C._are_functorch_transforms_active: False,
             torch._C._len_torch_dispatch_stack: 0,
             partial(getattr, forward_ad, "_current_level"): -1,
+            partial(getattr, torch.autograd.profiler, "_is_profiler_enabled"): False,
         }
     except AttributeError:
         return False
@@ -78,7 +80,10 @@ class TorchAccess(Access):
             ]
             return function(*described, torch.get_num_threads())
 
-        return adapted
+        def direct(*arguments: Any) -> Any:
+            return function(*arguments, torch.get_num_threads())
+
+        return direct if KERNEL_READS_TENSORS else adapted
 
     def each(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
         if KERNEL_READS_TENSORS:
@@ -99,17 +104,25 @@ def obstacle(*operands: Any) -> str | None:
         return "autocast is on"
     if torch.overrides.has_torch_function(operands):
         return "a __torch_function__ override or mode must see the call"
-    if _transforms_are_active is None or _count_dispatch_modes is None:
-        return "this torch does not tell whether a transform or a dispatch mode is active"
+    if problem := why_blind():
+        return problem
     if _transforms_are_active():
         return "a torch.func transform is active"
     if _count_dispatch_modes():
         return "a dispatch mode must see the call"
     for operand in operands:
         if isinstance(operand, torch.Tensor):
-            problem = _tensor_obstacle(operand)
+            if operand.requires_grad and torch.is_grad_enabled():
+                return "an operand needs a gradient"
+            problem = why_unreadable(operand)
             if problem is not None:
                 return problem
+    return None
+
+
+def why_blind() -> str | None:
+    if _transforms_are_active is None or _count_dispatch_modes is None:
+        return "this torch does not tell whether a transform or a dispatch mode is active"
     return None
 
 
@@ -127,21 +140,19 @@ def _allocator(shape: Shape, dtype: str) -> Callable[[], Array]:
     return partial(_TEMPLATES[dtype].new_empty, *(shape or [shape]))
 
 
-def _tensor_obstacle(tensor: Array) -> str | None:
+def why_unreadable(tensor: Array) -> str | None:
     if type(tensor) not in PLAIN:
         return "an operand is a tensor subclass"
     if tensor.is_nested:
         return "an operand is nested"
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return "an operand needs a gradient"
     if forward_ad.unpack_dual(tensor).tangent is not None:
         return "an operand has a forward-mode tangent"
     if tensor.is_neg():
         return "an operand is a lazily negated view"
-    return None if _has_its_memory(tensor) else "an operand's elements are not in dense storage"
+    return None if has_its_memory(tensor) else "an operand's elements are not in dense storage"
 
 
-def _has_its_memory(tensor: Array) -> bool:
+def has_its_memory(tensor: Array) -> bool:
     """False for shrunken storage, as FSDP leaves it, and for sparse tensors and wrappers."""
     try:
         available = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0

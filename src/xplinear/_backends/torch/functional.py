@@ -40,7 +40,7 @@ def linear_route(library: Library, call: LinearCall) -> Route:
     transposes = call.layout == "in_out"
     flattens = call.device.type == "cuda" and fused and len(call.x_shape) > 2
     name = "matmul" if call.batch_ndim else "F.linear"
-    activate = _activation(library, call.activation)
+    activate = activation(library, call.activation)
 
     plain_bias = call.bias == "none" or (call.bias == "vector" and len(call.b_shape or ()) == 1)
     if uniform and plain_bias and not (transposes or flattens or call.batch_ndim):
@@ -73,10 +73,10 @@ def linear_route(library: Library, call: LinearCall) -> Route:
 
 def activation_route(library: Library, call: ActivationCall) -> Route:
     # Z has the result's dtype already, or the one that autocast chose.
-    return Route("torch", _activation(library, call.activation))
+    return Route("torch", activation(library, call.activation))
 
 
-def _activation(library: Library, name: str | None) -> Callable[[Array], Array]:
+def activation(library: Library, name: str | None) -> Callable[[Array], Array]:
     if name is None:
         return lambda Z: Z
 

@@ -1,5 +1,7 @@
 """Which calls on tensors the compiled kernel is offered."""
 
+from typing import Any
+
 import torch
 
 from ... import _kernel
@@ -9,7 +11,7 @@ from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._kernel import frozen, indexed, routes
-from .access import ACCESS, KERNEL_READS_TENSORS
+from .access import ACCESS, KERNEL_READS_TENSORS, is_profiling, obstacle
 
 
 def linear_route(library: Library, call: LinearCall) -> Route | str:
@@ -19,21 +21,50 @@ def linear_route(library: Library, call: LinearCall) -> Route | str:
         return "the product is too small to repay the kernel's checks"
     if _suits_bfloat16_instructions(call):
         return "torch uses this CPU's bfloat16 instructions, which win with many rows"
-    return routes.linear(ACCESS, library, call)
+    found = routes.linear(ACCESS, library, call)
+    return _unless_profiled(found) if suits_the_operator(call) else _labelled(found)
 
 
 def frozen_route(library: Library, call: FrozenCall) -> Route | str:
-    return _why_not(call.product) or routes.frozen(ACCESS, library, call)
+    return _why_not(call.product) or _unless_profiled(routes.frozen(ACCESS, library, call))
 
 
 def frozen_gradient_route(library: Library, call: FrozenGradientCall) -> Route | str:
-    return _why_not(call.product) or frozen.gradient(ACCESS, library, call)
+    return _why_not(call.product) or _unless_profiled(frozen.gradient(ACCESS, library, call))
 
 
 def rows_route(library: Library, call: RowsCall) -> Route | str:
     if torch.compiler.is_compiling():
         return "the kernel takes tensors only in eager mode"
-    return frozen.rows(ACCESS, library, call)
+    return _unless_profiled(frozen.rows(ACCESS, library, call))
+
+
+def suits_the_operator(call: LinearCall) -> bool:
+    is_uniform = call.x_dtype == call.w_dtype == (call.b_dtype or call.dtype) == call.dtype
+    if not is_uniform or len(call.w_shape) != 2 or call.bias == "number":
+        return False
+    return len(call.b_shape or ()) <= len(call.shape)
+
+
+def _unless_profiled(route: Route | str) -> Route | str:
+    def profiled_or_other(*operands: Any) -> str | None:
+        return "the profiler shows only operators" if is_profiling() else obstacle(*operands)
+
+    return route if isinstance(route, str) else route._replace(obstacle=profiled_or_other)
+
+
+def _labelled(route: Route | str) -> Route | str:
+    """For the forms that the operator lacks, which the profiler should show all the same."""
+    if isinstance(route, str):
+        return route
+
+    def run(*operands: Any) -> Any:
+        if not is_profiling():
+            return route.run(*operands)
+        with torch.profiler.record_function("xplinear::linear"):
+            return route.run(*operands)
+
+    return route._replace(run=run)
 
 
 def indexed_route(library: Library, call: IndexedCall) -> Route | str:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import array_api_compat.torch as xp
 import numpy as np
 import torch
 
@@ -199,6 +200,9 @@ class TorchLibrary(Library):
     def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
         wide = self.astype(array, dtypes.accumulator(self.dtype_name(array)))
         return wide.sum(axes) if axes else wide * 1
+
+
+LIBRARY = TorchLibrary("torch", xp)
 
 
 def has_shape(library: Library, array: Array, shape: Shape) -> bool:

@@ -1,7 +1,9 @@
 """Frozen weights of tensors. Packed ones must come back as tensors under every tracer."""
 
+import functools
+import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +13,15 @@ from ..._core.calls import ArrangeCall, EncodeCall
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array
-from ..._core.weights import Parts, Weights
-from ..._kernel import encode
-from ..._kernel.packed import PackedWeights, why_not_packed
+from ..._core.weights import Arrangement, Parts, Weights
+from ..._kernel import encode, specs
+from ..._kernel.packed import PackedWeights, format_name, parameters, why_not_packed
 from ..._standard.routes import arrange_route
 from .access import ACCESS, values_are_at_hand
 from .library import PLAIN
+
+# Weights that are still to be packed, by the address of the memory that waits for them.
+_WAITING: "weakref.WeakValueDictionary[int, PackedTensors]" = weakref.WeakValueDictionary()
 
 
 def encode_route(library: Library, call: EncodeCall) -> Route | str:
@@ -29,7 +34,7 @@ def packed_route(library: Library, call: ArrangeCall) -> Route | str:
     if type(call.example) not in PLAIN or not call.example.is_cpu:
         return "the kernel takes only plain tensors on the CPU"
     return why_not_packed(call.weights) or Route(
-        "kernel", lambda blocks: _PackedTensors(ACCESS, _for_autograd(call), blocks)
+        "kernel", lambda blocks: PackedTensors(_for_autograd(call), blocks)
     )
 
 
@@ -49,10 +54,62 @@ def _for_autograd(call: ArrangeCall) -> ArrangeCall:
     return call._replace(may_keep=call.may_keep and not call.example.is_inference())
 
 
-class _PackedTensors(PackedWeights):
-    def _hold(self, memory: Array) -> None:
-        self._tensor = torch.frombuffer(memory, dtype=torch.uint8)
-        super()._hold(memory)
+class Packing(NamedTuple):
+    """What an operator must know of packed weights. It travels as a string, which stays fixed."""
+
+    format: str
+    m: int
+    n: int
+    rounds_inputs: bool
+    parameters: tuple[int, ...]
+
+    @staticmethod
+    def described(held: Arrangement) -> str:
+        numbers = *held.shape, int(held.quantize_inputs), *map(int, parameters(held))
+        return " ".join([format_name(held), *map(str, numbers)])
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def parsed(description: str) -> "Packing":
+        name, *numbers = description.split()
+        m, n, rounds_inputs, *rest = map(int, numbers)
+        return Packing(name, m, n, bool(rounds_inputs), tuple(rest))
+
+    @property
+    def code(self) -> tuple[int, ...]:
+        return _kernel.native.FORMATS.index(self.format), *self.parameters
+
+    def rows(self, packed: Array, start: int, stop: int, dtype: torch.dtype) -> Array:
+        """Decoded through NumPy, as in `_unpack`."""
+        name = str(dtype).removeprefix("torch.")
+        rows, types = np.empty((stop - start, self.n), name), bytes(specs.types(name))
+        with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+            memory = memory_of(packed)
+        _kernel.native.look_up(self.code, memory, *self[1:3], np.arange(start, stop), types, rows)
+        return torch.from_numpy(rows)
+
+
+def memory_of(packed: Array) -> Array:
+    """The bytes of a `PackedTensors.tensor`, which are packed now if they were not yet."""
+    waiting = _WAITING.get(packed.data_ptr()) if _WAITING else None
+    return packed.numpy() if waiting is None else waiting.memory
+
+
+class PackedTensors(PackedWeights):
+    """Its `tensor` exists before the packing does, so that a compiled graph sees no change."""
+
+    def __init__(self, call: ArrangeCall, blocks: Iterable[Parts]) -> None:
+        self.packing = Packing.described(call.weights)
+        self.row_shape = torch.Size(call.weights.shape[1:])
+        super().__init__(ACCESS, call, blocks)
+        with torch.inference_mode(False):
+            self.tensor = torch.frombuffer(self._reserved, dtype=torch.uint8)
+        if self._waiting is not None:
+            _WAITING[self._reserved.ctypes.data] = self
+
+    def _pack(self, blocks: Iterable[list[Any]]) -> None:
+        super()._pack(blocks)
+        _WAITING.pop(self._reserved.ctypes.data, None)
 
     def _unpack(self, start: int, stop: int) -> list[Array]:
         columns = [part.columns for _, part in self.arrangement.parts]
@@ -61,9 +118,9 @@ class _PackedTensors(PackedWeights):
         if not torch.compiler.is_dynamo_compiling():
             return _unpack(self.memory, *description)
         if _is_exporting():  # the graph must load without this package
-            return [_constant(self._tensor, index, *description) for index in range(len(columns))]
+            return [_constant(self.tensor, index, *description) for index in range(len(columns))]
         # Not a constant, so that one compiled graph serves every layer of this shape.
-        return list(torch.ops.xplinear.unpack(self._tensor, *description))
+        return list(torch.ops.xplinear.unpack(self.tensor, *description))
 
 
 def _unpack(
@@ -88,7 +145,7 @@ def _unpack(
 
 
 def _unpack_tensor(tensor: Array, *description: Any) -> list[Array]:
-    return _unpack(tensor.numpy(), *description)
+    return _unpack(memory_of(tensor), *description)
 
 
 def _fake_unpack(tensor: Array, *description: Any) -> list[Array]:

@@ -1,0 +1,144 @@
+"""Defining an operator with all its rules, and the pieces that those rules share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from .... import _kernel
+from ...._core.typing import Array
+from .. import access
+
+_LIBRARY = torch.library.Library("xplinear", "FRAGMENT")
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+_AFTER_AUTOGRAD, _CPU = torch._C._after_autograd_keyset, torch._C.DispatchKey.CPU
+
+
+def define(
+    schema: str,
+    compute: Callable[..., Any],
+    *,
+    fake: Callable[..., Any],
+    vmap: Callable[..., Any],
+    flops: Callable[..., int] | None = None,
+    autograd: tuple[Callable[..., None], Callable[..., Any]] | None = None,
+    autocast: Callable[..., tuple[Any, ...]] | None = None,
+) -> Any:
+    """`autograd` is (setup_context, backward). `autocast` gives the arguments to go on with."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    packet, qualified = getattr(torch.ops.xplinear, name), f"xplinear::{name}"
+    operator = packet.default
+    checked = compute if _kernel.ISA else _refuse
+    _LIBRARY.impl(name, checked, "CPU")
+    torch.library.register_fake(qualified, fake, lib=_LIBRARY)
+    torch.library.register_vmap(qualified, vmap, lib=_LIBRARY)
+    if autograd is not None:
+        rule = _autograd_kernel(name, operator, checked, *autograd)
+        _LIBRARY.impl(name, rule, "Autograd", with_keyset=True)
+    if autocast is not None:
+        # `register_autocast` casts to one fixed dtype, whichever the user chose.
+        def with_autocast(*arguments: Any) -> Any:
+            with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+                return operator(*autocast(*arguments))
+
+        _LIBRARY.impl(name, with_autocast, "AutocastCPU")
+    if flops is not None and _kernel.ISA:
+        from torch.utils.flop_counter import register_flop_formula  # may import Triton
+
+        register_flop_formula(packet)(flops)
+    return operator
+
+
+def eager_function(
+    name: str,
+    forward: Callable[..., Any],
+    setup: Callable[..., None],
+    backward: Callable[..., Any],
+) -> Callable[..., Any]:
+    """An operator's autograd rule around `forward`."""
+
+    def recording(context: Any, *inputs: Any) -> Any:
+        output = forward(*inputs)
+        setup(context, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(recording), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    apply: Callable[..., Any] = function.apply
+    return apply
+
+
+def _autograd_kernel(
+    name: str,
+    operator: Any,
+    compute: Callable[..., Any],
+    setup: Callable[..., None],
+    backward: Callable[..., Any],
+) -> Callable[..., Any]:
+    """`register_autograd`'s would enter Python twice for each call, and drop tangents silently."""
+
+    def below_autograd(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    recorded = eager_function(f"Xplinear_{name}", below_autograd, setup, backward)
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise NotImplementedError(
+                f"xplinear::{name} has no forward mode. Call xplinear's functions, which have."
+            )
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return recorded(*arguments)
+        is_last = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() == _CPU
+        return compute(*arguments) if is_last else below_autograd(*arguments)
+
+    return kernel
+
+
+def _has_tangent(argument: Any) -> bool:
+    is_tensor = isinstance(argument, torch.Tensor)
+    return is_tensor and forward_ad.unpack_dual(argument).tangent is not None
+
+
+def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
+    is_eligible = dtype.is_floating_point and dtype != torch.float64
+    return torch.get_autocast_dtype("cpu") if is_eligible else dtype
+
+
+def autocast_tensor(tensor: Array) -> Array:
+    return None if tensor is None else tensor.to(autocast_dtype(tensor.dtype))
+
+
+def looped(operator: Any, count: int, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+    """A vmap rule for what one call cannot take, such as a batch of weights."""
+
+    def member(argument: Any, axis: Any, index: int) -> Any:
+        if isinstance(axis, list):
+            return [member(*pair, index) for pair in zip(argument, axis, strict=True)]
+        if axis is None:
+            return argument
+        # An empty batch needs one call all the same, for the result's shape.
+        return argument.select(axis, index) if count else argument.sum(axis, dtype=argument.dtype)
+
+    results = [
+        operator(*(member(*pair, index) for pair in zip(arguments, axes, strict=True)))
+        for index in range(max(count, 1))
+    ]
+    if isinstance(results[0], torch.Tensor):
+        return torch.stack(results)[:count], 0
+    return tuple(torch.stack(each)[:count] for each in zip(*results, strict=True)), 0
+
+
+def check_readable(*tensors: Array) -> None:
+    """A compiled graph's guards do not notice that storage has been freed."""
+    if access.KERNEL_READS_TENSORS and _kernel.native.are_readable(*tensors):
+        return
+    for tensor in tensors:
+        if tensor is not None and tensor.numel() and not access.has_its_memory(tensor):
+            raise RuntimeError("An operand's storage is smaller than its shape needs.")
+
+
+def _refuse(*arguments: Any) -> None:
+    raise RuntimeError(f"xplinear's operators need its CPU kernel, but {_kernel.ABSENCE}.")
