@@ -15,7 +15,7 @@ _REASON = "the kernel groups the rows, and reads each chosen expert once"
 
 def product(access: Access, library: Library, call: IndexedCall) -> Route | str:
     plain = call.product
-    if declined := _why_not(call):
+    if declined := why_not(call):
         return declined
     spec: bytes | tuple[bytes, ...]
     if call.frozen is None:
@@ -40,7 +40,7 @@ def product(access: Access, library: Library, call: IndexedCall) -> Route | str:
 
 def gradients(access: Access, library: Library, call: ExpertGradientCall) -> Route | str:
     plain, experts = call.forward.product, call.forward.experts
-    if declined := _why_not(call.forward):
+    if declined := why_not(call.forward):
         return declined
     # A result's dtype sets the precision of its sums, which must be the call's.
     is_double = plain.dtype == "float64"
@@ -68,7 +68,7 @@ def _refuse(library: Library, index: Array, experts: int) -> NoReturn:
     raise IndexError("index was out of range, and another thread changed it during the call.")
 
 
-def _why_not(call: IndexedCall) -> str:
+def why_not(call: IndexedCall) -> str:
     plain = call.product
     if declined := routes.why_not(plain.dtype, plain.activation):
         return declined

@@ -7,6 +7,7 @@ from .. import accelerate, grouped
 from . import attention, autograd, cpu_attention, functional, integers, kernel, weights
 from .library import LIBRARY
 from .operators import frozen as frozen_operators
+from .operators import indexed as indexed_operators
 from .operators import linear as linear_operator
 
 BACKEND = Backend(
@@ -27,7 +28,11 @@ BACKEND = Backend(
         calls.RowsCall: (kernel.rows_route, frozen_operators.rows_route),
         calls.EncodeCall: (weights.encode_route,),
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
-        IndexedCall: (accelerate.leaving_large_groups(kernel.indexed_route), grouped.INDEXED),
+        IndexedCall: (
+            accelerate.leaving_large_groups(kernel.indexed_route),
+            indexed_operators.route,
+            grouped.INDEXED,
+        ),
         ExpertGradientCall: (kernel.expert_gradient_route, grouped.GRADIENTS),
         calls.ActivationCall: (functional.activation_route,),
         calls.AttentionCall: (cpu_attention.kernel_route, cpu_attention.route, attention.route),

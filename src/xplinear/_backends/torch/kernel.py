@@ -39,6 +39,22 @@ def rows_route(library: Library, call: RowsCall) -> Route | str:
     return _unless_profiled(frozen.rows(ACCESS, library, call))
 
 
+def indexed_route(library: Library, call: IndexedCall) -> Route | str:
+    if declined := _why_not(call.product._replace(x_shape=call.product.shape)):
+        return declined
+    share = call.product._replace(x_shape=(call.rows // call.experts, call.product.n))
+    if call.frozen is None and _suits_bfloat16_instructions(share):
+        return "torch uses this CPU's bfloat16 instructions, which win with many rows"
+    found = indexed.product(ACCESS, library, call)
+    return _unless_profiled(found) if call.frozen or suits_the_operator(call.product) else found
+
+
+def expert_gradient_route(library: Library, call: ExpertGradientCall) -> Route | str:
+    product = call.forward.product
+    declined = _why_not(product._replace(x_shape=product.shape))
+    return declined or indexed.gradients(ACCESS, library, call)
+
+
 def suits_the_operator(call: LinearCall) -> bool:
     is_uniform = call.x_dtype == call.w_dtype == (call.b_dtype or call.dtype) == call.dtype
     if not is_uniform or len(call.w_shape) != 2 or call.bias == "number":
@@ -65,21 +81,6 @@ def _labelled(route: Route | str) -> Route | str:
             return route.run(*operands)
 
     return route._replace(run=run)
-
-
-def indexed_route(library: Library, call: IndexedCall) -> Route | str:
-    if declined := _why_not(call.product._replace(x_shape=call.product.shape)):
-        return declined
-    share = call.product._replace(x_shape=(call.rows // call.experts, call.product.n))
-    if call.frozen is None and _suits_bfloat16_instructions(share):
-        return "torch uses this CPU's bfloat16 instructions, which win with many rows"
-    return indexed.product(ACCESS, library, call)
-
-
-def expert_gradient_route(library: Library, call: ExpertGradientCall) -> Route | str:
-    product = call.forward.product
-    declined = _why_not(product._replace(x_shape=product.shape))
-    return declined or indexed.gradients(ACCESS, library, call)
 
 
 def _why_not(call: LinearCall) -> str:
