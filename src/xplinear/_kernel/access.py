@@ -27,3 +27,7 @@ class Access:
     def buffer(self, array: Array) -> Any:
         """The array's memory, with its shape and strides, under the buffer protocol."""
         return array
+
+    def writable_buffer(self, array: Array) -> Any:
+        """As `buffer`, for an array that `allocator` has just made."""
+        return self.buffer(array)

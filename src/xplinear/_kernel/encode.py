@@ -24,7 +24,7 @@ def encode_route(access: Access, library: Library, call: EncodeCall) -> Route | 
     def run(W: Array) -> Parts:
         rows = np.require(access.buffer(library.astype(W, "float32")), requirements=["C", "A"])
         parts = {n: access.allocator((len(rows), p.columns), p.dtype)() for n, p in weights.parts}
-        buffers: list[Any] = [access.buffer(part) for part in parts.values()]
+        buffers: list[Any] = [access.writable_buffer(part) for part in parts.values()]
         if native.encode(code, rows, *buffers):
             return parts
         with library.computing(weights.device):  # the definition says why the format cannot

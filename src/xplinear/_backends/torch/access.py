@@ -95,6 +95,10 @@ class TorchAccess(Access):
         array = array.detach().resolve_neg()
         return np.from_dlpack(array.view(torch.int16) if array.dtype == torch.bfloat16 else array)
 
+    def writable_buffer(self, array: Array) -> Any:
+        # What an older torch exports through DLPack, NumPy takes as read-only.
+        return (array.view(torch.int16) if array.dtype == torch.bfloat16 else array).numpy()
+
 
 def obstacle(*operands: Any) -> str | None:
     """Why the kernel must not read these operands now, or None."""
