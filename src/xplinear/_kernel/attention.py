@@ -27,7 +27,7 @@ _REASON = f"the {ISA} kernel reads these operands in place, a block of keys at a
 
 
 def forward(access: Access, library: Library, call: AttentionCall) -> Route | str:
-    if declined := _why_not(call):
+    if declined := why_declined(call):
         return declined
     attend, empty = access.adapt(native.attend), access.allocator(call.shape, call.dtype)
     numbers = _numbers(call)
@@ -81,7 +81,7 @@ def backward(access: Access, library: Library, gradient_call: AttentionGradientC
     return Route("kernel", run, _REASON)
 
 
-def _why_not(call: AttentionCall) -> str:
+def why_declined(call: AttentionCall) -> str:
     if max(call.depth, call.value_depth) > _MOST_DEPTH:
         return "the heads are too deep for the kernel's buffers"
     return why_not(call.dtype) or call.beyond(_KEYWORDS)

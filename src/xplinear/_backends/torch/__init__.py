@@ -6,6 +6,7 @@ from ..._core.routes import Backend, Composed
 from .. import accelerate, grouped
 from . import attention, autograd, cpu_attention, functional, integers, kernel, weights
 from .library import LIBRARY
+from .operators import attention as attention_operator
 from .operators import frozen as frozen_operators
 from .operators import indexed as indexed_operators
 from .operators import linear as linear_operator
@@ -35,7 +36,12 @@ BACKEND = Backend(
         ),
         ExpertGradientCall: (kernel.expert_gradient_route, grouped.GRADIENTS),
         calls.ActivationCall: (functional.activation_route,),
-        calls.AttentionCall: (cpu_attention.kernel_route, cpu_attention.route, attention.route),
+        calls.AttentionCall: (
+            attention_operator.route,
+            cpu_attention.kernel_route,
+            cpu_attention.route,
+            attention.route,
+        ),
         calls.SavingAttentionCall: (cpu_attention.saving_route,),
         calls.AttentionGradientCall: (cpu_attention.gradient_route,),
     },
