@@ -1,5 +1,6 @@
 """The kernel's routes for attention, forward and backward."""
 
+import functools
 from typing import Any
 
 from .._core import dtypes
@@ -97,8 +98,19 @@ def _numbers(call: AttentionCall) -> tuple[float, float, int, int]:
     return call.scale, call.softcap or 0.0, *call.band
 
 
+@functools.cache
+def _floating_types(*names: str | None) -> bytes | None:
+    """None if an array must be cast first."""
+    needs_cast = any(name in dtypes.INTEGERS for i, name in enumerate(names) if i != _MASK)
+    return None if needs_cast else bytes(specs.types(*names))
+
+
 def _arguments(library: Library, call: AttentionCall, *arrays: Array) -> list[Any]:
     """The types, and then the arrays: floating, and with heads that broadcast."""
+    if call.group == 1:
+        types = _floating_types(*[a if a is None else library.dtype_name(a) for a in arrays])
+        if types is not None:
+            return [types, *arrays]
     names: list[str | None] = []
     prepared: list[Array] = []
     for given in arrays:

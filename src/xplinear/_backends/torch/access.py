@@ -114,14 +114,20 @@ def obstacle(*operands: Any) -> str | None:
         return "a torch.func transform is active"
     if _count_dispatch_modes():
         return "a dispatch mode must see the call"
-    for operand in operands:
-        if isinstance(operand, torch.Tensor):
-            if operand.requires_grad and torch.is_grad_enabled():
+    is_recording, is_known = torch.is_grad_enabled(), are_surely_readable(*operands)
+    for operand in operands if is_recording or not is_known else ():
+        if operand is not None and isinstance(operand, torch.Tensor):
+            if is_recording and operand.requires_grad:
                 return "an operand needs a gradient"
-            problem = why_unreadable(operand)
-            if problem is not None:
+            if not is_known and (problem := why_unreadable(operand)):
                 return problem
     return None
+
+
+def are_surely_readable(*operands: Any) -> bool:
+    """The kernel's own check, which is ten times as quick as `why_unreadable`."""
+    is_usual = KERNEL_READS_TENSORS and forward_ad._current_level < 0
+    return bool(is_usual and _kernel.native.are_readable(*operands))
 
 
 def why_blind() -> str | None:

@@ -133,7 +133,7 @@ def looped(operator: Any, count: int, axes: tuple[Any, ...], *arguments: Any) ->
 
 def check_readable(*tensors: Array) -> None:
     """A compiled graph's guards do not notice that storage has been freed."""
-    if access.KERNEL_READS_TENSORS and _kernel.native.are_readable(*tensors):
+    if access.are_surely_readable(*tensors):
         return
     for tensor in tensors:
         if tensor is not None and tensor.numel() and not access.has_its_memory(tensor):

@@ -63,8 +63,7 @@ def obstacle(*tensors: Array, may_map: bool = False) -> str | None:
         if not is_mapping or forward_ad._current_level >= 0:
             return "a torch.func transform is active"
         tensors = tuple(map(_unbatched, tensors))
-    is_usual = access.KERNEL_READS_TENSORS and forward_ad._current_level < 0
-    if is_usual and _kernel.native.are_readable(*tensors):
+    if access.are_surely_readable(*tensors):
         return None
     return next(filter(None, (access.why_unreadable(t) for t in tensors if t is not None)), None)
 
