@@ -66,7 +66,8 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
 
 
 def _backward(ctx: Any, dY: Array) -> tuple[Array, None]:
-    return pulled_back(ctx.name_of_activation, *ctx.saved_tensors, dY), None
+    (Z,) = ctx.saved_tensors
+    return pulled_back(ctx.name_of_activation, Z, dY), None
 
 
 _recorded = eager_function("KernelActivation", _forward, _setup, _backward)

@@ -214,7 +214,7 @@ ATTENTION = define(
     autocast=lambda *arguments: (*map(autocast_tensor, arguments[:3]), *arguments[3:]),
 )
 # A result for each operand, which is empty unless `wanted` names it.
-BACKWARD = define(
+BACKWARD: Any = define(
     f"attention_backward(Tensor dY, Tensor saved, {_OPERANDS}, {_OPTIONS}, str wanted) -> "
     f"({', '.join(['Tensor'] * len(_NAMES))})",
     _compute_backward,

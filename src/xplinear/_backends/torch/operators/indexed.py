@@ -226,7 +226,7 @@ STACKED = define(
     autocast=_autocast,
 )
 # dW and db.
-SUMS = define(
+SUMS: Any = define(
     "indexed_linear_backward(Tensor X, Tensor dZ, Tensor index, SymInt experts, str layout) "
     "-> (Tensor, Tensor)",
     _compute_sums,

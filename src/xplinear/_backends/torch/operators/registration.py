@@ -89,12 +89,16 @@ def _autograd_kernel(
             raise NotImplementedError(
                 f"xplinear::{name} has no forward mode. Call xplinear's functions, which have."
             )
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        if torch.is_grad_enabled() and any(map(_requires_grad, arguments)):
             return recorded(*arguments)
         is_last = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() == _CPU
         return compute(*arguments) if is_last else below_autograd(*arguments)
 
     return kernel
+
+
+def _requires_grad(argument: Any) -> bool:
+    return getattr(argument, "requires_grad", False)
 
 
 def _has_tangent(argument: Any) -> bool:
