@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
-from . import attention, chat, cluster, experts, gpt, models, quantized, stack
+from . import attention, chat, cluster, experts, gpt, models, quantized, stack, torch_states
 from . import cases as kinds
 from . import contenders as ways
 from .cases import Attention, Einsum, Linear, bare, ten_times_the_rows
@@ -17,7 +17,7 @@ _CORE = "numpy-float32 numpy-narrow torch-float32 frozen-many-rows frozen-peak *
 _CORE += " *-alternating idle"
 _REST = "numpy-gelu_tanh *-float16 torch-bfloat16 frozen-few-rows frozen-bandwidth frozen-*-storage"
 _REST += " memory numpy-attention torch-attention numpy-einlinear training-step models-* cluster"
-_REST += " attention-*"
+_REST += " attention-* torch-frozen-states torch-training torch-compiled torch-attention-*"
 SETS = {"core": _CORE, "rest": _REST, "page": f"{_CORE} {_REST}", "models": "models-*"}
 
 # Rows, inputs and outputs: each shape of the suite, and a ragged neighbour.
@@ -156,6 +156,7 @@ def _frozen() -> Iterator[Comparison]:
 
 def _on_torch() -> Iterator[Comparison]:
     ours, peers = linear_on("torch"), [typed_on("torch")]
+    yield from torch_states.COMPARISONS
     yield Comparison("torch-tiny", "A tiny `linear`", ours, peers, _TINY, "x the time")
     for dtype in ("float16", "bfloat16"):
         # On a CPU without half-precision instructions, torch needs many seconds for the others.
