@@ -69,6 +69,7 @@ def test_an_activation_that_only_the_definitions_have(xp, monkeypatch):
 def test_a_weight_format_that_only_python_has(xp, monkeypatch):
     negated = Format(
         name="negated",
+        kernel_name="negated",
         parts=lambda library, device, dtype, n: {"values": Part("float32", n)},
         encode=lambda library, W: {"values": -W},
         decode=lambda library, n, values: -values,
