@@ -227,6 +227,13 @@ def models(session: nox.Session, part: str) -> None:
 
 
 @nox.session
+def torch_models(session: nox.Session) -> None:
+    """xplinear.torch under transformers, peft and sentence-transformers. Downloads two models."""
+    _install_xplinear(session, *PYTEST, TORCH, "transformers", "peft", "sentence-transformers")
+    session.run("pytest", "-q", "tests/torch_models", *session.posargs)
+
+
+@nox.session
 def tracers(session: nox.Session) -> None:
     """Every function under torch.compile, torch.export, make_fx and both ONNX exporters."""
     _install_xplinear(session, *PYTEST, "pytest-xdist", TORCH, "onnx", "onnxruntime", "onnxscript")

@@ -5,7 +5,19 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
-from . import attention, chat, cluster, experts, gpt, models, quantized, stack, torch_states
+from . import (
+    attention,
+    chat,
+    cluster,
+    experts,
+    gpt,
+    models,
+    quantized,
+    stack,
+    torch_accelerated,
+    torch_frozen,
+    torch_states,
+)
 from . import cases as kinds
 from . import contenders as ways
 from .cases import Attention, Einsum, Linear, bare, ten_times_the_rows
@@ -19,6 +31,7 @@ _REST = "numpy-gelu_tanh *-float16 torch-bfloat16 frozen-few-rows frozen-bandwid
 _REST += " memory numpy-attention torch-attention numpy-einlinear training-step models-* cluster"
 _REST += " attention-* torch-frozen-states torch-training torch-compiled torch-attention-*"
 SETS = {"core": _CORE, "rest": _REST, "page": f"{_CORE} {_REST}", "models": "models-*"}
+SETS["torch-models"] = "freeze-* accelerate-*"
 
 # Rows, inputs and outputs: each shape of the suite, and a ragged neighbour.
 _PAIRS = """1,16,16 1,19,13        32,64,64 29,67,61            1,768,3072 1,771,3001
@@ -181,6 +194,7 @@ def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> l
     """What these names, patterns or sets stand for; by default among everything for a CPU."""
     large = [*models.COMPARISONS, *cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
     large += [*attention.COMPARISONS, *experts.COMPARISONS, *gpt.COMPARISONS]
+    large += [*torch_frozen.COMPARISONS, *torch_accelerated.COMPARISONS]
     found = {}
     offered = offered or [*on_backend("numpy"), *on_backend("torch"), *large]
     for pattern in (word for each in patterns for word in SETS.get(each, each).split()):

@@ -73,7 +73,7 @@ class Reply(Case):
         return [self.checked_part(self.text()[self.prompt :]).astype("float64")]
 
 
-def _replying(case: Reply, logits_after: Callable[[list[int], int], Array]) -> Call:
+def replying(case: Reply, logits_after: Callable[[list[int], int], Array]) -> Call:
     """``logits_after(tokens, known)`` must read all but the first `known` of the tokens."""
     prompt = case.text()[: case.prompt]
     if case.tokens > 1:
@@ -102,7 +102,7 @@ def _example_chat(case: Reply, library: Library) -> Call:
         del model.cached[known:]
         return model.next_logits(tokens)
 
-    return _replying(case, logits_after)
+    return replying(case, logits_after)
 
 
 def _llama_cpp(flash_attn: bool, case: Reply, library: Library) -> Call:
@@ -123,7 +123,7 @@ def _llama_cpp(flash_attn: bool, case: Reply, library: Library) -> Call:
         logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
         return np.ctypeslib.as_array(logits, (model.n_vocab(),))
 
-    return _replying(case, logits_after)
+    return replying(case, logits_after)
 
 
 def _without_flash_attention(case: Reply, library: Library) -> Call:

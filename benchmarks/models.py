@@ -1,7 +1,7 @@
 """examples/embed.py and examples/generate.py on NumPy, beside transformers in float32."""
 
 import functools
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -24,6 +24,9 @@ SENTENCES = Path(__file__).with_name("model_text.txt").read_text(encoding="utf-8
 def example(name: str) -> Any:
     # Loading a model would bury the one progress bar.
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    # Or transformers would take examples/accelerate.py for Hugging Face's package.
+    if importlib.util.find_spec("accelerate") is None:
+        sys.modules["accelerate"] = None
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     return importlib.import_module(name)
 

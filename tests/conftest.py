@@ -13,7 +13,7 @@ _NOT_MINIMAL += ("test_*gguf.py", "test_safetensors.py", "for_numpy/test_*")
 # These import table and unit libraries, and run on NumPy alone.
 _WITH_CONTAINERS = ("test_labels.py", "test_units.py")
 # These need downloads or minutes, so they run only when named on the command line.
-_ON_REQUEST = ("models", "onnx_models", "tracers")
+_ON_REQUEST = ("models", "onnx_models", "torch_models", "tracers")
 # Marks that whole files get. pyproject.toml says what each means.
 _FILES_BY_MARK = {
     "numerical": (

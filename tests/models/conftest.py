@@ -1,5 +1,6 @@
 """The examples on real models. These tests download weights and need `transformers`."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -8,6 +9,9 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+# Or transformers would take examples/accelerate.py for Hugging Face's package.
+if importlib.util.find_spec("accelerate") is None:
+    sys.modules["accelerate"] = None
 sys.path.append(str(EXAMPLES))
 
 

@@ -1,0 +1,1 @@
+"""Converting torch models: a client of the public functions and layers."""

@@ -1,0 +1,169 @@
+"""`attention` inside transformers' models.
+
+The model's config keeps its implementation, since it may be shared, and masks, caches and
+generation all depend on that name. Only the attention modules are shown another.
+"""
+
+import functools
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import attention
+
+_NAMES = {"sdpa": "xplinear_sdpa", "eager": "xplinear_eager"}
+# Keywords with which a model's eager function chooses keys by itself.
+_SELECTIONS = ("indices", "block_indices", "head_mask")
+
+
+class ConfigView:
+    """A model's config, but for the name of the implementation that xplinear replaces."""
+
+    def __init__(self, config: Any, replaced: str) -> None:
+        _register()
+        vars(self).update(viewed=config, replaced=replaced)
+
+    @property
+    def _attn_implementation(self) -> Any:
+        chosen = self.viewed._attn_implementation
+        return _NAMES[chosen] if chosen == self.replaced else chosen
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # or `copy` might find the config's own methods
+            raise AttributeError(name)
+        return getattr(self.viewed, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.viewed, name, value)
+
+    def __reduce__(self) -> Any:
+        return ConfigView, (self.viewed, self.replaced)
+
+
+def uses_the_interface(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+def is_converted(module: nn.Module) -> bool:
+    return type(vars(module).get("config")) is ConfigView
+
+
+def why_not(module: nn.Module, owner: nn.Module | None) -> str:
+    """Why it must keep its own attention, or nothing. `owner` is the nearest transformers model."""
+    if not hasattr(sys.modules.get("transformers"), "AttentionMaskInterface"):
+        return "this transformers has no AttentionMaskInterface"
+    config = vars(module).get("config")
+    chosen = getattr(config, "_attn_implementation", None)
+    if chosen not in _NAMES:
+        return f"its attention implementation is {chosen!r}"
+    if chosen == "sdpa":
+        return ""
+    if getattr(owner, "_supports_sdpa", True) or getattr(config, "output_attentions", False):
+        return "eager attention was chosen, which returns the attention weights"
+    # Only a model that runs on other kernels has put all that its attention does into keywords.
+    runs_elsewhere = any(
+        getattr(owner, f"_supports_{kernel}_attn", False) for kernel in ("flash", "flex")
+    )
+    if not runs_elsewhere or _eager_function(module) is None:
+        return "its attention has a formula of its own"
+    return ""
+
+
+def convert(module: nn.Module) -> None:
+    if not is_converted(module):
+        module.config = ConfigView(module.config, module.config._attn_implementation)
+
+
+def restore(module: nn.Module) -> None:
+    module.config = module.config.viewed
+
+
+@functools.cache
+def _register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    for replaced, function in (("sdpa", _in_place_of_sdpa), ("eager", _in_place_of_eager)):
+        AttentionInterface.register(_NAMES[replaced], function)
+        # For a module that makes masks itself: under an unknown name it would get none.
+        AttentionMaskInterface.register(_NAMES[replaced], AttentionMaskInterface()[replaced])
+
+
+def _in_place_of_sdpa(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    if args or options.get("softcap") is not None or not _suits(query, attention_mask, options):
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
+        return sdpa(module, query, key, value, attention_mask, *args, **options)
+    is_causal = options.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    # A mask holds the causal pattern and the window. Without one, a lone query sees every key,
+    # and further keys than queries are the empty places of a static cache.
+    causal = "upper_left" if query.shape[2] > 1 and attention_mask is None and is_causal else False
+    return _attend(query, key, value, attention_mask, options, causal=causal)
+
+
+def _in_place_of_eager(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    if (
+        args
+        or not _suits(query, attention_mask, options)
+        or module.config.output_attentions
+        or any(options.get(name) is not None for name in _SELECTIONS)
+    ):
+        return _eager_function(module)(module, query, key, value, attention_mask, *args, **options)
+    sinks = options.get("s_aux", options.get("sinks"))
+    softcap = options.get("softcap")
+    return _attend(query, key, value, attention_mask, options, softcap=softcap, sinks=sinks)
+
+
+def _eager_function(module: nn.Module) -> Any:
+    return getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+
+
+def _suits(query: torch.Tensor, mask: torch.Tensor | None, options: dict[str, Any]) -> bool:
+    bias = options.get("position_bias")
+    return (
+        query.is_cpu
+        and query.ndim == 4
+        and (mask is None or mask.ndim == 4)
+        and (bias is None or bias.ndim == 4)
+        and not options.get("dropout")
+        and not options.get("output_attentions")
+        and not isinstance(options.get("scaling"), torch.Tensor)
+    )
+
+
+def _attend(
+    Q: torch.Tensor,
+    K: torch.Tensor,
+    V: torch.Tensor,
+    mask: torch.Tensor | None,
+    options: dict[str, Any],
+    **more: Any,
+) -> tuple[torch.Tensor, None]:
+    bias = options.get("position_bias")
+    if mask is not None and mask.dtype != torch.bool:
+        mask, bias = None, mask if bias is None else bias + mask
+    scale, grouped = options.get("scaling"), Q.shape[1] != K.shape[1]
+    Y = attention(Q, K, V, mask=mask, bias=bias, scale=scale, grouped=grouped, **more)
+    return Y.transpose(1, 2).contiguous(), None

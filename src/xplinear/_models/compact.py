@@ -1,0 +1,73 @@
+"""The frozen layers that stand for one parameter of a model."""
+
+from typing import Any, Self
+
+import torch
+
+from .. import FrozenLinear, Linear, indexed_linear
+
+
+class Compact:
+    """One layer for a matrix, or one for each expert of a stack.
+
+    They hold no bias: it stays a parameter of the module, which may train it or share it.
+    """
+
+    def __init__(self, layers: tuple[FrozenLinear, ...], dtype: torch.dtype) -> None:
+        self.layers = layers
+        self.dtype = self.frozen_dtype = dtype  # they differ once the model is cast
+
+    @classmethod
+    def of(cls, W: torch.Tensor, storage: Any, quantize_inputs: bool) -> Self:
+        """From (m, n) or (experts, m, n) values."""
+        matrices = W.detach().unbind() if W.ndim == 3 else [W.detach()]
+        layers = (Linear(M).freeze(storage, quantize_inputs=quantize_inputs) for M in matrices)
+        return cls(tuple(layers), W.dtype)
+
+    @property
+    def options(self) -> tuple[Any, bool]:
+        return self.layers[0].storage, self.layers[0].quantize_inputs
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def product(self, X: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
+        if X.is_nested:  # as nn.TransformerEncoder makes of a padded batch
+            return self._nested_product(X, b)
+        return self._finished(self.layers[0](X), b)
+
+    def indexed_product(
+        self, X: torch.Tensor, index: torch.Tensor, b: torch.Tensor | None
+    ) -> torch.Tensor:
+        Y = indexed_linear(X, self.layers, index)
+        return self._finished(Y, None if b is None else b[index])
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        return self.layers[0].rows(indices).to(self.dtype)
+
+    def dense(self) -> torch.Tensor:
+        """New (layers, m, n) values."""
+        first = self.layers[0]
+        if len(self.layers) == 1:
+            return first.thaw().weight.to(self.dtype)[None]
+        shape = len(self.layers), first.out_features, first.in_features
+        stack = torch.empty(shape, dtype=self.dtype, device="cpu")
+        for matrix, layer in zip(stack, self.layers, strict=True):
+            matrix.copy_(layer.thaw().weight)
+        return stack
+
+    def _finished(self, Y: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
+        if self.dtype != self.frozen_dtype and not torch.is_autocast_enabled("cpu"):
+            Y = Y.to(self.dtype)
+        if b is None:
+            return Y
+        return Y + b.to(Y.dtype) if torch.is_grad_enabled() else Y.add_(b)
+
+    def _nested_product(self, X: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
+        if X.layout == torch.jagged:
+            Y = self.product(X.values(), b)
+            return torch.nested.nested_tensor_from_jagged(Y, X.offsets(), X.lengths())
+        pieces = X.unbind()
+        Y = self.product(torch.cat(pieces), b)
+        return torch.nested.as_nested_tensor(list(Y.split([len(piece) for piece in pieces])))

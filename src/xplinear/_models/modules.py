@@ -1,0 +1,142 @@
+"""Converted modules. Each keeps its identity, hooks and attributes, and changes only its class."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import indexed_linear, linear
+from .weight import FrozenWeight
+
+
+class Converted(nn.Module):  # type: ignore[misc]
+    """Each `forward` serves dense and frozen weights, so a weight may be replaced at any time."""
+
+    _original_class: type
+
+    def _frozen_weights(self) -> dict[str, FrozenWeight]:
+        return {name: W for name, W in self._parameters.items() if type(W) is FrozenWeight}
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        for weight in self._frozen_weights().values():
+            example = fn(torch.empty(0, dtype=weight.dtype, device="cpu"))
+            weight.move(example.device, example.dtype)
+        frozen = self._frozen_weights()
+        self._parameters.update(dict.fromkeys(frozen))
+        try:
+            return super()._apply(fn, *args, **kwargs)
+        finally:
+            self._parameters.update(frozen)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            for name, weight in self._frozen_weights().items():
+                destination[prefix + name] = weight.saved(destination, prefix + name)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        frozen = self._frozen_weights().values()
+        for weight in frozen:
+            weight.is_loading = True
+        try:
+            super()._load_from_state_dict(*args, **kwargs)
+        finally:
+            for weight in frozen:
+                weight.is_loading = False
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle cannot find a class that was made at run time by its name."""
+        return _blank, (kind_of(self), self._original_class), self.__getstate__()
+
+
+class ConvertedLinear(Converted):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        held = self._parameters  # quicker than `self.weight`, which only parametrizing needs
+        if "weight" in held and "bias" in held:
+            W, b = held["weight"], held["bias"]
+        else:
+            W, b = self.weight, self.bias
+        if type(W) is FrozenWeight:
+            return W.compact.product(input, b)
+        return linear(input, W, b)
+
+
+class ConvertedConv1D(Converted):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        W = self.weight
+        if type(W) is FrozenWeight:
+            return W.compact.product(x, self.bias)
+        return linear(x, W, self.bias, layout="in_out")
+
+
+class ConvertedTable(Converted, nn.Embedding):  # type: ignore[misc]
+    """A token table that is tied to a frozen layer."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        W = self.weight
+        return W.compact.rows(input) if type(W) is FrozenWeight else super().forward(input)
+
+
+class ConvertedExperts(Converted):
+    """What transformers' `use_experts_implementation` asks of an implementation."""
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        if not hidden_states.is_cpu:
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        up, down = expert_weights(self)
+        # transformers' own steps take a row for each pair of a token and an expert.
+        inner = self._project(up, hidden_states[:, None, :], top_k_index).flatten(0, 1)
+        inner = self._apply_gate(inner) if self.has_gate else self.act_fn(inner)
+        experts = top_k_index.flatten()
+        Y = self._project(down, inner, experts)
+        if getattr(self, "has_post_expert_norm", False):
+            Y = self._apply_post_expert_norm(Y, experts)
+        Y = Y.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+        return Y.sum(1).to(hidden_states.dtype)
+
+    def _project(self, name: str, X: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        W, b = getattr(self, name), getattr(self, name + "_bias") if self.has_bias else None
+        if type(W) is FrozenWeight:
+            return W.compact.indexed_product(X, index, b)
+        return indexed_linear(X, W, index, b, layout="in_out" if self.is_transposed else "out_in")
+
+
+KINDS = ConvertedLinear, ConvertedConv1D, ConvertedTable, ConvertedExperts
+
+
+def expert_weights(module: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def kind_of(module: nn.Module) -> type[Converted] | None:
+    return next((kind for kind in KINDS if isinstance(module, kind)), None)
+
+
+def convert(module: nn.Module, kind: Any) -> None:
+    if not isinstance(module, Converted):
+        module.__class__ = _converted_class(kind, module.__class__)
+
+
+def restore(module: Converted) -> None:
+    if "_original_class" in vars(type(module)):
+        module.__class__ = module._original_class
+    else:  # it was parametrized later, which gave this one module a subclass
+        type(module).__bases__ = (module._original_class,)
+
+
+@functools.cache
+def _converted_class(kind: Any, original: Any) -> Any:
+    # Tables often scale what `super().forward` gives, so their own `forward` stays in front.
+    stays_in_front = kind is ConvertedTable and original is not nn.Embedding
+    bases = (original, kind) if stays_in_front else (kind, original)
+    # torch.fx and transformers tell modules by these names.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    return type(original)(original.__name__, bases, names | {"_original_class": original})
+
+
+def _blank(kind: Any, original: Any) -> Any:
+    return object.__new__(_converted_class(kind, original))

@@ -1,0 +1,92 @@
+"""Tensors that any operation may read, and none may write."""
+
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def refusal(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"A frozen weight cannot {action}. Call xplinear.torch.thaw(model) first, or name its "
+        "module in freeze's `skip`."
+    )
+
+
+class ReadOnly(torch.Tensor):  # type: ignore[misc]
+    """It has a shape and a dtype but no memory. Operations get the values of `dense`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def _blank(cls, shape: Any, dtype: torch.dtype, strides: Any = None) -> Self:
+        with torch.inference_mode(False):  # or it could not be a view, nor be saved for backward
+            blank: Self = cls._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device="cpu")
+        return blank
+
+    def dense(self) -> torch.Tensor:
+        """A new ordinary tensor with these values."""
+        raise NotImplementedError
+
+    @classmethod
+    def shortcut(cls, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """The result of an operation that needs no dense values, or NotImplemented."""
+        return NotImplemented
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        _refuse_writing(func, args, kwargs)
+        if (result := cls.shortcut(func, *args, **kwargs)) is not NotImplemented:
+            return result
+        # Inference mode hands over `linear` or `to` whole, where other modes hand over their steps.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor.dense(), (args, kwargs))
+        result = func(*args, **kwargs)
+        # Writing to a view of a temporary would be lost without a word.
+        return tree_map_only(torch.Tensor, _View, result) if func.is_view else result
+
+    # These read memory without an operation.
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dense().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.dense().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.dense().__dlpack__(**options)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.dense(), spec)
+
+    def __repr__(self) -> str:
+        return f"Frozen {self.dense()!r}"
+
+
+class _View(ReadOnly):
+    _values: torch.Tensor
+
+    def __new__(cls, values: torch.Tensor) -> Self:
+        view = cls._blank(values.shape, values.dtype, values.stride())
+        view._values = values
+        return view
+
+    def dense(self) -> torch.Tensor:
+        return self._values.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dense().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.dense()
+
+
+def _refuse_writing(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    for position, formal in enumerate(func._schema.arguments):
+        if formal.alias_info is not None and formal.alias_info.is_write:
+            given = args[position] if position < len(args) else kwargs.get(formal.name)
+            if any(isinstance(leaf, ReadOnly) for leaf in tree_leaves(given)):
+                raise refusal("be written to")

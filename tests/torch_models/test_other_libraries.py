@@ -1,0 +1,86 @@
+"""Converted models under peft and sentence-transformers, and in the example."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from conversions import assert_near, converted, thawed
+from sentence_transformers import SentenceTransformer
+from tiny_models import build, inputs, logits
+
+from xplinear.torch import freeze, thaw
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCES = ["Knead the dough.", "The last train to the coast is late again tonight."]
+
+
+def with_lora(model, name):
+    torch.manual_seed(3)
+    settings = peft.LoraConfig(r=4, target_modules="all-linear", fan_in_fan_out=name == "gpt2")
+    return peft.get_peft_model(model, settings)
+
+
+def train(model, name):
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.5), []
+    for _ in range(4):
+        optimizer.zero_grad()
+        (loss := model(**inputs(name), labels=inputs(name)["input_ids"]).loss).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+@pytest.mark.parametrize("freezes_first", [True, False])
+def test_lora_trains_on_a_frozen_base(name, freezes_first, tmp_path):
+    base = converted(build(name), "int8")
+    plain = with_lora(thawed(base), name)
+    ours = with_lora(base if freezes_first else build(name), name)
+    report = freeze(ours, "int8")
+    assert set(report.left.values()) == {"it is an adapter, which stays trainable"}
+    losses = train(ours, name)
+    assert losses == pytest.approx(train(plain, name), rel=1e-4)
+    assert losses[-1] < losses[0]
+
+    trained = logits(ours, name)
+    ours.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(converted(build(name), "int8"), tmp_path)
+    assert_near(logits(loaded, name), trained)
+    with pytest.raises(RuntimeError, match="thaw"):
+        loaded.merge_and_unload()
+    thaw(ours)
+    assert_near(logits(ours.merge_and_unload(), name), trained)
+
+
+def test_lora_with_gradient_checkpointing():
+    ours, plain = (base := converted(build("llama"), "int8")), thawed(base)
+    ours.activation_checkpointing_enable()
+    ours, plain = (with_lora(each, "llama").train() for each in (ours, plain))
+    assert train(ours, "llama") == pytest.approx(train(plain, "llama"), rel=1e-4)
+
+
+def test_sentence_transformers(tmp_path):
+    model = SentenceTransformer(ENCODER, device="cpu")
+    before = model.encode(SENTENCES)
+    assert freeze(model, "int8", quantize_inputs=True).left == {}
+    assert (model.encode(SENTENCES) * before).sum(1).min() > 0.999
+    model.save(str(tmp_path))
+    loaded = SentenceTransformer(str(tmp_path), device="cpu")
+    assert (loaded.encode(SENTENCES) * before).sum(1).min() > 0.999
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [
+        (["HuggingFaceTB/SmolLM2-135M-Instruct", "--tokens=2"], ["as int8", "perplexity"]),
+        ([ENCODER, "--storage=dense"], ["accelerate: converted", "cosine"]),
+    ],
+)
+def test_the_example(arguments, wanted):
+    example = Path(__file__).parents[2] / "examples/accelerate.py"
+    command = [sys.executable, example, *arguments, "--repeats=1"]
+    printed = subprocess.check_output(command, encoding="utf-8")
+    assert all(words in printed for words in wanted), printed

@@ -1,0 +1,191 @@
+"""`xplinear.torch` on small random models of transformers."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from conversions import (
+    CONVERSIONS,
+    assert_near,
+    assert_same_state,
+    converted,
+    reloaded,
+    saved,
+    thawed,
+)
+from tiny_models import DECODERS, MODELS, VOCABULARY, build, inputs, logits
+
+from xplinear import FrozenLinear
+from xplinear._models import attention
+from xplinear.torch import accelerate, freeze
+
+each_model = pytest.mark.parametrize("name", MODELS)
+exact_and_rounded = pytest.mark.parametrize("how", ["accelerate", "int8"])
+
+
+@pytest.fixture
+def attention_calls(monkeypatch):
+    calls, original = [], attention.attention
+
+    def recording(*operands, **options):
+        calls.append(options)
+        return original(*operands, **options)
+
+    monkeypatch.setattr(attention, "attention", recording)
+    return calls
+
+
+@each_model
+@pytest.mark.parametrize("how", CONVERSIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.inference_mode()
+def test_padded_batches_agree(name, how, dtype, attention_calls, monkeypatch):
+    # A rounding may change which experts are chosen, unless all are.
+    is_exact = dtype == torch.float32 and how != "int4"
+    every_expert = {"num_experts_per_tok": 4} if "num_local_experts" in MODELS[name][1] else {}
+    model = build(name, **({} if is_exact else every_expert)).to(dtype)
+    twin = copy.deepcopy(model)
+    assert CONVERSIONS[how][0](twin).left == {}
+    expected = logits(model if how in ("accelerate", "freeze") else thawed(twin), name)
+    assert not attention_calls
+    monkeypatch.setattr(FrozenLinear, "thaw", lambda _: pytest.fail("a weight was expanded"))
+    assert_near(logits(twin, name), expected, 5e-2 if how == "int4" else 1e-5)
+    assert len(attention_calls) >= 2
+
+
+@each_model
+def test_accelerated_models_have_the_same_gradients(name):
+    model = build(name)
+    twin = converted(model, "accelerate")
+    for each in (model, twin):
+        each.train()
+        torch.manual_seed(2)  # most of them have dropout
+        logits(each, name).square().mean().backward()
+    gradients = [
+        torch.cat([p.grad.flatten() for p in each.parameters() if p.grad is not None])
+        for each in (twin, model)
+    ]
+    assert_near(*gradients, 1e-4)
+
+
+@pytest.mark.parametrize("name", [*DECODERS, "t5"])
+@exact_and_rounded
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [(3, {}), (1, {}), (1, {"cache_implementation": "static"}), (3, {"num_beams": 2})],
+    ids=["padded", "alone", "static cache", "beams"],
+)
+def test_generation(name, how, rows, options):
+    twin = converted(build(name), how)
+    batch = {key: inputs(name)[key][:rows] for key in ("input_ids", "attention_mask")}
+    options = options | {"max_new_tokens": 4, "output_logits": True, "do_sample": False}
+    ours, theirs = (
+        each.generate(**batch, **options, return_dict_in_generate=True)
+        for each in (twin, thawed(twin))
+    )
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_near(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+@pytest.mark.parametrize("name", DECODERS)
+@torch.no_grad()
+def test_several_tokens_after_a_cache(name):
+    model, tokens = build(name), inputs(name)["input_ids"]
+    twin = converted(model, "accelerate")
+    cache = twin(tokens[:, :6], use_cache=True).cache
+    assert_near(twin(tokens[:, 6:], cache=cache).logits, model(tokens).logits[:, 6:])
+
+
+@each_model
+@exact_and_rounded
+def test_saving_loses_nothing(name, how, tmp_path):
+    twin = converted(build(name), how)
+    twin.save_pretrained(tmp_path)
+    loaded = type(twin).from_pretrained(tmp_path)
+    assert_same_state(twin, loaded)
+    assert "xplinear" not in (tmp_path / "config.json").read_text()
+    assert torch.equal(logits(reloaded(twin), name), logits(twin, name))
+
+
+@each_model
+def test_loading_into_a_frozen_model_and_casting_it(name):
+    model = build(name)
+    twin = converted(model, "int8")
+    for parameter in model.parameters():
+        parameter.data *= 1.1
+    twin.load_state_dict(model.state_dict())
+    assert_same_state(twin, converted(model, "int8"))
+    assert_near(logits(twin.double(), name).float(), logits(thawed(twin).float(), name))
+    assert twin.dtype == torch.float64
+    assert twin.num_parameters() == model.num_parameters()
+
+
+def test_a_pickled_model_runs_in_a_new_process(tmp_path):
+    (path := tmp_path / "model.pt").write_bytes(saved(twin := converted(build("llama"), "int8")))
+    program = (
+        "import sys, torch; model = torch.load(sys.argv[1], weights_only=False);"
+        "print(model(torch.tensor([[5, 6, 7]])).logits.sum().item())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, path])
+    assert float(printed) == twin(torch.tensor([[5, 6, 7]])).logits.sum().item()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "mixtral", "gpt_oss"])
+@exact_and_rounded
+@torch.no_grad()
+def test_it_compiles_to_one_graph(name, how):
+    torch.compiler.reset()
+    twin = converted(build(name), how)
+    compiled = torch.compile(twin, fullgraph=True, backend="aot_eager")
+    assert_near(logits(compiled, name), logits(twin, name))
+
+
+@exact_and_rounded
+@torch.no_grad()
+def test_torchs_own_encoder_compiles_to_one_graph(how):
+    layer, X = torch.nn.TransformerEncoderLayer(64, 4, 96, batch_first=True), torch.randn(2, 5, 64)
+    twin = converted(torch.nn.TransformerEncoder(layer, 2).eval(), how)
+    assert_near(torch.compile(twin, fullgraph=True, backend="aot_eager")(X), twin(X))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "mixtral"])
+def test_resizing_the_token_table(name, tmp_path):
+    twin = converted(build(name), "int8")
+    before = logits(twin, name)
+    twin.resize_token_embeddings(VOCABULARY + 8, mean_resizing=False)
+    assert_near(logits(twin, name)[..., :VOCABULARY], before)
+    twin.save_pretrained(tmp_path)
+    assert_same_state(twin, type(twin).from_pretrained(tmp_path))
+    assert freeze(twin, "int8").left == {}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+def test_attention_weights_are_still_returned(name):
+    model = build(name)
+    twin = converted(model, "accelerate")
+    for each in (model, twin):
+        each.set_attn_implementation("eager")
+    ours, theirs = (each(**inputs(name), output_attentions=True) for each in (twin, model))
+    assert_near(torch.stack(ours.attentions), torch.stack(theirs.attentions))
+
+
+def test_attention_that_is_left(attention_calls):
+    eager = build("llama", attn_implementation="eager")
+    assert "eager attention was chosen" in accelerate(eager).left["model.layers.0.self_attn"]
+    logits(eager, "llama")
+    assert not attention_calls
+    model = build("llama")
+    sharing_its_config = type(model)(model.config)
+    accelerate(model, skip=["*.0.self_attn"])
+    logits(sharing_its_config, "llama")
+    logits(model, "llama")
+    assert len(attention_calls) == 1
+
+
+def test_a_name_for_attention_is_one_for_masks_too():
+    from transformers import AttentionMaskInterface
+
+    config = converted(build("llama"), "accelerate").model.layers[0].self_attn.config
+    assert AttentionMaskInterface()[config._attn_implementation] is AttentionMaskInterface()["sdpa"]
