@@ -25,13 +25,16 @@ from .ceilings import FMA_PEAK, READ_BANDWIDTH
 from .comparison import Comparison, Contender, Team
 
 # Names for several comparisons. "page" is what docs/performance.md shows, in this order.
-_CORE = "numpy-float32 numpy-narrow torch-float32 frozen-many-rows frozen-peak *-stack *-tiny*"
-_CORE += " *-alternating idle"
-_REST = "numpy-gelu_tanh *-float16 torch-bfloat16 frozen-few-rows frozen-bandwidth frozen-*-storage"
-_REST += " memory numpy-attention torch-attention numpy-einlinear training-step models-* cluster"
-_REST += " attention-* torch-frozen-states torch-training torch-compiled torch-attention-*"
-SETS = {"core": _CORE, "rest": _REST, "page": f"{_CORE} {_REST}", "models": "models-*"}
-SETS["torch-models"] = "freeze-* accelerate-*"
+SETS = {
+    "core": "numpy-float32 numpy-narrow torch-float32 frozen-many-rows frozen-peak *-stack *-tiny* "
+    "*-alternating idle",
+    "rest": "numpy-gelu_tanh *-float16 torch-bfloat16 frozen-few-rows frozen-bandwidth "
+    "frozen-*-storage memory numpy-einlinear training-step models-* cluster",
+    "quantized": "quantized-* chat-*",
+    "attention": "numpy-attention attention-* torch-attention-* experts-* gpt-step",
+    "torch-models": "torch-frozen-states torch-training torch-compiled freeze-* accelerate-*",
+}
+SETS |= {"page": " ".join(SETS.values()), "models": "models-*"}
 
 # Rows, inputs and outputs: each shape of the suite, and a ragged neighbour.
 _PAIRS = """1,16,16 1,19,13        32,64,64 29,67,61            1,768,3072 1,771,3001

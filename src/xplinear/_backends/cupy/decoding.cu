@@ -1,8 +1,9 @@
 // Attention for a few queries, in two launches. decoding.py defines KEY, VALUE, KEYS and ROWS, and
 // puts elements.cu before this text.
 //
-// `attend_to_split` gives each block KEYS keys of one head, and up to ROWS of the queries that share
-// that head, so a long cache fills the GPU and is read once. `join_splits` weighs their results.
+// `attend_to_split` gives each block KEYS keys of one head, and up to ROWS of the queries that
+// share that head, so a long cache fills the GPU and is read once. `join_splits` weighs their
+// results.
 
 // An operand: its address, and its strides in bytes along two batch axes, heads, rows and columns.
 #define OPERAND(x) const char *x, Index x##_0, Index x##_1, Index x##_h, Index x##_r, Index x##_c
@@ -44,7 +45,8 @@ extern "C" __global__ void __launch_bounds__(KEYS)
   const auto head_of = [&](int r) { return shared * group + int(first_row + r) / int(queries); };
   const auto query_of = [&](int r) { return Index(int(first_row + r) % int(queries)); };
   const auto part_of = [&](int r) {
-    return parts + ((matrix * group * queries + first_row + r) * splits + split) * (value_depth + 2);
+    return parts +
+           ((matrix * group * queries + first_row + r) * splits + split) * (value_depth + 2);
   };
 
   // A warp loads along a key, and a thread then multiplies its own key by every query.
@@ -89,7 +91,8 @@ extern "C" __global__ void __launch_bounds__(KEYS)
   for (int r = warp; r < rows; r += kWarps) {
     Real peak = hidden(), total = 0;
     for (int j = lane; j < KEYS; j += kWarp) peak = higher(peak, weights[r][j]);
-    for (int step = kWarp / 2; step; step /= 2) peak = higher(peak, __shfl_xor_sync(~0u, peak, step));
+    for (int step = kWarp / 2; step; step /= 2)
+      peak = higher(peak, __shfl_xor_sync(~0u, peak, step));
     for (int j = lane; j < KEYS; j += kWarp)
       total += weights[r][j] = exp(weights[r][j] - shift_for(peak));
     for (int step = kWarp / 2; step; step /= 2) total += __shfl_xor_sync(~0u, total, step);
@@ -137,12 +140,15 @@ extern "C" __global__ void join_splits(Element* y, const Real* parts, const char
                                        Index value_depth, Index splits) {
   const Index row = blockIdx.x, length = value_depth + 2;
   const Real *averages = parts + row * splits * length, *peaks = averages + value_depth;
-  const Real sink = sinks ? read_any(sinks + row / queries % heads * sinks_h, sinks_type) : hidden();
+  const Real sink =
+      sinks ? read_any(sinks + row / queries % heads * sinks_h, sinks_type) : hidden();
   for (Index e = threadIdx.x; e < value_depth; e += blockDim.x) {
     Real peak = sink;
     for (Index s = 0; s < splits; ++s) peak = higher(peak, peaks[s * length]);
     const Real shift = shift_for(peak);
-    const auto weight = [&](Index s) { return peaks[s * length + 1] * exp(peaks[s * length] - shift); };
+    const auto weight = [&](Index s) {
+      return peaks[s * length + 1] * exp(peaks[s * length] - shift);
+    };
     ExactSum total, average;
     total.add(exp(sink - shift));
     for (Index s = 0; s < splits; ++s) total.add(weight(s));

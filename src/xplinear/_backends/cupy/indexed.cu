@@ -39,7 +39,8 @@ extern "C" __global__ void count_keys(Index* counts, const Index* keys, Index ro
   const Index own = thread_index(), key = own / runs, run = own % runs;
   if (own >= size) return;
   Index count = 0;
-  for (Index row = rows * run / runs; row < rows * (run + 1) / runs; ++row) count += keys[row] == key;
+  for (Index row = rows * run / runs; row < rows * (run + 1) / runs; ++row)
+    count += keys[row] == key;
   counts[own] = count;
 }
 
