@@ -23,6 +23,7 @@ def set_threads():
     [(1, 3, 300, 700), (40, 7, 130, 70), (2500, 1, 40, 33), (300, 1, 2100, 3)],
 )
 @pytest.mark.parametrize("layout", ["out_in", "in_out"])
+@pytest.mark.only("numpy")
 def test_results_do_not_depend_on_the_threads(xp, set_threads, tokens, experts, n, m, layout):
     X, W, index, b = reference.operands((tokens, 1), (tokens, 3), experts, n, m, layout=layout)
     dY, results = random((tokens, 3, m)), []

@@ -46,7 +46,7 @@ def _plain(argument: str, value: Any, found_units: list[Any]) -> Any:
         return [_plain(argument, item, found_units) for item in value]
     if type(value) is np.ndarray or type(value) in _NUMBERS:
         return value
-    if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
+    if _is_lazy(value):
         raise TypeError(
             f"{argument} is a lazy {type(value).__name__}, and converting it would compute it. "
             f"Pass its Dask array ({argument}.to_dask_array() or {argument}.data), or compute it."
@@ -81,3 +81,8 @@ def _as_array(argument: str, value: Any) -> Array:
 
 def _ragged(argument: str) -> ValueError:
     return ValueError(f"{argument} is ragged: its rows differ in length. Pad them to one length.")
+
+
+def _is_lazy(value: Any) -> bool:
+    value = units.magnitude(value)  # without Dask, a quantity's own method fails
+    return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
