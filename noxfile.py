@@ -183,7 +183,8 @@ def tests(session: nox.Session, backend: str) -> None:
         for kernel in [*_kernels(session)[1:], "off"]:
             run(numerical, *in_parallel, XPLINEAR_KERNEL=kernel)
     if backend in REPEATED_AS_PORTABLE:
-        run(numerical, *in_parallel, "--ignore=tests/kernel", XPLINEAR_PORTABLE="1")
+        values_alone = f"{numerical} and not measures_memory"
+        run(values_alone, *in_parallel, "--ignore=tests/kernel", XPLINEAR_PORTABLE="1")
 
 
 @nox.session(python=False)

@@ -281,6 +281,7 @@ def _peak_beyond_results(function):
     ],
     ids=["scores", "repeated heads"],
 )
+@pytest.mark.measures_memory
 def test_memory_is_bounded(q, k, options):
     """The whole scores, or K repeated for each query head, would take 64 MiB."""
     rows, keys = random(q), random(k)

@@ -167,6 +167,7 @@ def test_numpy_operands_may_accompany_jax_and_dask(xp, own):
     ],
 )
 @pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.measures_memory
 def test_no_second_array_of_the_results_size(xp, dtype, activation, residual):
     X, W = random((4, 4096, 4), dtype), random((512, 4), dtype)
     b = random((4, 1, 512) if residual else 512, dtype)
