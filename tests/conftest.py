@@ -110,7 +110,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_itemcollected(item):
     for mark, patterns in _FILES_BY_MARK.items():
-        if any(map(item.path.match, patterns)):
+        if any(item.path.match(f"tests/{pattern}") for pattern in patterns):
             item.add_marker(mark)
 
 

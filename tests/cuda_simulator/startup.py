@@ -52,9 +52,10 @@ class _CuPyLoader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module):
         _replace_cuda()
         super().exec_module(module)
-        from . import nvrtc
+        from . import nvrtc, thrust
 
         nvrtc.adjust(module.cuda.compiler)
+        thrust.adjust(module)
         # Without a pool each array is an allocation: counted, of its exact size, and poisoned anew.
         module.cuda.set_allocator(None)
 

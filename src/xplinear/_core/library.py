@@ -170,6 +170,10 @@ class Library:
     def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
         return self.xp.zeros(shape, dtype=self.dtype(dtype), device=device)
 
+    def zeros_from(self, operands: Sequence[Array], shape: Shape, dtype: str, device: Any) -> Array:
+        """Zeros as a result of `operands`, for an autograd that must reach them through it."""
+        return self.zeros(shape, dtype, device)
+
     def arange(self, stop: int, device: Any) -> Array:
         return self.from_numpy(np.arange(stop), self.offered("int64", device), device)
 

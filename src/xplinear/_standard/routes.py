@@ -107,7 +107,7 @@ def attention_route(library: Library, call: AttentionCall) -> Route:
     def run(operands: AttentionOperands) -> Array:
         dtype = library.product_dtype(call.dtype, call.device)
         if is_empty(library, call):
-            return library.zeros(call.shape, dtype, call.device)
+            return library.zeros_from(operands, call.shape, dtype, call.device)
         with library.computing(call.device):
             aligned = _aligned(library, call, operands)
             Y = attention(library.xp, aligned, call, in_runs=library.is_fixed(call.keys))

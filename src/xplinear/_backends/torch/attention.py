@@ -39,12 +39,8 @@ def _attention(library: Library, call: AttentionCall, operands: AttentionOperand
     Q, K, V = library.astype(Q, work), library.astype(K, work), library.astype(V, work)
     bias = None if bias is None else as_scores(library, bias, work)
     if is_empty(library, call):
-        # Zeros, as sums of nothing so that autograd reaches the operands.
-        zero: Array = sum(
-            a[..., :0].sum() for a in (Q, K, V, bias, operands.sinks) if a is not None
-        )
         dtype = library.product_dtype(call.dtype, call.device)
-        return library.astype(zero.expand(live_shape(call.shape)).clone(), dtype)
+        return library.zeros_from(operands, call.shape, dtype, call.device)
 
     scale = call.scale if "scale" in call.keywords else None
     if scale is not None and scale <= 0:  # the fused kernels scale their -inf too

@@ -150,6 +150,11 @@ class TorchLibrary(Library):
     def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
         return torch.zeros(live_shape(shape), dtype=self.dtype(dtype), device=device)
 
+    def zeros_from(self, operands: Sequence[Array], shape: Shape, dtype: str, device: Any) -> Array:
+        reached = [a for a in operands if a is not None and a.is_floating_point()]
+        zero = sum([a[..., :0].sum() for a in reached], self.zeros((), dtype, device))
+        return self.astype(zero.expand(live_shape(shape)).clone(), dtype)
+
     def arange(self, stop: int, device: Any) -> Array:
         return torch.arange(lengths.live(stop), device=device)
 
