@@ -57,7 +57,7 @@ def indexed_route(library: Library, call: IndexedCall, find: Find) -> Route:
 
     def run(X: Array, W: Any, index: Array, b: Any) -> Array:
         experts = [
-            _bound(runs[number % len(runs)], operands)
+            _bound(library, product.x_dtype, runs[number % len(runs)], operands)
             for number, operands in enumerate(each_expert(library, call, W, b))
         ]
         X, index = with_rank(X, rank), with_rank(index[..., None], rank)
@@ -112,7 +112,9 @@ def with_index_rules(library: Library, call: IndexedCall, product: Callable[...,
             if is_checked:
                 check_index(library, index, call.experts)
             Y = product(X, W, index, b)
-            return Y if is_checked else marked(library, Y, is_in_range(xp, index, call.experts))
+            Y = Y if is_checked else marked(library, Y, is_in_range(xp, index, call.experts))
+            # CuPy's `where` widens bfloat16.
+            return library.astype(Y, library.product_dtype(call.product.dtype, call.product.device))
 
     return Route("portable", run, _REASON)
 
@@ -141,8 +143,10 @@ def stacked(library: Library, arrays: list[Array], dtype: str | None) -> Array:
     return None if dtype is None else library.astype(library.xp.stack(arrays), dtype)
 
 
-def _bound(run: Callable[..., Array], operands: tuple[Any, ...]) -> Callable[[Array], Array]:
-    return lambda X: run(X, *operands)
+def _bound(
+    library: Library, x_dtype: str, run: Callable[..., Array], operands: tuple[Any, ...]
+) -> Callable[[Array], Array]:
+    return lambda X: run(library.astype(X, x_dtype), *operands)
 
 
 def _widened(library: Library, call: IndexedCall, index: Array) -> Array:
