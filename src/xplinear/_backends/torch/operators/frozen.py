@@ -4,7 +4,6 @@ The weights are an argument, not a constant, so one compiled graph serves all la
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from ...._core import dtypes
 from ...._core.calls import FrozenCall, FrozenGradientCall, LinearCall, RowsCall
 from ...._core.library import Library
 from ...._core.routes import Route
-from ...._core.typing import Array, Shape
+from ...._core.typing import Array
 from ...._core.weights import Arrangement
 from ...._kernel import packed as packing
 from ...._kernel import routes, specs
@@ -23,7 +22,14 @@ from ..access import ACCESS
 from ..library import LIBRARY
 from ..weights import PackedTensors, Packing, memory_of
 from . import activations, states
-from .registration import autocast_dtype, check_readable, define, eager_function, looped
+from .registration import (
+    autocast_dtype,
+    check_readable,
+    define,
+    eager_function,
+    looped,
+    product_flops,
+)
 
 _REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _REASON = "the kernel runs as a torch operator, which expands no weights, forward or backward"
@@ -229,17 +235,13 @@ def _autocast(*arguments: Any) -> tuple[Any, ...]:
     return *arguments[:-1], autocast_dtype(arguments[-1])
 
 
-def _flops(x_shape: Shape, *_: Any, out_shape: Shape, **__: Any) -> Any:
-    return 2 * x_shape[-1] * math.prod(out_shape)
-
-
 FROZEN = define(
     "frozen_linear(Tensor X, Tensor packed, Tensor? b, str weights, str? activation, "
     "ScalarType dtype) -> Tensor",
     _compute,
     fake=_fake,
     vmap=_vmap("frozen_linear"),
-    flops=_flops,
+    flops=product_flops,
     autograd=(_setup, _backward),
     autocast=_autocast,
 )
@@ -248,7 +250,7 @@ BACKWARD = define(
     _compute_backward,
     fake=_fake_backward,
     vmap=_vmap("frozen_linear_backward"),
-    flops=_flops,
+    flops=product_flops,
     autograd=(_setup_backward, _backward_of_backward),
 )
 ROWS = define(

@@ -23,9 +23,16 @@ from ..access import ACCESS, is_profiling
 from ..library import LIBRARY
 from ..weights import Packing, memory_of
 from . import activations, frozen, states
-from .registration import autocast_dtype, autocast_tensor, check_readable, define, looped
+from .registration import (
+    TURNED,
+    autocast_dtype,
+    autocast_tensor,
+    check_readable,
+    define,
+    looped,
+    product_flops,
+)
 
-_TURNED = {"out_in": "in_out", "in_out": "out_in"}
 _REASON = "the kernel runs as a torch operator, and reads each chosen expert once"
 
 _bare_route = accelerate.leaving_large_groups(kernel.indexed_route)
@@ -120,7 +127,7 @@ def _backward(ctx: Any, dZ: Array) -> tuple[Any, ...]:
         dZ = activations.pulled_back(ctx.activation, STACKED(X, W, index, b, None, layout), dZ)
     dX = dW = db = None
     if needs[0]:
-        dX = STACKED(dZ, W, index, None, None, _TURNED[layout]).sum_to_size(X.shape)
+        dX = STACKED(dZ, W, index, None, None, TURNED[layout]).sum_to_size(X.shape)
     if needs[1] or needs[3]:
         dW, db = SUMS(X, dZ, index, W.shape[0], layout)
     return dX, dW if needs[1] else None, None, db if needs[3] else None, None, None
@@ -149,7 +156,7 @@ def _setup_sums(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _backward_of_sums(ctx: Any, W: Array, b: Array) -> tuple[Any, ...]:
     X, dZ, index = ctx.saved_tensors
-    of_x = STACKED(dZ, W, index, None, None, _TURNED[ctx.layout]).sum_to_size(X.shape)
+    of_x = STACKED(dZ, W, index, None, None, TURNED[ctx.layout]).sum_to_size(X.shape)
     return of_x, STACKED(X, W, index, b, None, ctx.layout), None, None, None
 
 
@@ -207,10 +214,6 @@ def _vmap(name: str) -> Callable[..., Any]:
     return rule
 
 
-def _flops(x_shape: Shape, *_: Any, out_shape: Shape, **__: Any) -> Any:
-    return 2 * x_shape[-1] * math.prod(out_shape)
-
-
 def _autocast(X: Array, W: Array, index: Array, b: Array, *options: Any) -> tuple[Any, ...]:
     return autocast_tensor(X), autocast_tensor(W), index, autocast_tensor(b), *options
 
@@ -221,7 +224,7 @@ STACKED = define(
     _compute,
     fake=_fake,
     vmap=_vmap("indexed_linear"),
-    flops=_flops,
+    flops=product_flops,
     autograd=(_setup, _backward),
     autocast=_autocast,
 )
@@ -242,7 +245,7 @@ LISTED = define(
     _compute_listed,
     fake=_fake_listed,
     vmap=_vmap("frozen_indexed_linear"),
-    flops=_flops,
+    flops=product_flops,
     autograd=(_setup_listed, _backward_listed),
     autocast=lambda *arguments: (*arguments[:6], autocast_dtype(arguments[6]), arguments[7]),
 )

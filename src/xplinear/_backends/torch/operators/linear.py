@@ -17,9 +17,16 @@ from ... import accelerate
 from .. import functional, kernel
 from ..library import LIBRARY
 from . import activations, states, worth
-from .registration import autocast_tensor, check_readable, define, eager_function, looped
+from .registration import (
+    TURNED,
+    autocast_tensor,
+    check_readable,
+    define,
+    eager_function,
+    looped,
+    product_flops,
+)
 
-_TURNED = {"out_in": "in_out", "in_out": "out_in"}
 _REASON = "the kernel runs as a torch operator, forward and backward"
 
 _bare_route = accelerate.leaving_large_products(kernel.linear_route)
@@ -103,7 +110,7 @@ def _planned(
 
 
 def _checked_shape(x_shape: Shape, w_shape: Shape, layout: str) -> Shape:
-    if layout not in _TURNED:
+    if layout not in TURNED:
         raise ValueError(f'layout is {layout!r}. Valid values: "out_in", "in_out".')
     summed = int(layout == "out_in")
     if len(w_shape) != 2 or not x_shape or x_shape[-1] != w_shape[summed]:
@@ -136,7 +143,7 @@ def _gradients(product: Callable[..., Array], ctx: Any, dZ: Array, *saved: Array
     size = LIBRARY.dtype_name(dZ), math.prod(dZ.shape[:-1]), ctx.n, dZ.shape[-1]
     if ctx.needs_input_grad[0]:
         multiply = product if worth.wins_input_gradient(*size) else _torchs_product
-        dX = multiply(dZ, W, None, None, _TURNED[layout])
+        dX = multiply(dZ, W, None, None, TURNED[layout])
     if ctx.needs_input_grad[1]:
         left, right = (A.reshape(size[1], A.shape[-1]) for A in (dZ, X))
         if (layout == "in_out") != ctx.is_w_turned:  # with W's strides, or autograd copies it
@@ -174,16 +181,12 @@ def _autocast(X: Array, W: Array, b: Array, *options: Any) -> tuple[Any, ...]:
     return *map(autocast_tensor, (X, W, b)), *options
 
 
-def _flops(x_shape: Shape, *_: Any, out_shape: Shape, **__: Any) -> Any:
-    return 2 * x_shape[-1] * math.prod(out_shape)
-
-
 LINEAR = define(
     "linear(Tensor X, Tensor W, Tensor? b, str? activation, str layout) -> Tensor",
     _compute,
     fake=_fake,
     vmap=_vmap,
-    flops=_flops,
+    flops=product_flops,
     autograd=(_setup, _backward),
     autocast=_autocast,
 )

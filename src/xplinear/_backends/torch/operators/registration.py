@@ -1,5 +1,6 @@
 """Defining an operator with all its rules, and the pieces that those rules share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch.autograd import forward_ad
 
 from .... import _kernel
-from ...._core.typing import Array
+from ...._core.typing import Array, Shape
 from .. import access
 
+TURNED = {"out_in": "in_out", "in_out": "out_in"}
 _LIBRARY = torch.library.Library("xplinear", "FRAGMENT")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _AFTER_AUTOGRAD, _CPU = torch._C._after_autograd_keyset, torch._C.DispatchKey.CPU
@@ -113,6 +115,10 @@ def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def autocast_tensor(tensor: Array) -> Array:
     return None if tensor is None else tensor.to(autocast_dtype(tensor.dtype))
+
+
+def product_flops(x_shape: Shape, *_: Any, out_shape: Shape, **__: Any) -> Any:
+    return 2 * x_shape[-1] * math.prod(out_shape)
 
 
 def looped(operator: Any, count: int, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
