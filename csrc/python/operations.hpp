@@ -1,25 +1,14 @@
 // The functions that compute.
 #pragma once
 
-#include <sys/mman.h>
-
 #include "python/packing.hpp"
 #include "python/threads.hpp"
+#include "runtime/pages.hpp"
 
 namespace xplinear {
 namespace {
 
 thread_local const char* path_of_this_thread = nullptr;
-
-// A fresh result in 4 KiB pages spends longer in page faults than in a short product. NumPy
-// asks for huge pages itself.
-void ask_for_huge_pages([[maybe_unused]] const View& y) {
-#if defined(MADV_HUGEPAGE)
-  const Index bytes = product_of(y.shape, 0, y.shape.ndim) * size_of(y.type);
-  const Index skipped = -reinterpret_cast<std::intptr_t>(y.data) & 0xffff;
-  if (bytes >= 1 << 22) madvise(y.data + skipped, (bytes - skipped) & ~0xffff, MADV_HUGEPAGE);
-#endif
-}
 
 struct Expected {
   PyObject* object;
@@ -36,7 +25,9 @@ XPLINEAR_INLINE PyObject* with_views(const Expected (&arrays)[Count], Compute co
   for (int i = 0; i < Count; ++i)
     fine = fine && arguments[i].parse(arrays[i].object, arrays[i].type, arrays[i].role);
   if (const Argument& y = arguments[Count - 1]; fine && !y.is_empty()) {
-    if (!y.has_buffer()) ask_for_huge_pages(y.view);
+    prepare_pages(y.view.data,
+                  product_of(y.view.shape, 0, y.view.shape.ndim) * size_of(y.view.type),
+                  y.has_buffer());
     fine = compute(arguments);
   }
   for (Argument& argument : arguments) argument.release();

@@ -18,7 +18,10 @@ BlockLimits panel_limits(const Product& p, Index least_rows, bool read_once) {
   const Index weights = read_once ? 4096 * kKiB<T>
                         : few     ? within_l2<T>(128, 4)
                                   : within_l2<T>(kManyRowsKiB, 2);
-  const Index narrowest = few || p.m <= kPanel ? kPanel : kLeastPanels * kPanel;
+  // A large transposed X, as for a gradient of weights, is turned again for each block of columns.
+  const bool turns_inputs = !p.packed && p.x.step != size_of(p.x.type) && p.rows * p.n * Index{sizeof(T)} > kMostStagedBytes;
+  const Index panels = turns_inputs ? 4 : few ? 1 : kLeastPanels;
+  const Index narrowest = smaller(panels, ceil_div(larger(p.m, 1), kPanel)) * kPanel;
   const Index depth =
       p.n * narrowest <= weights ? larger(p.n, 1) : even_block(p.n, weights / narrowest, kChain);
   return {least_rows, 22 * kStrip, kPanel, clamped(weights / depth / kPanel * kPanel, kPanel, 1024),
