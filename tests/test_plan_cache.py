@@ -107,3 +107,39 @@ def test_attention_calls_that_differ_in_one_respect_do_not_share_a_plan(xp):
             first_row(bias=keep)
         with pytest.raises(ValueError, match="mask"):
             first_row(mask=keep[:2])
+
+
+def test_attention_gives_the_same_after_any_other_calls(xp):
+    """One plan serves every number of keys, so the calls are made to differ in little else."""
+    if xp.name not in CACHING:
+        pytest.skip("this backend plans every call")
+    rng = np.random.default_rng(0)
+
+    def draw(*shape):
+        return rng.standard_normal(shape).astype("float32")
+
+    def attended(operands, options):
+        try:
+            return xp.to_numpy(attention(*operands, **options)).tolist()
+        except (TypeError, ValueError) as error:
+            return repr(error)
+
+    calls = []
+    for queries, causal, extra in itertools.product(
+        (1, 3), (False, True, "lower_right", "upper_left"), ("mask", "bias", "softcap", "scale")
+    ):
+        for keys, values, seen in [
+            *((n, n, n) for n in (5, 2, 3, 1, 0, 9)),
+            (6, 5, 6),
+            (6, 6, 5),
+            (4, 4, 1),
+        ]:
+            operands = draw(4, queries, 2), draw(2, keys, 2), draw(2, values, 2)
+            value = {"mask": xp.asarray(draw(seen) > -1), "bias": xp.asarray(draw(queries, seen))}
+            options = {"causal": causal, "grouped": True, extra: value.get(extra, 1.0 + seen % 2)}
+            calls.append(([xp.asarray(each) for each in operands], options))
+    warm = [attended(*call) for call in calls]
+    for call, found in zip(calls, warm, strict=True):
+        cache.PLANS.clear()
+        assert found == attended(*call)
+    assert {type(found) for found in warm} == {list, str}

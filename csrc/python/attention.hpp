@@ -6,12 +6,12 @@
 namespace xplinear {
 namespace {
 
-// The arguments are the types, `Count` arrays, four numbers and perhaps the threads.
+// The arguments are the types, `Count` arrays, five numbers and perhaps the threads.
 template <int Count>
 bool parse_attention(PyObject* const* args, Py_ssize_t count, const Role (&roles)[Count],
-                     Expected (&arrays)[Count], Attention& call, Index& threads) {
+                     Expected (&arrays)[Count], Attention& call, Index& group, Index& threads) {
   Type types[Count];
-  if (!has_arguments(count, Count + 5, Count + 6) || !parse_types(args[0], types)) return false;
+  if (!has_arguments(count, Count + 6, Count + 7) || !parse_types(args[0], types)) return false;
   for (int i = 0; i < Count; ++i) arrays[i] = {args[1 + i], types[i], roles[i]};
   const auto parse_real = [](PyObject* object, double& value) {
     value = PyFloat_AsDouble(object);
@@ -20,7 +20,18 @@ bool parse_attention(PyObject* const* args, Py_ssize_t count, const Role (&roles
   PyObject* const* numbers = args + 1 + Count;
   return parse_real(numbers[0], call.scale) && parse_real(numbers[1], call.softcap) &&
          parse_integer(numbers[2], call.lowest) && parse_integer(numbers[3], call.highest) &&
-         parse_threads(args, count, Count + 5, threads);
+         parse_integer(numbers[4], group) && parse_threads(args, count, Count + 6, threads);
+}
+
+// The last array has a head for each query head.
+bool split_all_heads(Argument* arrays, int count, Index group) {
+  if (group == 1) return true;
+  const Shape& last = arrays[count - 1].view.shape;
+  if (group < 1 || last.ndim < 3 || last.ndim >= kMostAxes) return false;
+  const Index heads = last.length[last.ndim - 3];
+  if (heads % group) return false;
+  for (int i = 0; i < count; ++i) split_heads(arrays[i].view, heads, group);
+  return true;
 }
 
 AttentionViews attention_views(const Argument* a) {
@@ -38,11 +49,13 @@ PyObject* attend(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const Kernels* kernels = selected_kernels();
   Expected arrays[8];
   Attention call;
-  Index threads;
-  if (!kernels || !parse_attention(args, count, roles, arrays, call, threads)) return nullptr;
+  Index group, threads;
+  if (!kernels || !parse_attention(args, count, roles, arrays, call, group, threads))
+    return nullptr;
   return with_views(arrays, [&](Argument* a) {
     const View& y = a[7].view;
-    return fits(describe(attention_views(a), y, {y.data, y.type}, call)) &&
+    return fits(split_all_heads(a, 8, group) &&
+                describe(attention_views(a), y, {y.data, y.type}, call)) &&
            note_path(run(kernels->attend, call, multiplications(call), threads));
   });
 }
@@ -57,11 +70,13 @@ PyObject* attend_backward(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const Kernels* kernels = selected_kernels();
   Expected arrays[13];
   AttentionGradients call;
-  Index threads;
-  if (!kernels || !parse_attention(args, count, roles, arrays, call, threads)) return nullptr;
+  Index group, threads;
+  if (!kernels || !parse_attention(args, count, roles, arrays, call, group, threads))
+    return nullptr;
   return with_views(arrays, [&](Argument* a) {
     const GradientViews gradients{a[7].view, a[8].view, a[9].view, a[10].view, a[11].view};
-    return fits(describe(attention_views(a), a[12].view, gradients, call)) &&
+    return fits(split_all_heads(a, 13, group) &&
+                describe(attention_views(a), a[12].view, gradients, call)) &&
            note_path(run(kernels->attend_backward, call, 3 * multiplications(call), threads));
   });
 }

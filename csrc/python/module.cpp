@@ -4,6 +4,7 @@
 
 #include "python/attention.hpp"
 #include "python/encoding.hpp"
+#include "python/fingerprints.hpp"
 #include "python/indexed.hpp"
 #include "python/shortcuts.hpp"
 
@@ -19,11 +20,18 @@ PyMethodDef fast(const char* name, PyObject* (*function)(PyObject*, PyObject* co
 PyMethodDef methods[] = {
     fast("multiply", multiply, "(spec, X, W, b, Y[, threads]): Y = activation(X W' + b)"),
     fast("multiply_packed", multiply_packed, "(spec, X, packed, b, Y[, threads])"),
-    fast("bind", bind, "(spec, allocate, attribute of packed W or None, run, next run) -> product"),
+    fast("bind", bind<run_bound, kBoundFields>,
+         "(spec, allocate, attribute of packed W or None, run, next run) -> product"),
     fast("fingerprint", fingerprint, "(option, option, *operands): a key for their plan, or None"),
+    fast(
+        "bind_attention", bind<run_bound_attention, kAttentionFields>,
+        "(types, allocate, scale, softcap, lowest, highest, group, ends at last key) -> attention"),
+    fast("attention_fingerprint", attention_fingerprint,
+         "(causal, grouped, scale, softcap, Q, K, V, mask, bias): as fingerprint"),
     fast("know_tensors", know_tensors,
          "(types, DLPack exchange capsule, gate, usual state) -> whether it can"),
     fast("are_readable", are_readable, "(*tensors or None): whether all are plain and in memory"),
+    fast("are_usual", are_usual, "(*tensors or None): are_readable, and torch in its usual state"),
     {"know_numpy", know_numpy, METH_O, "Name numpy.ndarray."},
     fast("multiply_stacked", multiply_stacked, "(spec, X, W, index, b, Y[, threads]) -> in range"),
     fast("multiply_listed", multiply_listed, "(specs, X, packeds, index, biases, Y[, threads])"),
@@ -31,7 +39,7 @@ PyMethodDef methods[] = {
     fast("finish", map<false>, "(spec, Z, b, Y[, threads]): Y = activation(Z + b)"),
     fast("pull_back", map<true>, "(spec, Z, dY, dZ[, threads]): dZ = dY * activation'(Z)"),
     fast("attend", attend,
-         "(types, Q, K, V, mask, bias, sinks, saved, Y, scale, softcap, lowest, highest[, "
+         "(types, Q, K, V, mask, bias, sinks, saved, Y, scale, softcap, lowest, highest, group[, "
          "threads])"),
     fast("attend_backward", attend_backward,
          "As attend, with dQ, dK, dV, dbias, dsinks, dY in the place of Y"),

@@ -1,68 +1,12 @@
-// A repeated call with no Python in it: its key in the plan cache, and its product. Inside a model
-// every layer empties the caches, and Python that runs cold takes tens of microseconds.
+// Repeated calls with no Python in them. Inside a model every layer empties the caches, and Python
+// that runs cold takes tens of microseconds.
 #pragma once
 
-#include "python/operations.hpp"
+#include "python/attention.hpp"
 #include "python/tensor_gate.hpp"
 
 namespace xplinear {
 namespace {
-
-class Fingerprint {
- public:
-  // By address: the cache's entry keeps the interned option alive.
-  bool add_option(PyObject* option) {
-    if (option != Py_None && !PyUnicode_CheckExact(option)) return false;
-    Py_INCREF(option);
-    if (option != Py_None) PyUnicode_InternInPlace(&option);
-    add(reinterpret_cast<std::intptr_t>(option));
-    Py_DECREF(option);
-    return true;
-  }
-
-  bool add_operand(PyObject* operand) {
-    if (operand == Py_None || PyFloat_CheckExact(operand))
-      return add(1 + (operand == Py_None)), true;
-    Description d;
-    if (is_numpy_array(operand)) {
-      d = describe_numpy(operand);
-    } else {
-      // A tracer's lengths are its own.
-      if (!is_tensor(operand) || (!has_tensor_ && !gate.is_tracing.is_as_usual()) ||
-          !describe_tensor(operand, d))
-        return false;
-      has_tensor_ = true;
-    }
-    if (d.ndim > kMostRank) return false;
-    add(Index{d.dtype} * 256 + 16 + d.ndim);
-    for (int axis = 0; axis < d.ndim; ++axis) add(d.shape[axis]);
-    return true;
-  }
-
-  PyObject* bytes() const {
-    return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words_), count_ * sizeof(Index));
-  }
-
-  static constexpr int kOptions = 2, kMostOperands = 4;
-
- private:
-  static constexpr int kMostRank = 8;
-  void add(Index word) { words_[count_++] = word; }
-
-  Index words_[kOptions + kMostOperands * (1 + kMostRank)];
-  int count_ = 0;
-  bool has_tensor_ = false;
-};
-
-PyObject* fingerprint(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  constexpr int options = Fingerprint::kOptions;
-  if (!has_arguments(count, options + 1, options + Fingerprint::kMostOperands)) return nullptr;
-  Fingerprint print;
-  for (Py_ssize_t i = 0; i < count; ++i)
-    if (!(i < options ? print.add_option(args[i]) : print.add_operand(args[i])))
-      return Py_NewRef(Py_None);
-  return print.bytes();
-}
 
 // What `bind` keeps for a product.
 enum BoundField { kSpec, kAllocate, kMemoryAttribute, kInPython, kNextRoute, kBoundFields };
@@ -97,14 +41,74 @@ PyObject* run_bound(PyObject* bound, PyObject* const* args, Py_ssize_t count) {
   return y;
 }
 
+// What `bind_attention` keeps. With kEndsAtLastKey, kHighest counts from the number of keys.
+enum AttentionField {
+  kTypesOfArrays,
+  kAllocateResult,
+  kScale,
+  kSoftcap,
+  kLowest,
+  kHighest,
+  kGroup,
+  kEndsAtLastKey,
+  kAttentionFields
+};
+
+// None where Python must decide.
+PyObject* run_bound_attention(PyObject* bound, PyObject* const* args, Py_ssize_t count) {
+  if (!has_arguments(count, 5, 5)) return nullptr;
+  const auto field = [&](int position) { return PyTuple_GetItem(bound, position); };
+  const bool are_tensors = !is_numpy_array(args[1]);
+  Description k;
+  if (!are_tensors)
+    k = describe_numpy(args[1]);
+  else if (!is_tensor(args[1]) || judge(args, 5) != Verdict::readable ||
+           !describe_tensor(args[1], k))
+    return Py_NewRef(Py_None);
+  Index limit;
+  if (!fits(k.ndim >= 2) || !parse_integer(field(kHighest), limit)) return nullptr;
+  if (field(kEndsAtLastKey) == Py_True &&
+      __builtin_add_overflow(limit, k.shape[k.ndim - 2], &limit))
+    return Py_NewRef(Py_None);
+  PyObject* highest = PyLong_FromLongLong(limit);
+  PyObject* threads = !highest ? nullptr : are_tensors ? gate.threads.ask() : PyLong_FromLong(0);
+  PyObject* y = threads ? PyObject_CallNoArgs(field(kAllocateResult)) : nullptr;
+  if (y) {
+    PyObject* const arguments[] = {field(kTypesOfArrays),
+                                   args[0],
+                                   args[1],
+                                   args[2],
+                                   args[3],
+                                   args[4],
+                                   Py_None,
+                                   Py_None,
+                                   y,
+                                   field(kScale),
+                                   field(kSoftcap),
+                                   field(kLowest),
+                                   highest,
+                                   field(kGroup),
+                                   threads};
+    PyObject* done = attend(nullptr, arguments, sizeof arguments / sizeof *arguments);
+    if (!done) Py_CLEAR(y);
+    Py_XDECREF(done);
+  }
+  Py_XDECREF(highest);
+  Py_XDECREF(threads);
+  return y;
+}
+
+// A Python function that calls `Run` with a tuple of these `Fields` arguments.
+template <PyObject* (*Run)(PyObject*, PyObject* const*, Py_ssize_t), int Fields>
 PyObject* bind(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  static PyMethodDef method = {
-      "product", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run_bound)),
-      METH_FASTCALL, "(X, W, b) -> Y"};
-  if (!has_arguments(count, kBoundFields, kBoundFields)) return nullptr;
-  PyObject* bound = PyTuple_Pack(kBoundFields, args[0], args[1], args[2], args[3], args[4]);
-  PyObject* function = bound ? PyCFunction_NewEx(&method, bound, nullptr) : nullptr;
-  Py_XDECREF(bound);
+  static PyMethodDef method = {"bound",
+                               reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(Run)),
+                               METH_FASTCALL, nullptr};
+  PyObject* bound = has_arguments(count, Fields, Fields) ? PyTuple_New(Fields) : nullptr;
+  if (!bound) return nullptr;
+  for (int i = 0; i < Fields; ++i) PyTuple_SetItem(bound, i, Py_NewRef(args[i]));
+  PyObject* function = PyCFunction_NewEx(&method, bound, nullptr);
+  Py_DECREF(bound);
   return function;
 }
 

@@ -77,13 +77,22 @@ PyObject* are_readable(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return Py_NewRef(Py_True);
 }
 
+inline bool is_in_usual_state() {
+  for (int i = 0; i < gate.state_count; ++i)
+    if (!gate.state[i].is_as_usual()) return false;
+  return gate.state_count > 0;
+}
+
+PyObject* are_usual(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return is_in_usual_state() ? are_readable(nullptr, args, count) : Py_NewRef(Py_False);
+}
+
 enum class Verdict { readable, needs_gradient, unusual };
 
-// Of `operands`, those that are None or Python floats need no check.
+// Of up to 5 `operands`, those that are None or Python floats need no check.
 inline Verdict judge(PyObject* const* operands, int count) {
-  for (int i = 0; i < gate.state_count; ++i)
-    if (!gate.state[i].is_as_usual()) return Verdict::unusual;
-  PyObject* tensors[3];
+  if (!is_in_usual_state()) return Verdict::unusual;
+  PyObject* tensors[5];
   int found = 0;
   for (int i = 0; i < count; ++i) {
     if (operands[i] == Py_None || PyFloat_CheckExact(operands[i])) continue;

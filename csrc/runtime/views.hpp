@@ -129,6 +129,17 @@ static inline bool describe(const View& z, const View& other, const View& y, Ele
   return true;
 }
 
+// Splits axis -3 into (shared heads, group), so that grouped heads broadcast.
+static inline void split_heads(View& view, Index query_heads, Index group) {
+  const int axis = view.shape.ndim - 3;
+  if (axis < 0) return;
+  for (int i = view.shape.ndim++; i > axis; --i)
+    view.shape.length[i] = view.shape.length[i - 1], view.stride[i] = view.stride[i - 1];
+  const Index inner = view.shape.length[axis] == query_heads ? group : 1;
+  view.shape.length[axis] /= inner, view.stride[axis] *= inner;
+  view.shape.length[axis + 1] = inner;
+}
+
 struct AttentionViews {
   const View &q, &k, &v, &mask, &bias, &sinks, &saved;
 };

@@ -25,7 +25,7 @@ def valid_calls():
     weights = packed("int8", 5, 40, parts)
     X, b = ones(3, 40), ones(5)
     attended = ones(3, 4), ones(5, 4), ones(5, 2), ones(3, 5, dtype=bool), ones(3, 5), ones(1, 1)
-    saved, numbers = ones(3, 4), (1.0, 2.0, -1, 5, 2)
+    saved, numbers = ones(3, 4), (1.0, 2.0, -1, 5, 1, 2)
     gradients = ones(3, 4), ones(5, 4), ones(5, 2), ones(3, 5), ones(3, 1)
     return {
         "multiply": [spec(), X, ones(5, 40), b, ones(3, 5), 2],
@@ -133,6 +133,7 @@ def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m,
         ("attend", 0, bytes([0, 0, 0, 5, 0, 0, 0, 6]), "unknown dtype"),
         *[("attend", position, None, "None") for position in (1, 2, 3, 8)],
         ("attend", 7, ones(3, 2), "shapes"),
+        *[("attend", 13, group, "shapes") for group in (-1, 0, 2)],
         *[("attend_backward", position, None, "None") for position in (1, 2, 3, 7, 13)],
         *[("attend_backward", position, ones(2, 2), "shapes") for position in range(7, 13)],
         ("attend_backward", 9, ones(1, 4), "shapes"),

@@ -214,7 +214,7 @@ def test_limits_decide_how_many_workers_start():
     "call",
     [
         "native.multiply(bytes(8), X, X, None, Y, 2)",
-        "native.attend(bytes(8), X, X, X, None, None, None, None, Y, 1.0, 0.0, -300, 300, 2)",
+        "native.attend(bytes(8), X, X, X, None, None, None, None, Y, 1.0, 0.0, -300, 300, 1, 2)",
     ],
 )
 @pytest.mark.parametrize(("limit", "started"), [("", "0 0 0 1"), ("1", "0 0 0 0")])

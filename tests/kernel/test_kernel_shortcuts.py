@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from reference import assert_linear, random
 
-from xplinear import Linear, linear
+from xplinear import Linear, attention, linear
 from xplinear._kernel import native
 
 X, W, b = random((4, 300)), random((200, 300)), random(200)
@@ -29,6 +29,16 @@ def test_a_repeated_call_runs_one_python_function():
     linear(X, W, b, activation="relu"), frozen(X)
     assert python_frames(linear, X.copy(), W.copy(), b, activation=activation) == ["linear"]
     assert python_frames(frozen, X.copy()) == ["__call__"]
+
+
+def test_a_decoder_s_steps_run_one_python_function():
+    Q, K, keep = random((6, 1, 8)), random((2, 40, 8)), np.ones(40, bool)
+    options = {"causal": "lower_right", "grouped": True, "scale": 0.5}
+    attention(Q, K[:, :5], K[:, :5], mask=keep[:5], **options)
+    for keys in (6, 40, 2):
+        cached = K[:, :keys]
+        frames = python_frames(attention, Q, cached, cached, mask=keep[:keys], **options)
+        assert frames == ["attention"]
 
 
 def test_fingerprints_tell_apart_what_plans_depend_on():

@@ -20,6 +20,9 @@ class Route(NamedTuple):
     # From `run`, as the dispatcher has guarded it, and the next route's, to a quicker function
     # that may fall back on them.
     shortcut: Callable[..., Callable[..., Any]] | None = None
+    # Attention's: from the operands to a function of (Q, K, V, mask, bias) that serves every call
+    # with their fingerprint, or to None. That function gives None where `run` must decide.
+    bind: Callable[..., Callable[..., Any] | None] | None = None
     # What `explain` adds to the reason.
     details: Callable[..., str] | None = None
 

@@ -1,6 +1,7 @@
 """The kernel's routes for attention, forward and backward."""
 
-import functools
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 from .._core import dtypes
@@ -39,7 +40,23 @@ def forward(access: Access, library: Library, call: AttentionCall) -> Route | st
         return Y
 
     obstacle = access.obstacle
-    return Route("kernel", run, _REASON, obstacle and (lambda operands: obstacle(*operands)))
+    blocked = obstacle and (lambda operands: obstacle(*operands))
+    return Route("kernel", run, _REASON, blocked, bind=partial(_bound, library, call, empty))
+
+
+def _bound(
+    library: Library, call: AttentionCall, empty: Callable[[], Array], operands: AttentionOperands
+) -> Callable[..., Array] | None:
+    """A function of Q, K, V, mask and bias for any number of keys, as `Route.bind` describes."""
+    types = _floating_types(*_dtypes(library, operands), None, call.dtype)
+    if types is None or operands.sinks is not None or "window" in call.keywords:
+        return None
+    scale, softcap, lowest, highest, group = _numbers(call)
+    ends_at_last_key = call.diagonal != 0  # it is open, or else counts from the lower right
+    highest -= call.keys if ends_at_last_key else 0
+    numbers = scale, softcap, lowest, highest, group
+    bound: Callable[..., Array] = native.bind_attention(types, empty, *numbers, ends_at_last_key)
+    return bound
 
 
 def saving(access: Access, library: Library, saving_call: SavingAttentionCall) -> Route | str:
@@ -94,11 +111,15 @@ def _room_to_save(access: Access, call: AttentionCall) -> Array:
     return access.allocator(shape, dtypes.accumulator(call.dtype))()
 
 
-def _numbers(call: AttentionCall) -> tuple[float, float, int, int]:
-    return call.scale, call.softcap or 0.0, *call.band
+def _numbers(call: AttentionCall) -> tuple[float, float, int, int, int]:
+    return call.scale, call.softcap or 0.0, *call.band, call.group
 
 
-@functools.cache
+def _dtypes(library: Library, arrays: Sequence[Array]) -> list[str | None]:
+    return [None if array is None else library.dtype_name(array) for array in arrays]
+
+
+@cache
 def _floating_types(*names: str | None) -> bytes | None:
     """None if an array must be cast first."""
     needs_cast = any(name in dtypes.INTEGERS for i, name in enumerate(names) if i != _MASK)
@@ -106,20 +127,13 @@ def _floating_types(*names: str | None) -> bytes | None:
 
 
 def _arguments(library: Library, call: AttentionCall, *arrays: Array) -> list[Any]:
-    """The types, and then the arrays: floating, and with heads that broadcast."""
-    if call.group == 1:
-        types = _floating_types(*[a if a is None else library.dtype_name(a) for a in arrays])
-        if types is not None:
-            return [types, *arrays]
-    names: list[str | None] = []
-    prepared: list[Array] = []
-    for given in arrays:
-        array, name = given, None if given is None else library.dtype_name(given)
-        if name in dtypes.INTEGERS and len(prepared) != _MASK:
-            name = dtypes.accumulator(call.dtype)
-            array = library.astype(array, name)
-        if name and call.group > 1:
-            array = array.reshape(call.split_heads(array.shape))
-        names.append(name)
-        prepared.append(array)
-    return [bytes(specs.types(*names)), *prepared]
+    """The types, and then the arrays, which are floating but for the mask."""
+    names = _dtypes(library, arrays)
+    if (types := _floating_types(*names)) is not None:
+        return [types, *arrays]
+    wide = dtypes.accumulator(call.dtype)
+    floating = [
+        library.astype(array, wide) if name in dtypes.INTEGERS and position != _MASK else array
+        for position, (array, name) in enumerate(zip(arrays, names, strict=True))
+    ]
+    return _arguments(library, call, *floating)

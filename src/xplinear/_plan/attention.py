@@ -37,6 +37,7 @@ def plan_attention(
     if kin is not None:
         plan = _with_keys(kin, options, given.K.shape[-2])
         cache.succeed(plan, family, key, signed)
+        _keep_bound(plan, given, options)
         return plan, _for_routes(given)
     operands = gather(given.named())
     call = _describe(given, operands, options)
@@ -45,7 +46,13 @@ def plan_attention(
     plan = AttentionPlan(operands.backend, call, route(operands.backend, call))
     if key is not None and cache.keep(plan, key, signed, given, operands) and family is not None:
         cache.succeed(plan, family, key, signed)
+        _keep_bound(plan, given, options)
     return plan, _for_routes(AttentionOperands(*operands.arrays))
+
+
+def _keep_bound(plan: AttentionPlan, given: AttentionOperands, options: AttentionOptions) -> None:
+    printed = options.causal, options.grouped, options.scale, options.softcap
+    cache.keep_bound_attention(plan.route, printed, given)
 
 
 def _for_routes(operands: AttentionOperands) -> AttentionOperands:

@@ -20,6 +20,10 @@ PLANS: dict[Hashable, Any] = {}
 # ``fingerprint(option, option, *operands)`` is the kernel's quicker key for the calls that matter
 # most, or None. Its entries are a route's `run`, and the options, whose addresses are in the key.
 fingerprint: Callable[..., bytes | None] = native.fingerprint if native else lambda *_: None
+# The same, from (causal, grouped, scale, softcap, Q, K, V, mask, bias).
+attention_fingerprint: Callable[..., bytes | None] = (
+    native.attention_fingerprint if native else lambda *_: None
+)
 find_entry = PLANS.get
 
 
@@ -69,10 +73,22 @@ def succeed(plan: Any, family: Hashable, options: Hashable, signed: tuple[Any, A
 
 def keep_shortcut(route: Route, options: tuple[str | None, str | None], *operands: Any) -> None:
     """Add the fingerprint of a call whose plan was kept."""
-    interned = [sys.intern(option) if type(option) is str else option for option in options]
+    interned = _interned(options)
     key = fingerprint(*interned, *operands)
     if key is not None:
         PLANS[key] = route.run, interned
+
+
+def keep_bound_attention(route: Route, options: Sequence[Any], operands: Sequence[Any]) -> None:
+    """Add the fingerprint of an attention whose plan was kept, if its route needs no Python."""
+    interned = _interned(options)
+    key = route.bind and attention_fingerprint(*interned, *operands[:5])
+    if route.bind and key and key not in PLANS and (bound := route.bind(operands)):
+        PLANS[key] = bound, interned
+
+
+def _interned(options: Sequence[Any]) -> list[Any]:
+    return [sys.intern(option) if type(option) is str else option for option in options]
 
 
 def _is_reusable(used: Operands, given: Sequence[Any]) -> bool:

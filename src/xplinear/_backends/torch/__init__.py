@@ -37,8 +37,8 @@ BACKEND = Backend(
         ExpertGradientCall: (kernel.expert_gradient_route, grouped.GRADIENTS),
         calls.ActivationCall: (functional.activation_route,),
         calls.AttentionCall: (
-            attention_operator.route,
             cpu_attention.kernel_route,
+            attention_operator.route,
             cpu_attention.route,
             attention.route,
         ),

@@ -63,6 +63,11 @@ def _introduce_tensors() -> bool:
 
 
 KERNEL_READS_TENSORS = _introduce_tensors()
+# Whether these are None or readable tensors, and nothing traces, transforms, casts or profiles.
+# They may need gradients. False settles nothing. Not for use while torch.compile traces.
+are_usual: Callable[..., bool] = (
+    _kernel.native.are_usual if KERNEL_READS_TENSORS else lambda *_: False
+)
 _kernel.threads.borrow_team(torch._C.__file__)
 
 
@@ -122,6 +127,10 @@ def obstacle(*operands: Any) -> str | None:
             if not is_known and (problem := why_unreadable(operand)):
                 return problem
     return None
+
+
+def obstacle_or_profiler(*operands: Any) -> str | None:
+    return "the profiler shows only operators" if is_profiling() else obstacle(*operands)
 
 
 def are_surely_readable(*operands: Any) -> bool:

@@ -22,7 +22,7 @@ from ..._kernel import attention as kernel
 from ..._standard import routes as standard
 from ..blockwise import Blockwise
 from . import cpu_flash
-from .access import ACCESS, obstacle
+from .access import ACCESS, are_usual, obstacle, obstacle_or_profiler
 
 _AS_NUMPY = SimpleNamespace(
     amax=torch.amax,
@@ -45,7 +45,10 @@ _NAMES = AttentionOperands._fields
 
 def kernel_route(library: Library, call: AttentionCall) -> Route | str:
     """For calls that need neither a gradient nor autocast."""
-    return _why_not_the_kernel(library, call) or kernel.forward(ACCESS, library, call)
+    found = _why_not_the_kernel(library, call) or kernel.forward(ACCESS, library, call)
+    if isinstance(found, str):
+        return found
+    return found._replace(obstacle=lambda operands: obstacle_or_profiler(*operands))
 
 
 def saving_route(library: Library, call: SavingAttentionCall) -> Route | str:
@@ -191,6 +194,8 @@ def _suits_bfloat16_instructions(call: AttentionCall) -> bool:
 
 def _obstacle(*tensors: Array) -> str | None:
     """Those of the kernel, except the two that these routes serve themselves."""
+    if are_usual(*tensors):
+        return None
     with torch.no_grad(), _without_autocast():
         return obstacle(*tensors)
 

@@ -11,7 +11,7 @@ from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._kernel import frozen, indexed, routes
-from .access import ACCESS, KERNEL_READS_TENSORS, is_profiling, obstacle
+from .access import ACCESS, KERNEL_READS_TENSORS, is_profiling, obstacle_or_profiler
 
 
 def linear_route(library: Library, call: LinearCall) -> Route | str:
@@ -63,10 +63,7 @@ def suits_the_operator(call: LinearCall) -> bool:
 
 
 def _unless_profiled(route: Route | str) -> Route | str:
-    def profiled_or_other(*operands: Any) -> str | None:
-        return "the profiler shows only operators" if is_profiling() else obstacle(*operands)
-
-    return route if isinstance(route, str) else route._replace(obstacle=profiled_or_other)
+    return route if isinstance(route, str) else route._replace(obstacle=obstacle_or_profiler)
 
 
 def _labelled(route: Route | str) -> Route | str:
