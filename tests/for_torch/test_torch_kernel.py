@@ -108,6 +108,7 @@ def test_a_transform_that_wraps_only_the_result(operands):
 @pytest.mark.parametrize("probe", ["_transforms_are_active", "_count_dispatch_modes"])
 def test_a_torch_without_the_private_probes(operands, monkeypatch, probe):
     monkeypatch.setattr(access, probe, None)
+    monkeypatch.setattr(access, "are_usual", lambda *_: False)  # the kernel needs them too
     assert not takes_kernel(*operands)
     assert_close(linear(*operands), F.linear(*operands))
 

@@ -20,8 +20,8 @@ from ..._standard.routes import arrange_route
 from .access import ACCESS, values_are_at_hand
 from .library import PLAIN
 
-# Weights that are still to be packed, by the address of the memory that waits for them.
-_WAITING: "weakref.WeakValueDictionary[int, PackedTensors]" = weakref.WeakValueDictionary()
+# By the address of their memory, which some are still to be packed into.
+_PACKED: "weakref.WeakValueDictionary[int, PackedTensors]" = weakref.WeakValueDictionary()
 
 
 def encode_route(library: Library, call: EncodeCall) -> Route | str:
@@ -91,8 +91,9 @@ class Packing(NamedTuple):
 
 def memory_of(packed: Array) -> Array:
     """The bytes of a `PackedTensors.tensor`, which are packed now if they were not yet."""
-    waiting = _WAITING.get(packed.data_ptr()) if _WAITING else None
-    return packed.numpy() if waiting is None else waiting.memory
+    weights = _PACKED.get(packed.data_ptr())
+    memory = None if weights is None else weights.memory
+    return memory if memory is not None and memory.shape == packed.shape else packed.numpy()
 
 
 class PackedTensors(PackedWeights):
@@ -104,12 +105,7 @@ class PackedTensors(PackedWeights):
         super().__init__(ACCESS, call, blocks)
         with torch.inference_mode(False):
             self.tensor = torch.frombuffer(self._reserved, dtype=torch.uint8)
-        if self._waiting is not None:
-            _WAITING[self._reserved.ctypes.data] = self
-
-    def _pack(self, blocks: Iterable[list[Any]]) -> None:
-        super()._pack(blocks)
-        _WAITING.pop(self._reserved.ctypes.data, None)
+        _PACKED[self._reserved.ctypes.data] = self
 
     def _unpack(self, start: int, stop: int) -> list[Array]:
         columns = [part.columns for _, part in self.arrangement.parts]

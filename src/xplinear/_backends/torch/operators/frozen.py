@@ -14,7 +14,7 @@ from ...._core import dtypes
 from ...._core.calls import FrozenCall, FrozenGradientCall, LinearCall, RowsCall
 from ...._core.library import Library
 from ...._core.routes import Route
-from ...._core.typing import Array
+from ...._core.typing import Array, Shape
 from ...._core.weights import Arrangement
 from ...._kernel import packed as packing
 from ...._kernel import routes, specs
@@ -27,8 +27,8 @@ from .registration import (
     check_readable,
     define,
     eager_function,
-    looped,
     product_flops,
+    vmap_as_rows,
 )
 
 _REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -113,18 +113,28 @@ def _compute(X: Array, packed: Array, b: Array, *options: Any) -> Array:
 def _multiply(
     X: Array, packed: Array, b: Array, weights: str, activation: str | None, dtype: torch.dtype
 ) -> Array:
-    spec, m, multiply = planned(weights, X.dtype, b is not None and b.dtype, activation, dtype)
-    Y = X.new_empty((*X.shape[:-1], m), dtype=dtype)
-    multiply(spec, X, memory_of(packed), b, Y)
-    return Y
+    b_dtype = b is not None and b.dtype
+    return _product(X.shape, weights, X.dtype, b_dtype, activation, dtype)(X, packed, b)
 
 
 def _compute_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dtype) -> Array:
     check_readable(dZ)
-    spec, n, multiply = planned(weights, dZ.dtype, False, None, dtype, is_transposed=True)
-    dX = dZ.new_empty((*dZ.shape[:-1], n), dtype=dtype)
-    multiply(spec, dZ, memory_of(packed), None, dX)
-    return dX
+    return _product(dZ.shape, weights, dZ.dtype, False, None, dtype, True)(dZ, packed, None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _product(x_shape: Shape, *description: Any) -> Callable[[Array, Array, Array], Array]:
+    """The rest of the description is as for `planned`."""
+    spec, length = planned(*description)
+    empty = ACCESS.allocator((*x_shape[:-1], length), _name(description[4]))
+    multiply = ACCESS.adapt(_kernel.native.multiply_packed)
+
+    def product(X: Array, packed: Array, b: Array) -> Array:
+        Y = empty()
+        multiply(spec, X, memory_of(packed), b, Y)
+        return Y
+
+    return product
 
 
 @functools.lru_cache(maxsize=4096)
@@ -135,14 +145,14 @@ def planned(
     activation: str | None,
     dtype: torch.dtype,
     is_transposed: bool = False,
-) -> tuple[bytes, int, Callable[..., None]]:
-    """The kernel's spec, the length of the result's rows, and its function."""
+) -> tuple[bytes, int]:
+    """The kernel's spec, and the length of the result's rows."""
     held = Packing.parsed(weights)
     x, b, y = (_name(each, activation) for each in (x_dtype, b_dtype or dtype, dtype))
     spec = specs.spec(x, None, b, y, activation, packed_as=held.format)
     rounds = held.rounds_inputs and not is_transposed
     spec += specs.packed_options(held.parameters, rounds_inputs=rounds, is_transposed=is_transposed)
-    return spec, held.n if is_transposed else held.m, ACCESS.adapt(_kernel.native.multiply_packed)
+    return spec, held.n if is_transposed else held.m
 
 
 def _name(dtype: torch.dtype, activation: str | None = None) -> str:
@@ -220,16 +230,6 @@ def _backward_of_backward(ctx: Any, dX: Array) -> Any:
     return FROZEN(dX, ctx.packed, None, ctx.weights, None, dX.dtype).to(ctx.dz_dtype), *[None] * 3
 
 
-def _vmap(name: str) -> Callable[..., tuple[Array, int]]:
-    def rule(info: Any, axes: tuple[Any, ...], first: Array, *others: Any) -> tuple[Array, int]:
-        operator = getattr(torch.ops.xplinear, name)
-        if all(axis is None for axis in axes[1:]):
-            return operator(first.movedim(axes[0], 0), *others), 0
-        return looped(operator, info.batch_size, axes, first, *others)
-
-    return rule
-
-
 def _autocast(*arguments: Any) -> tuple[Any, ...]:
     """Only the result is narrowed: the kernel would widen X again."""
     return *arguments[:-1], autocast_dtype(arguments[-1])
@@ -240,7 +240,7 @@ FROZEN = define(
     "ScalarType dtype) -> Tensor",
     _compute,
     fake=_fake,
-    vmap=_vmap("frozen_linear"),
+    vmap=vmap_as_rows("frozen_linear"),
     flops=product_flops,
     autograd=(_setup, _backward),
     autocast=_autocast,
@@ -249,7 +249,7 @@ BACKWARD = define(
     "frozen_linear_backward(Tensor dZ, Tensor packed, str weights, ScalarType dtype) -> Tensor",
     _compute_backward,
     fake=_fake_backward,
-    vmap=_vmap("frozen_linear_backward"),
+    vmap=vmap_as_rows("frozen_linear_backward"),
     flops=product_flops,
     autograd=(_setup_backward, _backward_of_backward),
 )
@@ -257,6 +257,6 @@ ROWS = define(
     "frozen_rows(Tensor indices, Tensor packed, str weights, ScalarType dtype) -> Tensor",
     _compute_rows,
     fake=_fake_rows,
-    vmap=_vmap("frozen_rows"),
+    vmap=vmap_as_rows("frozen_rows"),
 )
 _recorded = eager_function("FrozenLinear", _multiply, _setup, _eager_backward)

@@ -15,6 +15,7 @@ from ...._core.typing import Array, Shape
 from ...._kernel import routes
 from ... import accelerate
 from .. import functional, kernel
+from ..access import are_usual
 from ..library import LIBRARY
 from . import activations, states, worth
 from .registration import (
@@ -22,10 +23,12 @@ from .registration import (
     autocast_tensor,
     check_readable,
     define,
-    eager_function,
-    looped,
     product_flops,
+    vmap_as_rows,
+    without_transforms,
 )
+
+Product = Callable[..., Array]
 
 _REASON = "the kernel runs as a torch operator, forward and backward"
 
@@ -46,13 +49,31 @@ def route(library: Library, call: LinearCall) -> Route | str:
     elif isinstance(_bare_route(library, call), str):
         return ""
     name, layout, activate = call.activation, call.layout, activations.activation(call.activation)
+    eager: list[Any] = []  # planned at the first call that needs a gradient
 
     def run(X: Array, W: Array, b: Array) -> Array:
         is_cast = torch.is_autocast_enabled("cpu")
         if not states.needs_gradient(X, W, b):
             return (LINEAR if is_cast else _called)(X, W, b, name, layout)
-        product = LINEAR if is_cast or states.is_compiling() else _recorded
-        return activate(product(X, W, b, None, layout))
+        if is_cast or states.needs_dispatcher():
+            return activate(LINEAR(X, W, b, None, layout))
+        return trained(X, W, b)
+
+    def trained(X: Array, W: Array, b: Array) -> Array:
+        if not eager:
+            step = _Step(call.dtype, call.x_shape, call.m, layout, _called)
+            eager[:] = step, _product_for(X, W, b, None, layout)
+        return activate(_recorded(X, W, b, *eager))
+
+    def shortcut(guarded: Product, in_torch: Product) -> Product:
+        """Past every question that one call of the kernel answers."""
+        chosen = trained if repays else in_torch
+
+        def quick(X: Array, W: Array, b: Array) -> Array:
+            is_training = are_usual(X, W, b) and states.needs_gradient(X, W, b)
+            return (chosen if is_training else guarded)(X, W, b)
+
+        return quick
 
     def obstacle(X: Array, W: Array, b: Array) -> str | None:
         if torch.is_autocast_enabled("cpu"):
@@ -62,7 +83,8 @@ def route(library: Library, call: LinearCall) -> Route | str:
             return "an operand needs a gradient, and torch is as fast for this call"
         return states.obstacle(X, W, b)
 
-    return states.route(run, _REASON, obstacle)
+    found = states.route(run, _REASON, obstacle)
+    return found if states.is_compiling() else found._replace(shortcut=shortcut)
 
 
 def _called(*arguments: Any) -> Array:
@@ -70,8 +92,12 @@ def _called(*arguments: Any) -> Array:
 
 
 def _compute(X: Array, W: Array, b: Array, activation: str | None, layout: str) -> Array:
+    return _product_for(X, W, b, activation, layout)(X, W, b)
+
+
+def _product_for(X: Array, W: Array, b: Array, activation: str | None, layout: str) -> Product:
     bias = None if b is None else (b.shape, b.dtype)
-    return _planned(X.shape, X.dtype, W.shape, W.dtype, bias, activation, layout)(X, W, b)
+    return _planned(X.shape, X.dtype, W.shape, W.dtype, bias, activation, layout)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -83,7 +109,7 @@ def _planned(
     bias: tuple[Shape, torch.dtype] | None,
     activation: str | None,
     layout: str,
-) -> Callable[[Array, Array, Array], Array]:
+) -> Product:
     shape = _checked_shape(x_shape, w_shape, layout)
     dtype = str(x_dtype).removeprefix("torch.")
     b_shape, b_dtype = bias or (None, x_dtype)
@@ -125,56 +151,73 @@ def _fake(X: Array, W: Array, b: Array, activation: str | None, layout: str) -> 
     return X.new_empty(_checked_shape(X.shape, W.shape, layout))
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
-    X, W, b, ctx.activation, ctx.layout = inputs
-    ctx.n, ctx.b_shape = X.shape[-1], None if b is None else b.shape
-    ctx.is_w_turned = bool(W.stride(1) != 1 and W.stride(0) == 1)
-    if ctx.activation is not None:
+class _Step:
+    """The products of one kind of call under autograd. Eager calls share one for each plan."""
+
+    def __init__(self, dtype: str, x_shape: Shape, m: int, layout: str, own: Product) -> None:
+        self.layout, self.rows, self.n, self.m = layout, math.prod(x_shape[:-1]), x_shape[-1], m
+        size = dtype, self.rows, self.n, m
+        self.input_product = own if worth.wins_input_gradient(*size) else _torchs_product
+        self.weight_product = own if worth.wins_weight_gradient(*size) else _torchs_product
+
+    def gradients(self, ctx: Any, dZ: Array, X: Array, W: Array, is_own: bool = True) -> Any:
+        wants_x, wants_w, wants_b = ctx.needs_input_grad[:3]
+        dX = dW = db = None
+        if wants_x:
+            multiply = self.input_product if is_own else _torchs_product
+            dX = multiply(dZ, W, None, None, TURNED[self.layout])
+        if wants_w:
+            left, right = dZ.reshape(self.rows, self.m), X.reshape(self.rows, self.n)
+            if (self.layout == "in_out") != ctx.is_w_turned:  # W's strides, or autograd copies it
+                left, right = right, left
+            multiply = self.weight_product if is_own else _torchs_product
+            dW = multiply(left.t(), right, None, None, "in_out")
+            dW = dW.t() if ctx.is_w_turned else dW
+        if wants_b:
+            db = dZ.sum_to_size(ctx.b_shape)
+        return dX, dW, db, None, None
+
+
+def _save(ctx: Any, X: Array, W: Array, b: Array, is_activated: bool = False) -> None:
+    ctx.b_shape, (row_stride, column_stride) = None if b is None else b.shape, W.stride()
+    ctx.is_w_turned = bool(column_stride != 1 and row_stride == 1)
+    if is_activated:
         ctx.save_for_backward(X, W, b)
     else:  # as F.linear does, only what a gradient will read
-        ctx.save_for_backward(X if W.requires_grad else None, W if X.requires_grad else None, None)
+        ctx.save_for_backward(X if W.requires_grad else None, W if X.requires_grad else None)
 
 
-def _gradients(product: Callable[..., Array], ctx: Any, dZ: Array, *saved: Array) -> Any:
-    (X, W, b), layout = saved, ctx.layout
-    if ctx.activation is not None:
-        dZ = activations.pulled_back(ctx.activation, product(X, W, b, None, layout), dZ)
-    dX = dW = db = None
-    size = LIBRARY.dtype_name(dZ), math.prod(dZ.shape[:-1]), ctx.n, dZ.shape[-1]
-    if ctx.needs_input_grad[0]:
-        multiply = product if worth.wins_input_gradient(*size) else _torchs_product
-        dX = multiply(dZ, W, None, None, TURNED[layout])
-    if ctx.needs_input_grad[1]:
-        left, right = (A.reshape(size[1], A.shape[-1]) for A in (dZ, X))
-        if (layout == "in_out") != ctx.is_w_turned:  # with W's strides, or autograd copies it
-            left, right = right, left
-        multiply = product if worth.wins_weight_gradient(*size) else _torchs_product
-        dW = multiply(left.t(), right, None, None, "in_out")
-        dW = dW.t() if ctx.is_w_turned else dW
-    if ctx.b_shape is not None and ctx.needs_input_grad[2]:
-        db = dZ.sum_to_size(ctx.b_shape)
-    return dX, dW, db, None, None
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
+    X, W, b, ctx.activation, layout = inputs
+    ctx.step = _Step(LIBRARY.dtype_name(X), X.shape, output.shape[-1], layout, LINEAR)
+    _save(ctx, X, W, b, ctx.activation is not None)
 
 
 def _backward(ctx: Any, dY: Array) -> Any:
-    return _gradients(LINEAR, ctx, dY, *ctx.saved_tensors)
+    X, W, *b = ctx.saved_tensors
+    if ctx.activation is not None:
+        dY = activations.pulled_back(ctx.activation, LINEAR(X, W, *b, None, ctx.step.layout), dY)
+    return ctx.step.gradients(ctx, dY, X, W)
 
 
-def _eager_backward(ctx: Any, dY: Array) -> Any:
-    saved = ctx.saved_tensors
-    if states.is_plain_backward(dY, *saved):
-        return _gradients(_called, ctx, dY.contiguous(), *saved)
-    return _gradients(_torchs_product, ctx, dY, *saved)
+class KernelLinear(torch.autograd.Function):  # type: ignore[misc]
+    """The operator's autograd rule without torch's dispatcher, and without an activation."""
+
+    @staticmethod
+    def forward(ctx: Any, X: Array, W: Array, b: Array, step: _Step, product: Product) -> Array:
+        ctx.step = step
+        _save(ctx, X, W, b)
+        return product(X, W, b)
+
+    @staticmethod
+    def backward(ctx: Any, dY: Array) -> Any:
+        X, W = ctx.saved_tensors
+        is_plain = states.is_plain_backward(dY, X, W)
+        return ctx.step.gradients(ctx, dY.contiguous() if is_plain else dY, X, W, is_plain)
 
 
 def _torchs_product(X: Array, W: Array, b: None, activation: None, layout: str) -> Array:
     return X @ (W if layout == "in_out" else W.t())
-
-
-def _vmap(info: Any, axes: tuple[Any, ...], X: Array, *others: Any) -> tuple[Array, int]:
-    if axes[1] is None and axes[2] is None:
-        return LINEAR(X.movedim(axes[0], 0), *others), 0
-    return looped(LINEAR, info.batch_size, axes, X, *others)
 
 
 def _autocast(X: Array, W: Array, b: Array, *options: Any) -> tuple[Any, ...]:
@@ -185,9 +228,9 @@ LINEAR = define(
     "linear(Tensor X, Tensor W, Tensor? b, str? activation, str layout) -> Tensor",
     _compute,
     fake=_fake,
-    vmap=_vmap,
+    vmap=vmap_as_rows("linear"),
     flops=product_flops,
     autograd=(_setup, _backward),
     autocast=_autocast,
 )
-_recorded = eager_function("KernelLinear", _called, _setup, _eager_backward)
+_recorded = without_transforms(KernelLinear)

@@ -15,6 +15,8 @@ TURNED = {"out_in": "in_out", "in_out": "out_in"}
 _LIBRARY = torch.library.Library("xplinear", "FRAGMENT")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _AFTER_AUTOGRAD, _CPU = torch._C._after_autograd_keyset, torch._C.DispatchKey.CPU
+# For each set of dispatch keys, since asking one takes several microseconds.
+_ONLY_CPU_FOLLOWS: dict[int, bool] = {}
 
 
 def define(
@@ -58,7 +60,22 @@ def eager_function(
     setup: Callable[..., None],
     backward: Callable[..., Any],
 ) -> Callable[..., Any]:
-    """An operator's autograd rule around `forward`."""
+    """An operator's autograd rule around `forward`, for where no torch.func transform is active."""
+    return without_transforms(_function(name, forward, setup, backward))
+
+
+def without_transforms(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, less the Python that only torch.func needs."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
+def _function(
+    name: str,
+    forward: Callable[..., Any],
+    setup: Callable[..., None],
+    backward: Callable[..., Any],
+) -> Any:
 
     def recording(context: Any, *inputs: Any) -> Any:
         output = forward(*inputs)
@@ -66,9 +83,7 @@ def eager_function(
         return output
 
     methods = {"forward": staticmethod(recording), "backward": staticmethod(backward)}
-    function: Any = type(name, (torch.autograd.Function,), methods)
-    apply: Callable[..., Any] = function.apply
-    return apply
+    return type(name, (torch.autograd.Function,), methods)
 
 
 def _autograd_kernel(
@@ -84,7 +99,7 @@ def _autograd_kernel(
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
-    recorded = eager_function(f"Xplinear_{name}", below_autograd, setup, backward)
+    recorded = _function(f"Xplinear_{name}", below_autograd, setup, backward).apply
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
@@ -93,8 +108,9 @@ def _autograd_kernel(
             )
         if torch.is_grad_enabled() and any(map(_requires_grad, arguments)):
             return recorded(*arguments)
-        is_last = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() == _CPU
-        return compute(*arguments) if is_last else below_autograd(*arguments)
+        if (raw := keys.raw_repr()) not in _ONLY_CPU_FOLLOWS:
+            _ONLY_CPU_FOLLOWS[raw] = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() == _CPU
+        return compute(*arguments) if _ONLY_CPU_FOLLOWS[raw] else below_autograd(*arguments)
 
     return kernel
 
@@ -119,6 +135,18 @@ def autocast_tensor(tensor: Array) -> Array:
 
 def product_flops(x_shape: Shape, *_: Any, out_shape: Shape, **__: Any) -> Any:
     return 2 * x_shape[-1] * math.prod(out_shape)
+
+
+def vmap_as_rows(name: str) -> Callable[..., tuple[Any, Any]]:
+    """The vmap rule of an operator whose first argument may have any leading axes."""
+
+    def rule(info: Any, axes: tuple[Any, ...], first: Array, *others: Any) -> tuple[Any, Any]:
+        operator = getattr(torch.ops.xplinear, name)
+        if all(axis is None for axis in axes[1:]):
+            return operator(first.movedim(axes[0], 0), *others), 0
+        return looped(operator, info.batch_size, axes, first, *others)
+
+    return rule
 
 
 def looped(operator: Any, count: int, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:

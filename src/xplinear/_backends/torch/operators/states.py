@@ -46,6 +46,8 @@ def obstacle(*tensors: Array, may_map: bool = False) -> str | None:
     """Why the operators must not take these tensors now. `may_map` allows `torch.vmap`."""
     if is_compiling():
         return _traced_obstacle(tensors)
+    if access.are_usual(*tensors):
+        return None
     if has_function_modes():
         if not _modes_are_harmless():
             return "a __torch_function__ override or mode must see the call"

@@ -22,9 +22,8 @@ _NARROW = 32
 _LEAST_AUTOCAST_ROWS = 16
 
 
-def _blas_uses_half_the_lanes() -> bool:
-    """MKL keeps to AVX2 on AMD's CPUs."""
-    if not (str(_kernel.ISA).startswith("avx512") and torch.backends.mkl.is_available()):
+def _has_mkl_on_amd() -> bool:
+    if not torch.backends.mkl.is_available():
         return False
     try:
         with Path("/proc/cpuinfo").open("rb") as file:
@@ -33,7 +32,9 @@ def _blas_uses_half_the_lanes() -> bool:
         return False
 
 
-_FLOAT32_IS_SLOW = _blas_uses_half_the_lanes()
+# There MKL is a little slower than the kernel at most shapes, and keeps to AVX2.
+_MKL_ON_AMD = _has_mkl_on_amd()
+_FLOAT32_IS_SLOW = _MKL_ON_AMD and str(_kernel.ISA).startswith("avx512")
 _HAS_ACCELERATE = accelerate.is_used_by("torch")
 
 
@@ -41,7 +42,11 @@ def repays(call: LinearCall) -> bool:
     rows, weights = call.rows or 0, call.n * call.m
     if _torch_has_better_instructions(call.dtype) and not surely(rows < 16):
         return False
-    if _torch_is_slow(call.dtype):
+    # An autograd function costs less than a compiled graph's call of an operator.
+    wins_eagerly = _torch_is_behind(call.dtype) and not states.is_compiling()
+    if wins_eagerly and rows > 1 and rows * weights >= 1 << 22:
+        return True
+    if _torch_is_slow(call.dtype) or (wins_eagerly and rows > 1):
         return weights >= _MANY_WEIGHTS >> 2 or surely((rows + 8) * weights >= 1 << 23)
     is_narrow = call.n <= _NARROW or call.m <= _NARROW
     return weights >= _MANY_WEIGHTS or surely(rows * weights >= 1 << (24 if is_narrow else 28))
@@ -49,13 +54,15 @@ def repays(call: LinearCall) -> bool:
 
 def wins_input_gradient(dtype: str, rows: Any, n: Any, m: Any) -> bool:
     is_narrow = surely(m > 1) and (surely(n <= _NARROW) or surely(m <= _NARROW))
-    return _torch_is_slow(dtype) or is_narrow or (surely(rows > 1) and surely(rows <= 32))
+    is_few = surely(rows > 1) and (surely(rows <= 32) or _torch_is_behind(dtype))
+    return _torch_is_slow(dtype) or is_narrow or is_few
 
 
 def wins_weight_gradient(dtype: str, rows: Any, n: Any, m: Any) -> bool:
     if dtype in dtypes.HALVES or (_torch_is_slow(dtype) and not surely(rows == 1)):
         return True
-    return surely(rows > 1) and surely(rows <= 128) and surely(n * m >= _MANY_WEIGHTS)
+    most_rows, least_weights = (256, 1 << 18) if _torch_is_behind(dtype) else (128, _MANY_WEIGHTS)
+    return surely(rows > 1) and surely(rows <= most_rows) and surely(n * m >= least_weights)
 
 
 def repays_autocast(call: LinearCall) -> bool:
@@ -76,6 +83,10 @@ def surely(condition: Any) -> bool:
 
 def _torch_is_slow(dtype: str) -> bool:
     return dtype in dtypes.HALVES or (dtype == "float32" and _FLOAT32_IS_SLOW)
+
+
+def _torch_is_behind(dtype: str) -> bool:
+    return dtype == "float32" and _MKL_ON_AMD
 
 
 def _torch_has_better_instructions(dtype: str) -> bool:
