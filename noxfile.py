@@ -230,8 +230,9 @@ def models(session: nox.Session, part: str) -> None:
 @nox.session
 def torch_models(session: nox.Session) -> None:
     """xplinear.torch under transformers, peft and sentence-transformers. Downloads two models."""
-    _install_xplinear(session, *PYTEST, TORCH, "transformers", "peft", "sentence-transformers")
-    session.run("pytest", "-q", "tests/torch_models", *session.posargs)
+    users = "transformers", "peft", "sentence-transformers"
+    _install_xplinear(session, *PYTEST, "pytest-xdist", TORCH, *users)
+    session.run("pytest", "-q", "--numprocesses=2", "tests/torch_models", *session.posargs)
 
 
 @nox.session

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from xplinear.torch import freeze
 each_mode = pytest.mark.parametrize(
     "mode", [torch.enable_grad, torch.no_grad, torch.inference_mode]
 )
+STORED = Path(__file__).parents[1] / "stored"
 TOKENS = torch.tensor([[1, 5, 199], [0, 5, 7]])
 
 
@@ -218,3 +220,51 @@ def test_off_the_cpu_weights_are_dense_again(frozen):
     frozen.to("meta")
     assert {type(parameter) for parameter in frozen.parameters()} == {nn.Parameter}
     assert frozen(TOKENS.to("meta")).shape == (2, 3, 200)
+
+
+@pytest.mark.one_graph
+@pytest.mark.parametrize("table", [nn.Embedding, ScaledTable])
+def test_tied_weights_compile_to_one_graph_which_follows_new_ones(table):
+    torch.compiler.reset()
+    model = converted(language_model(table), "int8")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    before = model(TOKENS)
+    assert_near(compiled(TOKENS), before)
+    model.load_state_dict(language_model(table, seed=1).state_dict())
+    assert not torch.allclose(model(TOKENS), before)
+    assert_near(compiled(TOKENS), model(TOKENS))
+
+
+class ReadsItsWeights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 8)
+
+    def forward(self, X):
+        H = self.first(X.to(self.first.weight.dtype)) / self.first.weight.shape[1]
+        return F.linear(H, self.second.weight) + H @ self.second.weight.T + self.second.weight.sum()
+
+
+@pytest.mark.one_graph
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch's own, at any break in a graph
+def test_compiled_code_may_read_a_frozen_weight():
+    torch.compiler.reset()
+    model, X = converted(ReadsItsWeights(), "int8"), torch.randn(3, 64)
+    assert_near(torch.compile(model, backend="aot_eager")(X), thawed(model)(X))
+
+
+@pytest.mark.one_graph
+def test_export_asks_for_a_thawed_model(frozen):
+    with pytest.raises(RuntimeError, match="thaw"):
+        torch.export.export(frozen, (TOKENS,), strict=False)
+    program = torch.export.export(thawed(frozen), (TOKENS,), strict=False)
+    assert_near(program.module()(TOKENS), frozen(TOKENS))
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/*.pt")), ids=lambda path: path.stem)
+def test_a_model_that_an_earlier_release_saved(path):
+    record = torch.load(path, weights_only=False)
+    model = record["model"]
+    assert model[0].weight is model[2].weight
+    for each in (model, thawed(model)):
+        assert_near(each(record["tokens"]), record["Y"])

@@ -1,6 +1,8 @@
 """`xplinear.torch` on small random models of transformers."""
 
 import copy
+import pickle
+import pickletools
 import subprocess
 import sys
 
@@ -130,6 +132,19 @@ def test_a_pickled_model_runs_in_a_new_process(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", program, path])
     assert float(printed) == twin(torch.tensor([[5, 6, 7]])).logits.sum().item()
+
+
+def test_the_private_names_in_saved_models_stay():
+    """A stored file could not show it, since it would also name transformers' own."""
+    pickled = pickle.dumps([converted(build(name), "int8") for name in ("gpt2", "mixtral")], 2)
+    named = {word for code, word, _ in pickletools.genops(pickled) if code.name == "GLOBAL"}
+    assert {word.removeprefix("xplinear._models.") for word in named if "xplinear." in word} == {
+        "attention ConfigView",
+        "compact Compact",
+        "modules _blank",
+        *(f"modules Converted{kind}" for kind in ("Linear", "Conv1D", "Table", "Experts")),
+        "weight _restored",
+    }
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "mixtral", "gpt_oss"])

@@ -1,5 +1,6 @@
 """Tensors that any operation may read, and none may write."""
 
+import sys
 from typing import Any, Self
 
 import torch
@@ -35,9 +36,14 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # torch.compile would trace what runs between its graphs. Importing it takes seconds.
+        dispatch = _untraced_dispatch if "torch._dynamo" in sys.modules else ReadOnly._dispatch
+        return dispatch(cls, func, args, kwargs or {})
+
+    @staticmethod
+    def _dispatch(kind: "type[ReadOnly]", func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         _refuse_writing(func, args, kwargs)
-        if (result := cls.shortcut(func, *args, **kwargs)) is not NotImplemented:
+        if (result := kind.shortcut(func, *args, **kwargs)) is not NotImplemented:
             return result
         # Inference mode hands over `linear` or `to` whole, where other modes hand over their steps.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -64,6 +70,9 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"Frozen {self.dense()!r}"
+
+
+_untraced_dispatch = torch._disable_dynamo(ReadOnly._dispatch)
 
 
 class _View(ReadOnly):

@@ -13,9 +13,7 @@ from torch.nn.utils import parametrize
 
 from . import attention, modules
 from .modules import Converted, ConvertedConv1D, ConvertedExperts, ConvertedLinear, ConvertedTable
-from .weight import FrozenWeight
-
-_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+from .weight import DTYPES, FrozenWeight
 
 
 @dataclass
@@ -142,7 +140,7 @@ def _obstacle(site: Site, parent: nn.Module | None) -> str:
             return "it is lazy, and has not been called yet"
         if type(weight) not in (nn.Parameter, FrozenWeight) or weight.layout != torch.strided:
             return "its weight is not a plain dense tensor"
-        if weight.dtype not in _DTYPES:
+        if weight.dtype not in DTYPES:
             return f"its weight has dtype {weight.dtype}"
         if weight.ndim != (3 if site.kind is ConvertedExperts else 2) or not weight.numel():
             return "its weight is empty or has an unusual shape"

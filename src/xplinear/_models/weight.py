@@ -2,15 +2,19 @@
 
 import copy
 import weakref
-from typing import Any, Self
+from typing import Any, NoReturn, Self, cast
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
+from torch.utils._pytree import tree_leaves
 
 from .compact import Compact
 from .read_only import ReadOnly, refusal
 
 aten = torch.ops.aten
+DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_EMPTY = {dtype: torch.frombuffer(bytearray(8), dtype=dtype)[:0] for dtype in DTYPES}
 
 
 class FrozenWeight(ReadOnly):
@@ -20,6 +24,7 @@ class FrozenWeight(ReadOnly):
     is_in_out: bool  # whether its last two axes are (n, m)
     trains_when_thawed = False
     is_loading = False  # the one time that `copy_` may write
+    _traced_inner: torch.Tensor | None = None
     _last_saved: "tuple[str, weakref.ref[torch.Tensor]] | None" = None
 
     def __new__(cls, compact: Compact, shape: tuple[int, ...], is_in_out: bool) -> Self:
@@ -117,6 +122,11 @@ class FrozenWeight(ReadOnly):
     @classmethod
     def shortcut(cls, func: Any, *args: Any, **kwargs: Any) -> Any:
         """For code that takes `.weight` and multiplies by itself."""
+        for each in tree_leaves((args, kwargs)):
+            if isinstance(each, FrozenWeight) and each._traced_inner is not None:
+                if func in (aten.detach.default, aten.alias.default):
+                    return cls.__tensor_unflatten__({"_inner": each._inner}, None, each.shape, None)
+                raise UnsupportedOperatorException(func)  # the graph ends, and this runs eagerly
         weight = args[-1] if func in (aten.mm.default, aten.addmm.default) else args[0]
         if not isinstance(weight, FrozenWeight):
             return NotImplemented
@@ -136,6 +146,25 @@ class FrozenWeight(ReadOnly):
                 return compact.product(args[1], args[0])
         return NotImplemented
 
+    # With these two, torch.compile takes it for a tensor. As a plain object, it fails on reaching a
+    # second module that holds the weight. A graph reads `compact`, and never the tensor itself.
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Any], context: None, shape: Any, strides: Any) -> Any:
+        """A tracer's stand-in, which has no values."""
+        traced = FrozenWeight._blank(shape, inner["_inner"].dtype)
+        traced._traced_inner, traced.compact = inner["_inner"], cast(Compact, _NoValues())
+        return traced
+
+    @property
+    def _inner(self) -> torch.Tensor:
+        return _EMPTY[self.dtype] if self._traced_inner is None else self._traced_inner
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self._traced_inner is None else "A traced frozen weight"
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = {name: value for name, value in vars(self).items() if name != "_last_saved"}
         return _restored, (tuple(self.shape), state)
@@ -148,6 +177,11 @@ class FrozenWeight(ReadOnly):
         self.compact = Compact.of(values.mT if self.is_in_out else values, *self.compact.options)
 
 
+class _NoValues:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else refusal("be exported")
+
+
 def _restored(shape: tuple[int, ...], state: dict[str, Any]) -> FrozenWeight:
     weight = FrozenWeight(state["compact"], shape, state["is_in_out"])
     weight.__dict__.update(state)
@@ -156,7 +190,12 @@ def _restored(shape: tuple[int, ...], state: dict[str, Any]) -> FrozenWeight:
 
 def _marks(parameter: torch.Tensor) -> dict[str, Any]:
     """The attributes that other libraries have put on a parameter."""
-    own = {*FrozenWeight.__annotations__, *vars(FrozenWeight), "_is_param"}
+    own = {
+        *FrozenWeight.__annotations__,
+        *vars(FrozenWeight),
+        "_is_param",
+        "_dynamo_static_input_type",
+    }
     return {name: value for name, value in vars(parameter).items() if name not in own}
 
 
