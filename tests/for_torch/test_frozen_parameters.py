@@ -242,7 +242,9 @@ class ReadsItsWeights(nn.Module):
 
     def forward(self, X):
         H = self.first(X.to(self.first.weight.dtype)) / self.first.weight.shape[1]
-        return F.linear(H, self.second.weight) + H @ self.second.weight.T + self.second.weight.sum()
+        W = self.second.weight
+        turned, detached = W.T, W.detach()
+        return F.linear(H, W) + H @ turned + detached.sum() + W.data[:, 0] + turned.T[0, :8]
 
 
 @pytest.mark.one_graph

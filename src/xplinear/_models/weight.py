@@ -124,9 +124,8 @@ class FrozenWeight(ReadOnly):
         """For code that takes `.weight` and multiplies by itself."""
         for each in tree_leaves((args, kwargs)):
             if isinstance(each, FrozenWeight) and each._traced_inner is not None:
-                if func in (aten.detach.default, aten.alias.default):
-                    return cls.__tensor_unflatten__({"_inner": each._inner}, None, each.shape, None)
-                raise UnsupportedOperatorException(func)  # the graph ends, and this runs eagerly
+                # At this error torch.compile ends its graph, and runs the operation eagerly.
+                raise _NotTraceableError(func)
         weight = args[-1] if func in (aten.mm.default, aten.addmm.default) else args[0]
         if not isinstance(weight, FrozenWeight):
             return NotImplemented
@@ -162,6 +161,10 @@ class FrozenWeight(ReadOnly):
     def _inner(self) -> torch.Tensor:
         return _EMPTY[self.dtype] if self._traced_inner is None else self._traced_inner
 
+    def _is_view(self) -> bool:
+        """Or a tracer would repeat on its stand-in the operation that made this one."""
+        return False
+
     def __repr__(self) -> str:
         return super().__repr__() if self._traced_inner is None else "A traced frozen weight"
 
@@ -175,6 +178,11 @@ class FrozenWeight(ReadOnly):
 
     def _hold(self, values: torch.Tensor) -> None:
         self.compact = Compact.of(values.mT if self.is_in_out else values, *self.compact.options)
+
+
+class _NotTraceableError(UnsupportedOperatorException):  # type: ignore[misc]
+    def __str__(self) -> str:
+        return str(refusal("be exported, or read inside a graph"))
 
 
 class _NoValues:
