@@ -19,7 +19,8 @@ BlockLimits panel_limits(const Product& p, Index least_rows, bool read_once) {
                         : few     ? within_l2<T>(128, 4)
                                   : within_l2<T>(kManyRowsKiB, 2);
   // A large transposed X, as for a gradient of weights, is turned again for each block of columns.
-  const bool turns_inputs = !p.packed && p.x.step != size_of(p.x.type) && p.rows * p.n * Index{sizeof(T)} > kMostStagedBytes;
+  const bool turns_inputs = !p.packed && p.x.step != size_of(p.x.type) &&
+                            p.rows * p.n * Index{sizeof(T)} > kMostStagedBytes;
   const Index panels = turns_inputs ? 4 : few ? 1 : kLeastPanels;
   const Index narrowest = smaller(panels, ceil_div(larger(p.m, 1), kPanel)) * kPanel;
   const Index depth =
