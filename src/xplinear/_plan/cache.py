@@ -81,9 +81,11 @@ def keep_shortcut(route: Route, options: tuple[str | None, str | None], *operand
 
 def keep_bound_attention(route: Route, options: Sequence[Any], operands: Sequence[Any]) -> None:
     """Add the fingerprint of an attention whose plan was kept, if its route needs no Python."""
+    if route.bind is None:
+        return
     interned = _interned(options)
-    key = route.bind and attention_fingerprint(*interned, *operands[:5])
-    if route.bind and key and key not in PLANS and (bound := route.bind(operands)):
+    key = attention_fingerprint(*interned, *operands[:5])
+    if key is not None and key not in PLANS and (bound := route.bind(operands)):
         PLANS[key] = bound, interned
 
 

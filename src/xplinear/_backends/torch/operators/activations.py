@@ -15,7 +15,7 @@ from .. import functional
 from ..access import ACCESS
 from ..library import LIBRARY
 from . import states
-from .registration import eager_function
+from .registration import autograd_function, without_transforms
 
 _AS_FAST_IN_TORCH = ("relu", "leaky_relu", "sigmoid", "silu", "tanh")
 # Fewer elements do not repay an autograd function in Python.
@@ -70,4 +70,4 @@ def _backward(ctx: Any, dY: Array) -> tuple[Array, None]:
     return pulled_back(ctx.name_of_activation, Z, dY), None
 
 
-_recorded = eager_function("KernelActivation", _forward, _setup, _backward)
+_recorded = without_transforms(autograd_function("KernelActivation", _forward, _setup, _backward))

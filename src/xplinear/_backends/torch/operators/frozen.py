@@ -24,11 +24,12 @@ from ..weights import PackedTensors, Packing, memory_of
 from . import activations, states
 from .registration import (
     autocast_dtype,
+    autograd_function,
     check_readable,
     define,
-    eager_function,
     product_flops,
     vmap_as_rows,
+    without_transforms,
 )
 
 _REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -123,10 +124,17 @@ def _compute_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dtype
 
 
 @functools.lru_cache(maxsize=4096)
-def _product(x_shape: Shape, *description: Any) -> Callable[[Array, Array, Array], Array]:
-    """The rest of the description is as for `planned`."""
-    spec, length = planned(*description)
-    empty = ACCESS.allocator((*x_shape[:-1], length), _name(description[4]))
+def _product(
+    x_shape: Shape,
+    weights: str,
+    x_dtype: torch.dtype,
+    b_dtype: Any,
+    activation: str | None,
+    dtype: torch.dtype,
+    *options: bool,
+) -> Callable[[Array, Array, Array], Array]:
+    spec, length = planned(weights, x_dtype, b_dtype, activation, dtype, *options)
+    empty = ACCESS.allocator((*x_shape[:-1], length), _name(dtype))
     multiply = ACCESS.adapt(_kernel.native.multiply_packed)
 
     def product(X: Array, packed: Array, b: Array) -> Array:
@@ -259,4 +267,6 @@ ROWS = define(
     fake=_fake_rows,
     vmap=vmap_as_rows("frozen_rows"),
 )
-_recorded = eager_function("FrozenLinear", _multiply, _setup, _eager_backward)
+_recorded = without_transforms(
+    autograd_function("FrozenLinear", _multiply, _setup, _eager_backward)
+)

@@ -54,28 +54,13 @@ def define(
     return operator
 
 
-def eager_function(
-    name: str,
-    forward: Callable[..., Any],
-    setup: Callable[..., None],
-    backward: Callable[..., Any],
-) -> Callable[..., Any]:
-    """An operator's autograd rule around `forward`, for where no torch.func transform is active."""
-    return without_transforms(_function(name, forward, setup, backward))
-
-
-def without_transforms(function: Any) -> Callable[..., Any]:
-    """An autograd function's `apply`, less the Python that only torch.func needs."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
-    return apply
-
-
-def _function(
+def autograd_function(
     name: str,
     forward: Callable[..., Any],
     setup: Callable[..., None],
     backward: Callable[..., Any],
 ) -> Any:
+    """An operator's autograd rule around `forward`, as a `torch.autograd.Function`."""
 
     def recording(context: Any, *inputs: Any) -> Any:
         output = forward(*inputs)
@@ -84,6 +69,12 @@ def _function(
 
     methods = {"forward": staticmethod(recording), "backward": staticmethod(backward)}
     return type(name, (torch.autograd.Function,), methods)
+
+
+def without_transforms(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, for where no torch.func transform is active: less Python."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
 
 
 def _autograd_kernel(
@@ -99,7 +90,7 @@ def _autograd_kernel(
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
-    recorded = _function(f"Xplinear_{name}", below_autograd, setup, backward).apply
+    recorded = autograd_function(f"Xplinear_{name}", below_autograd, setup, backward).apply
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):

@@ -54,8 +54,8 @@ def repays(call: LinearCall) -> bool:
 
 def wins_input_gradient(dtype: str, rows: Any, n: Any, m: Any) -> bool:
     is_narrow = surely(m > 1) and (surely(n <= _NARROW) or surely(m <= _NARROW))
-    is_few = surely(rows > 1) and (surely(rows <= 32) or _torch_is_behind(dtype))
-    return _torch_is_slow(dtype) or is_narrow or is_few
+    rows_suit = surely(rows > 1) and (surely(rows <= 32) or _torch_is_behind(dtype))
+    return _torch_is_slow(dtype) or is_narrow or rows_suit
 
 
 def wins_weight_gradient(dtype: str, rows: Any, n: Any, m: Any) -> bool:
