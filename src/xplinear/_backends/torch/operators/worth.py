@@ -47,9 +47,10 @@ def repays(call: LinearCall) -> bool:
     if wins_eagerly and rows > 1 and rows * weights >= 1 << 22:
         return True
     if _torch_is_slow(call.dtype) or (wins_eagerly and rows > 1):
-        return weights >= _MANY_WEIGHTS >> 2 or surely((rows + 8) * weights >= 1 << 23)
-    is_narrow = call.n <= _NARROW or call.m <= _NARROW
-    return weights >= _MANY_WEIGHTS or surely(rows * weights >= 1 << (24 if is_narrow else 28))
+        return surely(weights >= _MANY_WEIGHTS >> 2) or surely((rows + 8) * weights >= 1 << 23)
+    is_narrow = surely(call.n <= _NARROW) or surely(call.m <= _NARROW)
+    least_work = 1 << (24 if is_narrow else 28)
+    return surely(weights >= _MANY_WEIGHTS) or surely(rows * weights >= least_work)
 
 
 def wins_input_gradient(dtype: str, rows: Any, n: Any, m: Any) -> bool:
