@@ -16,7 +16,7 @@ from torch_tracers import (
 )
 from traced_calls import Case
 
-from xplinear import Linear, attention, einlinear, linear
+from xplinear import Linear, attention, einlinear, linear, linear_vjp
 
 pytestmark = [
     pytest.mark.only("torch"),
@@ -28,6 +28,11 @@ each_case = pytest.mark.parametrize("case", [case_named(name) for name in NAMES]
 @pytest.mark.one_graph
 def test_compile_follows_the_length_of_causal_attention():
     check_compile(Case(lambda Q: (attention(Q, Q, Q, causal=True),), "B2L4"), dynamic=None)
+
+
+@pytest.mark.one_graph
+def test_one_compiled_pullback_serves_every_number_of_rows():
+    check_compile(Case(lambda X, W, dY: linear_vjp(X, W)[1](dY)[:2], "BL4 34 BL3"), dynamic=True)
 
 
 @pytest.mark.one_graph

@@ -86,10 +86,13 @@ def test_a_signal_handler_may_call_the_kernel():
     program = """
         ones = ENDLESS[:100, :1 << 20]
         seen, wanted = [], linear(X, X)
-        signal.signal(signal.SIGALRM, lambda *_: seen.append(np.array_equal(linear(X, X), wanted)))
-        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        def handle(*_):
+            seen.append(np.array_equal(linear(X, X), wanted))
+            signal.setitimer(signal.ITIMER_REAL, 0.05)  # a fixed period would outrun a slow build
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
         Y = linear(ones, ones)
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
         print(set(seen), set(Y.ravel().tolist()))
     """
     assert output(program) == "{True} {1048576.0}"

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 import xplinear
+import xplinear.torch
 from xplinear import Activation, FrozenLinear, Layout, Linear, Storage
 
 
@@ -30,6 +31,12 @@ def on_torch(X: torch.Tensor, W: torch.nn.Parameter, layer: Linear) -> None:
     assert_type(xplinear.attention(X, X, X), torch.Tensor)
     assert_type(layer(X), torch.Tensor)
     assert_type(layer.freeze()(X), torch.Tensor)
+    assert_type(xplinear.indexed_linear(X, W, [0, 1]), torch.Tensor)
+
+
+def on_a_model(model: torch.nn.Module) -> None:
+    print(xplinear.torch.freeze(model, "int4", quantize_inputs=True, skip="lm_head"))
+    xplinear.torch.freeze(model, "int3")  # type: ignore[arg-type]
 
 
 def a_list_does_not_come_back_as_a_list(X: list[float], W: NDArray[np.float32]) -> None:
@@ -54,5 +61,5 @@ def mistakes(X: NDArray[np.float32], layer: Linear) -> None:
     """Strict mypy reports an ignore that is not needed, so each of these lines is an error."""
     xplinear.linear(X, X, activation="swish")  # type: ignore[call-overload]
     xplinear.attention(X, X, X, causal="lower")  # type: ignore[call-overload]
-    layer.freeze("int4")  # type: ignore[arg-type]
+    layer.freeze("int3")  # type: ignore[arg-type]
     layer.in_features = 3  # type: ignore[misc]
