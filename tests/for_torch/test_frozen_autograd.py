@@ -40,6 +40,11 @@ def test_double_backward_forward_mode_and_transforms(xp):
     assert_close(found, expected)
 
 
+def test_nested_vmap(xp):
+    layer, X = layer_of(xp.asarray, "int8"), xp.asarray(random((2, 3, 256)))
+    assert_close(torch.vmap(torch.vmap(layer))(X), layer.thaw()(X), **CLOSE)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_autocast(xp, dtype):
     layer = layer_of(xp.asarray, "q8_0", activation="relu")
@@ -50,6 +55,7 @@ def test_autocast(xp, dtype):
     assert_close(*(torch.autograd.grad(Y.sum(), X) for Y in results), atol=0.1, rtol=0.02)
 
 
+@pytest.mark.one_graph
 def test_a_compiled_backward_keeps_none_either(xp):
     layer, saved = layer_of(xp.asarray, "int8", activation="silu"), []
     compiled = torch.compile(layer.__call__, fullgraph=True, backend="aot_eager", dynamic=True)
@@ -70,6 +76,7 @@ class Tied(torch.nn.Module):
         return self.layer(self.layer.rows(tokens))
 
 
+@pytest.mark.one_graph
 def test_a_tied_table_compiles_and_exports_in_runs_of_rows(xp, monkeypatch):
     monkeypatch.setattr(TorchLibrary, "expanded_at_once", lambda *_: 16 * 32)
     model, tokens = Tied(layer_of(xp.asarray, "mxfp4", n=32)), xp.asarray([18, 0, 7])

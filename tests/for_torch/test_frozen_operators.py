@@ -88,6 +88,7 @@ def test_the_profiler_shows_the_operators():
 
 
 @pytest.mark.usefixtures("no_expanding")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="there a nested vmap expands the weights")
 def test_vmap_and_per_sample_gradients():
     frozen, (X,) = layer(activation="tanh"), tensors((2, 256, 3), requires_grad=True)
 

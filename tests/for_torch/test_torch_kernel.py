@@ -243,6 +243,7 @@ for _ in range(2):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or _kernel.ISA is None, reason="is for Linux's kernel")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older OpenMP runtime cannot be paused")
 def test_it_runs_on_torchs_threads_and_survives_a_fork():
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
     subprocess.run([sys.executable, "-c", _TEAM], env=environment, check=True, timeout=120)

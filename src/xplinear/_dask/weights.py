@@ -59,7 +59,6 @@ def encoded(call: EncodeCall, *sources: Array) -> Parts:
             operator.itemgetter(name),
             chunks=(records.chunks[0], (part.columns,)),
             meta=result_meta({"W": sources[0]}, 2, part.dtype),
-            token=name,
         )
         for name, part in held.parts
     }

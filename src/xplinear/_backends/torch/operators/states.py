@@ -19,6 +19,8 @@ from ..library import PLAIN
 _HARMLESS_MODES = (DeviceContext, BaseTorchFunctionMode)
 # An older compiler cannot tell exporting from compiling, or cannot follow `_traced_obstacle`.
 _COMPILER_IS_RECENT = torch.__version__ >= "2.8"
+# torch 2.5 fails an internal assertion when a nested vmap meets an operator's own rule.
+_NESTS_VMAP_RULES = torch.__version__ >= "2.8"
 
 is_compiling = torch.compiler.is_dynamo_compiling
 has_function_modes = torch._C._is_torch_function_mode_enabled
@@ -60,8 +62,9 @@ def obstacle(*tensors: Array, may_map: bool = False) -> str | None:
     if torch._C._len_torch_dispatch_stack():
         return "a dispatch mode must see the call"
     if torch._C._are_functorch_transforms_active():
-        kinds = {level.key() for level in _functorch.get_interpreter_stack() or ()}
-        is_mapping = may_map and kinds == {_functorch.TransformType.Vmap}
+        kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
+        may_map = may_map and (_NESTS_VMAP_RULES or len(kinds) == 1)
+        is_mapping = may_map and set(kinds) == {_functorch.TransformType.Vmap}
         if not is_mapping or forward_ad._current_level >= 0:
             return "a torch.func transform is active"
         tensors = tuple(map(_unbatched, tensors))
