@@ -12,7 +12,8 @@ from .._plan.indexed import IndexedPlan, plan_frozen_experts, plan_indexed, term
 from .._plan.indexed_gradients import indexed_vjp
 from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
-from .layers import FrozenLinear, Linear
+from .frozen_layer import FrozenLinear
+from .layer import Linear
 
 
 @overload
