@@ -19,7 +19,7 @@ def _encode(library: Library, W: Array) -> Parts:
     xp = library.xp
     groups = grouped(library, W)
     peak = xp.sum if 0 in library.shape(groups) else xp.max  # Dask's max fails on an empty array
-    scales = _shortened(peak(xp.abs(groups), axis=-1) / 127)
+    scales = shortened(peak(xp.abs(groups), axis=-1) / 127, 17)
     # A NaN or an infinity reaches its group's scale, but not every library's max keeps NaN.
     if not bool(xp.all(xp.isfinite(groups)) & xp.all(xp.isfinite(scales * 127))):
         raise cannot_hold("int8", "NaN, infinite values, or values that overflow float32", "None")
@@ -34,24 +34,25 @@ def _decode(library: Library, n: int, values: Array, scales: Array) -> Array:
     return _ungrouped(library, grouped(library, values) * scales[:, :, None], n)
 
 
-def _shortened(scales: Array) -> Array:
-    """Rounded to 17 bits (Veltkamp's split), so that a scale times a level is exact in float32.
+def shortened(scales: Array, bits: int) -> Array:
+    """Rounded to `bits` (Veltkamp's split), so that a scale times a level is exact in float32.
 
     The weights are then the same numbers whichever precision a route multiplies them out in.
     """
-    half = scales / 2  # the product below must not overflow
-    spread = half * (2**7 + 1)
-    return (spread - (spread - half)) * 2
+    headroom = 2 ** (18 - bits)  # the product below must not overflow
+    small = scales / headroom
+    spread = small * (2 ** (24 - bits) + 1)
+    return (spread - (spread - small)) * headroom
 
 
-def grouped(library: Library, matrix: Array) -> Array:
-    """(m, n) as float32 (m, groups, GROUP), padded with zeros."""
+def grouped(library: Library, matrix: Array, size: int = GROUP) -> Array:
+    """(m, n) as float32 (m, groups, size), padded with zeros."""
     m, n = library.shape(matrix)
     matrix = library.astype(matrix, "float32")
-    if n % GROUP:
-        padding = library.zeros((m, -n % GROUP), "float32", library.device(matrix))
+    if n % size:
+        padding = library.zeros((m, -n % size), "float32", library.device(matrix))
         matrix = library.xp.concat([matrix, padding], axis=1)
-    return library.reshape(matrix, (m, -(-n // GROUP), GROUP))
+    return library.reshape(matrix, (m, -(-n // size), size))
 
 
 def _ungrouped(library: Library, groups: Array, n: int) -> Array:
