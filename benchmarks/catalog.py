@@ -9,6 +9,7 @@ from . import (
     attention,
     chat,
     cluster,
+    encoders,
     experts,
     gpt,
     models,
@@ -197,7 +198,7 @@ def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> l
     """What these names, patterns or sets stand for; by default among everything for a CPU."""
     large = [*models.COMPARISONS, *cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
     large += [*attention.COMPARISONS, *experts.COMPARISONS, *gpt.COMPARISONS]
-    large += [*torch_frozen.COMPARISONS, *torch_accelerated.COMPARISONS]
+    large += [*torch_frozen.COMPARISONS, *torch_accelerated.COMPARISONS, *encoders.COMPARISONS]
     found = {}
     offered = offered or [*on_backend("numpy"), *on_backend("torch"), *large]
     for pattern in (word for each in patterns for word in SETS.get(each, each).split()):

@@ -18,6 +18,7 @@ THREAD_SETTINGS = {
 
 _LIBRARIES = ["xplinear", "numpy", "torch", "jax", "dask", "cupy", "array_api_strict"]
 _LIBRARIES += ["array_api_compat", "ml_dtypes", "onnxruntime", "triton", "transformers"]
+_LIBRARIES += ["openvino", "llama_cpp"]
 
 
 def _proc_field(path: str, name: str) -> str:
@@ -58,6 +59,10 @@ def _cache_sizes() -> list[str]:
 def largest_cache() -> int:
     """In bytes; 0 if Linux does not tell."""
     return max((int(size.removesuffix("K")) << 10 for size in _cache_sizes()), default=0)
+
+
+def has_vnni() -> bool:
+    return "_vnni" in _proc_field("/proc/cpuinfo", "flags")
 
 
 def hardware() -> dict[str, str]:

@@ -31,6 +31,13 @@ def example(name: str) -> Any:
     return importlib.import_module(name)
 
 
+def pretrained(kind: str, name: str, **options: Any) -> Any:
+    example("pretrained")  # for its quiet settings
+    import transformers
+
+    return getattr(transformers, kind).from_pretrained(name, **options)
+
+
 def _tokens(text: str) -> list[int]:
     return example("pretrained").Checkpoint(example("generate").MODEL).tokenizer.encode(text).ids
 

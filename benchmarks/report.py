@@ -28,13 +28,16 @@ def grouped(rows: list[Record], *keys: str) -> dict[Any, list[Record]]:
     return groups
 
 
+def note(rows: list[Record], name: str) -> str:
+    """The highest of a further figure, or the lowest of a "least" one; the peer's in brackets."""
+    worst, digits = (min, ".4f") if name.startswith("least") else (max, ".4g")
+    sides = [side for side in ("notes", "peer notes") if name in rows[0].get(side, {})]
+    ours, *theirs = (format(worst(row[side][name] for row in rows), digits) for side in sides)
+    return f"{name}: {ours}" + "".join(f" ({figure})" for figure in theirs)
+
+
 def _notes(rows: list[Record]) -> str:
-    """The highest of each further figure, and the peer's in brackets."""
-    parts = []
-    for name in rows[0].get("notes", {}):
-        sides = [side for side in ("notes", "peer notes") if name in rows[0].get(side, {})]
-        ours, *theirs = (f"{max(row[side][name] for row in rows):.4g}" for side in sides)
-        parts.append(f"{name}: {ours}" + "".join(f" ({figure})" for figure in theirs))
+    parts = [note(rows, name) for name in rows[0].get("notes", {})]
     return "; ".join(parts + [BUSY] * any(row["busy"] for row in rows))
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from .cases import Case
 from .comparison import Call, Comparison, Contender
+from .encoder_cases import SOURCES
 from .formulas import Array
 from .libraries import Library
-from .models import SENTENCES
-from .torch_frozen import ENCODER, pretrained
+from .models import SENTENCES, pretrained
 
 _LANGUAGE_MODELS = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -48,9 +48,9 @@ def _model_and_inputs(name: str, dtype: str) -> tuple[Any, dict[str, Any]]:
         model = pretrained("AutoModelForCausalLM", source, dtype=dtype)
         return model, {"input_ids": text.input_ids[:, :_PROMPT]}
     if name == "MiniLM":
-        tokenizer = pretrained("AutoTokenizer", ENCODER)
+        tokenizer = pretrained("AutoTokenizer", SOURCES[name])
         batch = tokenizer(SENTENCES[:_SENTENCES], padding=True, return_tensors="pt")
-        return pretrained("AutoModel", ENCODER, dtype=dtype), dict(batch)
+        return pretrained("AutoModel", SOURCES[name], dtype=dtype), dict(batch)
     import transformers
 
     torch.manual_seed(0)  # its weights are random

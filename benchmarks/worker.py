@@ -19,6 +19,8 @@ from . import machine
 from .trial import Trial
 
 ROOT = Path(__file__).resolve().parent.parent
+# OpenVINO, nncf and ONNX Runtime would report their use to their makers.
+_NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 class WorkerError(Exception):
@@ -35,7 +37,7 @@ class Worker:
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(theirs.fileno())],
             cwd=ROOT,
-            env=os.environ | machine.THREAD_SETTINGS,
+            env=os.environ | machine.THREAD_SETTINGS | _NO_TELEMETRY,
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             process_group=0,
