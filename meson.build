@@ -132,7 +132,13 @@ libraries += static_library(
 )
 libraries += static_library(
   'shared_by_all_sets',
-  ['csrc/formats/transposing.cpp', 'csrc/runtime/affinity.cpp', 'csrc/runtime/pool.cpp', 'csrc/runtime/team.cpp'],
+  [
+    'csrc/formats/transposing.cpp',
+    'csrc/runtime/affinity.cpp',
+    'csrc/runtime/machine.cpp',
+    'csrc/runtime/pool.cpp',
+    'csrc/runtime/team.cpp',
+  ],
   dependencies: [dependency('threads'), dependency('dl')],
   include_directories: 'csrc',
   gnu_symbol_visibility: 'hidden',

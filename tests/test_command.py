@@ -26,7 +26,7 @@ def run(monkeypatch, capsys, backends):
 
 
 def test_the_self_check_passes(xp, monkeypatch, capsys):
-    status, (version, kernel, backend) = run(
+    status, (version, kernel, *cpu, backend) = run(
         monkeypatch, capsys, {xp.name: command._BACKENDS[xp.name]}
     )
     assert status == 0
@@ -34,6 +34,7 @@ def test_the_self_check_passes(xp, monkeypatch, capsys):
     assert kernel.startswith(
         f"kernel: {_kernel.ISA}, threads: " if _kernel.ISA else "kernel: absent"
     )
+    assert cpu == ([f"cpu: {_kernel.MACHINE}"] if _kernel.ISA else [])
     module = sys.modules["mlx.core" if xp.library == "mlx" else xp.library]
     assert backend.startswith(f"{xp.name}: {module.__version__}, self-check ok")
 
@@ -45,8 +46,8 @@ def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
     numpy = command._BACKENDS["numpy"]
     status, lines = run(monkeypatch, capsys, {"numpy": numpy, "absent": ("no_such_library", None)})
     assert status == 1
-    assert lines[2].startswith("numpy: self-check FAILED")
-    assert lines[3] == "absent: not installed"
+    assert lines[-2].startswith("numpy: self-check FAILED")
+    assert lines[-1] == "absent: not installed"
 
 
 def test_the_command_reports_every_backend_and_why_the_kernel_is_absent():

@@ -6,8 +6,6 @@
 namespace xplinear {
 namespace {
 
-constexpr Index kInt8Group = 32;
-
 // Step for step as the definition in Python does it.
 inline bool encode_int8(const float* weights, Index n, char* const* items) {
   for (Index k = 0; k < n; k += kInt8Group) {

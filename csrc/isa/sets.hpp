@@ -3,6 +3,7 @@
 
 #include "runtime/integer_tiles.hpp"
 #include "runtime/kernels.hpp"
+#include "runtime/machine.hpp"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -54,8 +55,6 @@ static inline bool has_avxvnni() {
 #endif
 }
 
-static inline bool cpu_multiplies_bfloat16() { return XPLINEAR_HAS("avx512bf16"); }
-
 #else
 #define XPLINEAR_X86(base, name) nullptr, nullptr, nullptr
 #define XPLINEAR_ARM(base, name) &base##_kernels, &name##_integer_tiles, has_##name
@@ -71,8 +70,6 @@ static inline bool has_neondot() {
   return false;
 #endif
 }
-
-static inline bool cpu_multiplies_bfloat16() { return false; }
 
 #endif
 

@@ -2,15 +2,10 @@
 #pragma once
 
 #include "runtime/pool.hpp"
+#include "runtime/thresholds.hpp"
 
 namespace xplinear {
 namespace {
-
-// Work is counted in vector FMAs, of which a core does 4 to 8 in a nanosecond.
-// A thread is worth calling for about 4 µs of work.
-constexpr double kWorkForAThread = 24e3;
-// A job of less than about 10 ms does not look out for interrupts.
-constexpr double kLongWork = 64e6;
 
 inline Index threads_for(double work, const Control& control) {
   const double useful = work / kWorkForAThread;

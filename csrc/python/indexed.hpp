@@ -99,7 +99,7 @@ PyObject* multiply_stacked(PyObject*, PyObject* const* args, Py_ssize_t count) {
     if (!describe_rows(a[0].view, a[3].view, spec, call.all) || !fits(experts.fit(call.all)))
       return false;
     call.all.pairs = spec.may_pair && spec.x == Type::bf16 && experts.w.type == Type::bf16 &&
-                     cpu_multiplies_bfloat16();
+                     kMachine.multiplies_bfloat16;
     return index.describe(a[3].view, experts.w.shape.length[0], call.choices) &&
            index.note(run(multiply_indexed, call, multiplications(call.all), threads));
   };

@@ -52,7 +52,8 @@ PyMethodDef methods[] = {
     {"last_path", last_path, METH_NOARGS, "That of this thread's last product or attention."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that this CPU runs, best first."},
     {"select", select, METH_O, "Use one of instruction_sets() from now on."},
-    {"cpu_multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, nullptr},
+    {"machine", describe_machine, METH_NOARGS, "The record of this CPU, as a dict."},
+    {"force_path", force_path, METH_O, "One of PATHS, or None for the fastest."},
     {"borrow_team", borrow_team_of, METH_O,
      "A library's OpenMP threads, for calls with `threads`."},
     {"get_threads", get_threads, METH_NOARGS, nullptr},
@@ -81,7 +82,8 @@ PyMODINIT_FUNC PyInit__xplinear_kernel() {
   // The thread that forks is the child's main thread.
   pthread_atfork(nullptr, nullptr, [] { xplinear::main_thread = PyThread_get_thread_ident(); });
   PyObject* module = PyModule_Create(&xplinear::definition);
-  if (module && !xplinear::add_tables(module)) Py_CLEAR(module);
+  if (module && !(xplinear::add_tables(module) && xplinear::add_constants(module)))
+    Py_CLEAR(module);
 #if defined(Py_GIL_DISABLED)
   // What threads share here is atomic, or belongs to the one call that has the pool.
   if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) != 0) Py_CLEAR(module);

@@ -69,8 +69,8 @@ PyObject* multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
     }
     Product call;
     call.activation = spec.activation;
-    call.pairs =
-        spec.may_pair && spec.x == Type::bf16 && w.type == Type::bf16 && cpu_multiplies_bfloat16();
+    call.pairs = spec.may_pair && spec.x == Type::bf16 && w.type == Type::bf16 &&
+                 kMachine.multiplies_bfloat16;
     return fits(describe(a[0].view, w, a[2].view, a[3].view, spec.batch_ndim, call)) &&
            run_product(*kernels, call, threads);
   });

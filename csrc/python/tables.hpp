@@ -61,6 +61,7 @@ bool add_tables(PyObject* module) {
   return add("TYPES", kTypes, std::size(kTypes)) &&
          add("ACTIVATIONS", kernels.activations, kernels.activation_count) &&
          add("FORMATS", formats.data(), formats.size()) &&
+         add("PATHS", kFloatPaths, std::size(kFloatPaths)) &&
          add("INSTRUCTION_SETS", kInstructionSets, std::size(kInstructionSets));
 }
 
@@ -79,10 +80,6 @@ PyObject* select(PyObject*, PyObject* name) {
     }
   }
   return PyErr_Format(PyExc_ValueError, "%R is not one of instruction_sets().", name);
-}
-
-PyObject* multiplies_bfloat16(PyObject*, PyObject*) {
-  return PyBool_FromLong(cpu_multiplies_bfloat16());
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "python/arguments.hpp"
+#include "python/machine.hpp"
 #include "runtime/affinity.hpp"
 #include "runtime/team.hpp"
 
@@ -32,6 +33,7 @@ template <class Call>
 Outcome run(Outcome (*kernel)(const Call&, const Control&), const Call& call, double work,
             Index asked) {
   Control control{1, nullptr, nullptr};
+  control.forced_path = forced_path.load(std::memory_order_relaxed);
   Outcome outcome;
   if (work < kLeastWorkWithoutGil) {
     outcome = kernel(call, control);

@@ -123,7 +123,15 @@ struct Control {
   bool (*should_stop)(void*);
   void* context;
   bool uses_team = false;  // whether `threads` is the size of a borrowed OpenMP team
+  // For benchmarks and tests: the path that a product takes if it can, and else `staged`.
+  const char* forced_path = nullptr;
 };
+
+struct PathInfo {
+  const char* name;
+};
+constexpr PathInfo kFloatPaths[] = {{"levels"}, {"streamed"}, {"short"}, {"narrow"},
+                                    {"dot"},    {"in_place"}, {"staged"}};
 
 struct Outcome {
   Status status;

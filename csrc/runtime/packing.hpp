@@ -14,6 +14,8 @@ namespace xplinear {
 constexpr Index kPanel = 64;
 constexpr Index kCacheLine = 64;
 constexpr int kMostParts = 4;
+// Inputs under one scale in the format "int8".
+constexpr Index kInt8Group = 32;
 
 struct Part {
   const char* name;

@@ -7,7 +7,6 @@
 namespace xplinear {
 namespace {
 
-constexpr Index kMostShortInputs = 16;
 template <class T>
 constexpr int kPiece = 16 / sizeof(T);
 

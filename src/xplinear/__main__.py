@@ -72,6 +72,7 @@ def main() -> int:
         print(f"kernel: absent, because {_kernel.ABSENCE}")
     else:
         print(f"kernel: {_kernel.ISA}, threads: {_kernel.native.get_threads()}")
+        print(f"cpu: {_kernel.MACHINE}")
     passed = True
     for name, (module, converters) in _BACKENDS.items():
         line, fine = _report(module, converters)

@@ -129,8 +129,8 @@ bool product_is_right(const Kernels& kernels, const ProductCase& c) {
 
   Product call;
   call.activation = c.activation;
-  call.pairs =
-      !packed && x.view.type == Type::bf16 && c.w_type == Type::bf16 && cpu_multiplies_bfloat16();
+  call.pairs = !packed && x.view.type == Type::bf16 && c.w_type == Type::bf16 &&
+               kMachine.multiplies_bfloat16;
   if (packed) {
     call.packed = packed->data(), call.format = static_cast<FormatCode>(c.format - kernels.formats);
     if (!packed->unpacks_to_its_parts() || !describe_inputs(x.fill().view, bias, y.view, 0, call))

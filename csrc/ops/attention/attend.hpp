@@ -19,8 +19,7 @@ template <class T>
 Outcome attend(const Attention& call, const Control& control) {
   const double work = work_of<T>(call);
   // The backward pass must find the very scores that `saved` came from, and has one arrangement.
-  if (call.queries > FewQueries<T>::kQueries || call.saved)
-    return launch(ManyQueries<T>(call), work, control);
+  if (call.queries > kFewQueries || call.saved) return launch(ManyQueries<T>(call), work, control);
   return launch(FewQueries<T>(call, threads_for(work, control)), work, control, next_direction());
 }
 

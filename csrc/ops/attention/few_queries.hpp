@@ -20,7 +20,6 @@ class FewQueries : public AttentionPlan<T> {
 
  public:
   static constexpr const char* kName = "few_queries";
-  static constexpr Index kQueries = 6;
 
   FewQueries(const Attention& call, Index threads)
       : FewQueries(call, sharing_heads(call), heads_in_a_task(call, threads)) {}

@@ -9,14 +9,17 @@ namespace {
 
 template <class T>
 class DotPath : public PathBase<T> {
-  using PathBase<T>::p, PathBase<T>::blocking, PathBase<T>::sums;
+  using PathBase<T>::p, PathBase<T>::blocking, PathBase<T>::sums, PathBase<T>::distance;
 
  public:
   static constexpr const char* kName = "dot";
   static constexpr bool kSumsAcrossLanes = true;
 
   static bool serves(const Product& p) {
-    if (p.packed || !tiles_read<T>(p.w.type) || !inputs_of_w_adjoin(p)) return false;
+    return !p.packed && tiles_read<T>(p.w.type) && inputs_of_w_adjoin(p);
+  }
+
+  static bool is_best(const Product& p) {
     // In vector FMAs: a dot tile pays for each sum across lanes and for long rows of X that leave
     // the cache, a panel tile for packing.
     const double rows = p.rows, vectors = ceil_div(p.n, kLanes<T>);
@@ -26,7 +29,7 @@ class DotPath : public PathBase<T> {
     return dot < panel;
   }
 
-  static BlockLimits limits(const Product& p, bool) {
+  static BlockLimits limits(const Product& p, Distance) {
     const Index deep = clamped(p.n, 1, kFold);
     // Weights that are read again, and the next that are being fetched, take half an L2 cache.
     const Index weights = dot_streams<T>(p.rows, deep) ? 1024 * kKiB<T> : within_l2<T>(256, 4);
@@ -52,7 +55,7 @@ class DotPath : public PathBase<T> {
     tile.w_type = pairs_ ? Type::bf16_pairs : w.type;
     const Index advances = dot_advances<T>(y.rows, y.columns, tile.depth >> pairs_);
     const Index bytes = y.columns * w.column_stride;
-    if (blocking.weights_are_far && rows_of_w_adjoin(p) && !sums.are_kept)
+    if (distance == Distance::far && rows_of_w_adjoin(p) && !sums.are_kept)
       tile.ahead = strip.share(address_of(w.data) + bytes, bytes, advances);
     else if (strip.block.rows > kStrip)
       tile.ahead = strip.next_inputs(advances);

@@ -9,7 +9,7 @@ namespace {
 
 template <class T>
 class InPlacePath : public PathBase<T> {
-  using PathBase<T>::p, PathBase<T>::blocking, PathBase<T>::sums;
+  using PathBase<T>::p, PathBase<T>::blocking, PathBase<T>::sums, PathBase<T>::distance;
 
  public:
   static constexpr const char* kName = "in_place";
@@ -17,12 +17,15 @@ class InPlacePath : public PathBase<T> {
 
   static bool serves(const Product& p) {
     if (p.packed || !tiles_read<T>(p.w.type) || inputs_of_w_adjoin(p)) return false;
-    return p.w.rows.stride[0] == size_of(p.w.type) && p.rows <= 32;
+    return p.w.rows.stride[0] == size_of(p.w.type);
   }
+
+  static bool is_best(const Product& p) { return p.rows <= 32; }
 
   // Long runs of each row of weights, unless fetching them would push the sums out of the cache.
   // They matter more than spare tasks do.
-  static BlockLimits limits(const Product& p, bool far) {
+  static BlockLimits limits(const Product& p, Distance distance) {
+    const bool far = distance == Distance::far;
     return {kStrip, kStrip, kPanel, p.rows > 2 && far ? 1024 : 8192, clamped(p.n, 1, kFold), 1};
   }
 
@@ -37,7 +40,7 @@ class InPlacePath : public PathBase<T> {
     strip.describe(tile);
     sums.describe(tile, strip, worker);
     tile.w = w.data, tile.w_stride = w.row_stride, tile.w_type = w.type;
-    tile.ahead.step = blocking.weights_are_far;
+    tile.ahead.step = distance == Distance::far;
     sweep_rows(tile, y.rows, y.columns, chain_.in(worker));
     if (strip.slice.ends) sums.write_out(tile, y, 0, worker);
   }

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "ops/product/blocking.hpp"
+#include "ops/product/distance.hpp"
 #include "runtime/integer_tiles.hpp"
 #include "tiles/epilogue.hpp"
 
@@ -113,8 +114,9 @@ inline Outcome multiply_integers(const Product& p, const Control& control) {
   const Index at_once = clamped(kBytesAtOnce / row_bytes, 1, p.rows);
   const Index most_rows = smaller(clamped(kBlockBytes / row_bytes, 24, kMostBlockRows), at_once);
   const double work = estimate_work<float>(p, false) / 2;
-  const bool far = weights_are_far(p), backwards = !far && p.rows <= 16 && next_direction();
-  const Blocking blocking = choose_blocking(p, {24, most_rows, kBand, 1024, 0}, work, far, control);
+  const bool backwards =
+      distance_of_weights(p) != Distance::far && p.rows <= 16 && next_direction();
+  const Blocking blocking = choose_blocking(p, {24, most_rows, kBand, 1024, 0}, work, control);
   const Index block_rows = smaller(blocking.rows, at_once);
   const Index step = p.rows == at_once ? at_once : at_once - at_once % block_rows;
 

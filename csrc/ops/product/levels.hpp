@@ -16,7 +16,7 @@ class LevelsPath : public PathBase<float> {
     return p.quantization && !p.is_transposed && p.rows <= kMostLevelRows && p.n % kBlock == 0;
   }
 
-  static BlockLimits limits(const Product& p, bool) {
+  static BlockLimits limits(const Product& p, Distance) {
     return {kMostLevelRows, kMostLevelRows, kBand, 1024, larger(p.n, 1)};
   }
 

@@ -4,8 +4,9 @@
 //
 //   kName                what `last_path` calls it
 //   kSumsAcrossLanes     whether its lanes hold inputs instead of outputs
-//   serves(product)      whether it takes the product; the last path takes what is left
-//   limits(product, weights_are_far)    its BlockLimits
+//   serves(product)      whether it can take the product; the last path takes what is left
+//   is_best(product)     whether it is then faster than the paths after it
+//   limits(product, distance)           its BlockLimits
 //   sum_columns(product, blocking)      the length of a row of its sums
 //   a constructor        which reserves its scratch
 //   wishes()             its InputWishes
@@ -13,6 +14,7 @@
 //   multiply(strip, worker)             adds to the sums, and writes the result if the slice ends
 #pragma once
 
+#include "ops/product/distance.hpp"
 #include "ops/product/inputs.hpp"
 #include "ops/product/sums.hpp"
 
@@ -25,7 +27,9 @@ struct PathBase {
   const Product& p;
   const Blocking& blocking;
   const Sums<T>& sums;
+  Distance distance;  // of the weights
 
+  static bool is_best(const Product&) { return true; }
   static Index sum_columns(const Product&, const Blocking& blocking) {
     return round_up(blocking.columns, kPanel);
   }
@@ -40,13 +44,13 @@ class ProductPlan {
   ScratchLayout scratch;
   Index tasks;
 
-  ProductPlan(const Product& p, const Blocking& blocking)
+  ProductPlan(const Product& p, const Blocking& blocking, Distance distance)
       : p_(p),
         block_(blocking),
         row_blocks_(ceil_div(p.rows, blocking.rows)),
         column_blocks_(ceil_div(p.m, blocking.columns)),
         sums_(p, blocking, Path::sum_columns(p, blocking), scratch),
-        path_({p, blocking, sums_}, scratch),
+        path_({p, blocking, sums_, distance}, scratch),
         inputs_(p, blocking, path_.wishes(), scratch) {
     tasks = p.batches * row_blocks_ * column_blocks_;
   }

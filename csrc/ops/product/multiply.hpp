@@ -13,25 +13,40 @@
 namespace xplinear {
 namespace {
 
+template <class T, class Path>
+Outcome multiply_on(const Product& p, const Control& control) {
+  const Distance distance = distance_of_weights(p);
+  const double work = estimate_work<T>(p, Path::kSumsAcrossLanes);
+  const Blocking blocking = choose_blocking(p, Path::limits(p, distance), work, control);
+  const bool backwards = distance != Distance::far && p.rows <= 2 * kDotRows && next_direction();
+  return launch(ProductPlan<T, Path>(p, blocking, distance), work, control, backwards);
+}
+
+// Whether the path is wanted: as the forced one, or else as the fastest.
+template <class Path>
+bool takes(const Product& p, const Control& control) {
+  if (!Path::serves(p)) return false;
+  return control.forced_path ? !std::strcmp(control.forced_path, Path::kName) : Path::is_best(p);
+}
+
 template <class T, class Path, class... Others>
 Outcome multiply_on_first(const Product& p, const Control& control) {
   if constexpr (sizeof...(Others) > 0) {
-    if (!Path::serves(p)) return multiply_on_first<T, Others...>(p, control);
+    if (!takes<Path>(p, control)) return multiply_on_first<T, Others...>(p, control);
   }
-  const bool far = weights_are_far(p);
-  const double work = estimate_work<T>(p, Path::kSumsAcrossLanes);
-  const Blocking blocking = choose_blocking(p, Path::limits(p, far), work, far, control);
-  const bool backwards = !far && p.rows <= 2 * kDotRows && next_direction();
-  return launch(ProductPlan<T, Path>(p, blocking), work, control, backwards);
+  return multiply_on<T, Path>(p, control);
 }
 
 template <class T>
 Outcome multiply(const Product& p, const Control& control) {
   if constexpr (sizeof(T) == 4) {
     if (takes_integers(p)) return multiply_integers(p, control);
-    if (LevelsPath::serves(p)) return multiply_on_first<T, LevelsPath>(p, control);
+    if (takes<LevelsPath>(p, control)) return multiply_on<T, LevelsPath>(p, control);
   }
-  if (is_better_swapped<T>(p)) return multiply_on_first<T, ShortPath<T>>(swapped(p), control);
+  if (can_be_swapped<T>(p)) {
+    const Product other = swapped(p);
+    if (takes<ShortPath<T>>(other, control)) return multiply_on<T, ShortPath<T>>(other, control);
+  }
   return multiply_on_first<T, StreamedPath<T>, ShortPath<T>, NarrowPath<T>, DotPath<T>,
                            InPlacePath<T>, StagedPath<T>>(p, control);
 }

@@ -15,14 +15,17 @@ class NarrowPath : public PathBase<T> {
   static constexpr const char* kName = "narrow";
   static constexpr bool kSumsAcrossLanes = true;
 
-  // A panel tile would leave most lanes empty, which matters once n repays the sums across lanes.
   static bool serves(const Product& p) {
-    const bool fits_registers = p.m <= 4 && dot_columns_at_once(p.m) == kDotColumns;
-    if (p.packed || !fits_registers || p.n < 16 * p.m * p.m) return false;
+    return !p.packed && p.m <= 4 && dot_columns_at_once(p.m) == kDotColumns;
+  }
+
+  // A panel tile would leave most lanes empty, which matters once n repays the sums across lanes.
+  static bool is_best(const Product& p) {
+    if (p.n < 16 * p.m * p.m) return false;
     return p.rows > kDotRows || !inputs_of_w_adjoin(p);  // dot tiles could not read such weights
   }
 
-  static BlockLimits limits(const Product& p, bool) {
+  static BlockLimits limits(const Product& p, Distance) {
     // Each task stages the weights anew, which is slow if that transposes them.
     const Index least_rows = inputs_of_w_adjoin(p) ? 2 * kDotRows : kStrip;
     return {least_rows, 16 * kStrip, kDotRows, kDotRows, clamped(p.n, 1, kFold)};
@@ -44,7 +47,7 @@ class NarrowPath : public PathBase<T> {
     sums.describe(tile, strip, worker);
     tile.w = reinterpret_cast<char*>(weights_.in(worker));
     tile.w_stride = padded_stride<T>(tile.depth) * sizeof(T);
-    tile.ahead.step = p.rows * p.n * Index{sizeof(T)} > kCacheBytes;
+    tile.ahead.step = p.rows * p.n * Index{sizeof(T)} > perhaps_cached_bytes();
     sweep_narrow(tile, strip.rows, strip.block.columns);
     if (strip.slice.ends) sums.write_out(tile, strip.region(), 0, worker);
   }

@@ -51,26 +51,19 @@ Upcoming upcoming_packed(const Product& p, const Region& block, const Slice& sli
   return {address_of(panel.values) + distance, bytes};
 }
 
-// Whether packed weights need fetching though they were used lately. Tiles that read a quarter of
-// a panel's width outrun the CPU's own prefetching, and a small L3 cache keeps only a few MiB.
-template <class T>
-bool tiles_would_wait(const Product& p) {
-  const Index height = next_height(p.rows, panel_tile_rows<T>(p.rows, kPanel / kLanes<T>));
-  const Index width = most_vectors<T>(static_cast<int>(height)) * kLanes<T>;
-  return p.packed && 4 * width <= kPanel && bytes_of_weights(p) > 4 << 20;
-}
-
 // Multiplies a strip by each panel of its block. `aim(tile, part, left)` points the tile at the
 // weights of the panel that starts `left` columns into the block, and returns what is Upcoming.
 template <class T, class Aim>
 void multiply_by_panels(const PathBase<T>& path, const Strip<T>& strip, Worker& worker, Aim aim) {
-  const auto& [p, blocking, sums] = path;
+  const auto& [p, blocking, sums, distance] = path;
   const Region y = strip.region();
   const bool only_adds_bias = sums.bias_is_one_row && p.activation == kIdentity;
-  // With enough rows the fetches are spread so thinly that they cost nothing.
+  // Several tiles outrun the CPU's own prefetching, so they fetch in case of doubt. With enough
+  // rows the fetches are spread so thinly that they cost nothing.
+  const bool are_far =
+      distance == Distance::far || (distance == Distance::doubtful && p.rows > kOnePassRows);
   const bool fetches_weights =
-      p.rows <= kFewRows &&
-      (blocking.weights_are_far || (p.rows >= 32 && y.columns != p.m) || tiles_would_wait<T>(p));
+      p.rows <= kFewRows && (are_far || (p.rows >= 32 && y.columns != p.m));
   PanelTile<T> tile{};
   strip.describe(tile);
   if (p.rows > kFewRows) {

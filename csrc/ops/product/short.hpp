@@ -27,7 +27,7 @@ class ShortPath : public PathBase<T> {
            (n >= kPiece<T> || w.rows.stride[0] == n * w.step);
   }
 
-  static BlockLimits limits(const Product& p, bool) {
+  static BlockLimits limits(const Product& p, Distance) {
     return {kShortRows, kShortRows, kPanel, 8 * kKiB<T> / p.rows, p.n};
   }
 
@@ -59,7 +59,7 @@ class ShortPath : public PathBase<T> {
 
 // With one output, short rows of X are served as those of W are: (rows, 1) is (1, rows) in memory.
 template <class T>
-bool is_better_swapped(const Product& p) {
+bool can_be_swapped(const Product& p) {
   return p.m == 1 && !p.packed && p.b.rows.count == 1 && ShortPath<T>::reads(p.x, p.rows, p.n);
 }
 

@@ -15,8 +15,10 @@ class StagedPath : public PathBase<T> {
   static constexpr const char* kName = "staged";
   static constexpr bool kSumsAcrossLanes = false;
 
+  static bool serves(const Product&) { return true; }
+
   // Staging is repeated for each block of rows, so it wants tall ones.
-  static BlockLimits limits(const Product& p, bool) {
+  static BlockLimits limits(const Product& p, Distance) {
     return panel_limits<T>(p, 2 * kStrip, false);
   }
 

@@ -17,13 +17,17 @@ class StreamedPath : public PathBase<T> {
   static bool serves(const Product& p) {
     bool streams = false;
     if (p.packed && !p.quantization && !p.is_transposed)
-      Formats::with(p.format, [&](auto format) {
-        streams = kPanelTilesRead<T, decltype(format)> && p.rows <= format.most_streamed_rows;
-      });
+      Formats::with(p.format, [&](auto format) { streams = kPanelTilesRead<T, decltype(format)>; });
     return streams;
   }
 
-  static BlockLimits limits(const Product& p, bool) {
+  static bool is_best(const Product& p) {
+    Index most_rows;
+    Formats::with(p.format, [&](auto format) { most_rows = format.most_streamed_rows; });
+    return p.rows <= most_rows;
+  }
+
+  static BlockLimits limits(const Product& p, Distance) {
     return panel_limits<T>(p, kStrip / 2, p.rows <= kOnePassRows);
   }
 

@@ -5,13 +5,11 @@ import sys
 
 import numpy as np
 
+from .._core import thresholds
 from .._core.calls import LinearCall
 from .._core.indexed import IndexedCall
 from .._core.library import Library
 from .._core.routes import Offer, Route
-
-# With fewer rows a product waits for memory, and not for arithmetic. Not measured on a Mac.
-_LEAST_ROWS = 16
 
 
 def leaving_large_products(offer: Offer) -> Offer:
@@ -42,7 +40,8 @@ def leaving_large_groups(offer: Offer) -> Offer:
 
 
 def wins(library: str, w_dtype: str, dtype: str, rows: int | None) -> bool:
-    return dtype == w_dtype == "float32" and (rows or 0) >= _LEAST_ROWS and is_used_by(library)
+    has_many_rows = (rows or 0) >= thresholds.LEAST_ACCELERATE_ROWS
+    return dtype == w_dtype == "float32" and has_many_rows and is_used_by(library)
 
 
 @functools.cache

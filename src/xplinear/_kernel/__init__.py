@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import threads
+from .machine import Machine
 
 
 def _load() -> tuple[Any, str | None, str]:
@@ -44,4 +45,5 @@ def _load() -> tuple[Any, str | None, str]:
 
 
 native, ISA, ABSENCE = _load()
-CPU_MULTIPLIES_BFLOAT16: bool = ISA is not None and native.cpu_multiplies_bfloat16()
+MACHINE = Machine() if native is None else Machine(**native.machine())
+CPU_MULTIPLIES_BFLOAT16 = MACHINE.multiplies_bfloat16

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from .._core import dtypes
+from .._core import dtypes, thresholds
 from .._core.calls import (
     ActivationCall,
     ActivationGradientCall,
@@ -16,13 +16,6 @@ from .._core.routes import Route
 from .._core.typing import Array
 from . import ABSENCE, ISA, native, packed, specs
 from .access import Access
-
-# Beyond this many rows a float64 product is bound by arithmetic, and BLAS is as fast.
-_MOST_FLOAT64_ROWS = 32
-# With one output the kernel pays a few nanoseconds for each row that is too long for its short
-# tiles, which these lengths do not cover.
-_AWKWARD_INPUTS = range(17, 64)
-_MOST_SHORT_ROWS = 4096
 
 _REASON = f"the {ISA} kernel reads these operands in place, with bias and activation fused"
 
@@ -108,9 +101,9 @@ def activation_gradient(
 
 def _why_blas_wins(call: LinearCall) -> str:
     rows = call.rows or 0
-    if call.dtype == call.w_dtype == "float64" and rows > _MOST_FLOAT64_ROWS:
+    if call.dtype == call.w_dtype == "float64" and rows > thresholds.MOST_FLOAT64_ROWS:
         return "BLAS is as fast as the kernel for float64 with many rows"
-    short_rows = call.n in _AWKWARD_INPUTS and rows > _MOST_SHORT_ROWS
+    short_rows = call.n in thresholds.AWKWARD_INPUTS and rows > thresholds.MOST_AWKWARD_ROWS
     is_single = call.dtype == call.x_dtype == "float32"
     if call.m == 1 and short_rows and is_single and not call.batch_ndim:
         return "BLAS's matrix-vector product wins on many short rows"
