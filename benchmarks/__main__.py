@@ -13,12 +13,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from . import catalog, catalog_gpu, results
+from . import catalog, catalog_gpu, page, results
 from .cases import Linear
 from .comparison import Comparison
 from .libraries import BACKENDS, GPU_BACKENDS
 from .measure import Effort, measure
-from .publish import publish
+from .publish import DATA, PAGES, publish
 from .report import present
 from .worker import ROOT
 
@@ -30,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     add, sets = parser.add_argument, ", ".join(catalog.SETS)
     add("--backend", choices=list(BACKENDS), help="its comparisons; default: numpy")
     add("--only", nargs="+", metavar="NAME", help=f"comparisons, 'frozen-*', or a set: {sets}")
+    add("--page", nargs="*", metavar="ROW", help="what docs/performance.md shows, or some rows")
     add("--case", nargs="+", default=["*"], metavar="LABEL", help="labels, or '16, 768*'")
     add("--shape", nargs="+", type=catalog.shape, metavar="ROWS,N,M", help="in place of the cases")
     add("--quick", action="store_true", help="few rounds, no long case, and never published")
@@ -40,12 +41,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _chosen(options: argparse.Namespace) -> list[Comparison]:
-    offered, chosen = [], []
+def _named(options: argparse.Namespace) -> list[Comparison]:
+    if options.page is not None:
+        if options.only or options.backend:
+            raise LookupError("--page chooses the comparisons. Leave out --only and --backend.")
+        return page.comparisons(options.page or ["*"])
+    offered = []
     if backend := options.backend or (None if options.only or options.list else "numpy"):
         offered = catalog.on_backend(backend)
         offered += catalog_gpu.comparisons(backend) if backend in GPU_BACKENDS else []
-    for each in catalog.named(options.only or ["*"], offered):
+    return catalog.named(options.only or ["*"], offered)
+
+
+def _chosen(options: argparse.Namespace) -> list[Comparison]:
+    chosen = []
+    for each in _named(options):
         cases, first = each.cases, each.cases[0]
         if options.shape:
             like = {"dtype": first.dtype, "activation": getattr(first, "activation", None)}
@@ -60,9 +70,9 @@ def _chosen(options: argparse.Namespace) -> list[Comparison]:
 
 def _publish(folder: Path) -> None:
     if not (runs := list(map(results.load, folder.glob("run-*.json")))):
-        raise LookupError(f"{folder} has no run to publish. Run with --only page, without --quick.")
-    publish(runs, catalog.named(["page"]), page := ROOT / "docs/performance.md")
-    print(f"Wrote {page}")
+        raise LookupError(f"{folder} has no run to publish. Run with --page, without --quick.")
+    publish(runs, ROOT)
+    print("Wrote", DATA, *PAGES)
 
 
 def main() -> int:

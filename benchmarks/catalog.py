@@ -25,7 +25,7 @@ from .cases import Attention, Einsum, Linear, bare, ten_times_the_rows
 from .ceilings import FMA_PEAK, READ_BANDWIDTH
 from .comparison import Comparison, Contender, Team
 
-# Names for several comparisons. "page" is what docs/performance.md shows, in this order.
+# Names for several comparisons.
 SETS = {
     "core": "numpy-float32 numpy-narrow torch-float32 frozen-many-rows frozen-peak *-stack *-tiny* "
     "*-alternating idle",
@@ -33,9 +33,10 @@ SETS = {
     "frozen-*-storage memory numpy-einlinear training-step models-* cluster",
     "quantized": "quantized-* chat-*",
     "attention": "numpy-attention attention-* torch-attention-* experts-* gpt-step",
-    "torch-models": "torch-frozen-states torch-training torch-compiled freeze-* accelerate-*",
+    "torch-models": "torch-frozen-states torch-training torch-compiled freeze-* accelerate-* "
+    "encoders-*",
+    "models": "models-*",
 }
-SETS |= {"page": " ".join(SETS.values()), "models": "models-*"}
 
 # Rows, inputs and outputs: each shape of the suite, and a ragged neighbour.
 _PAIRS = """1,16,16 1,19,13        32,64,64 29,67,61            1,768,3072 1,771,3001

@@ -38,6 +38,15 @@ def _export_onnx(case: Encoding, folder: Path) -> None:
     torch.onnx.export(network, inputs, path, input_names=["batch"], opset_version=17, dynamo=False)
 
 
+def _with_first_residual_last(model: Any) -> Any:
+    """Or the optimizer would take the sum with the positions for a bias, and miss one attention."""
+    norm = next(node for node in model.graph.node if node.op_type == "LayerNormalization")
+    for node in model.graph.node:
+        if node.op_type == "Add" and node.input[0] == norm.input[0]:
+            node.input.reverse()
+    return model
+
+
 def _quantize_onnx(case: Encoding, operator: str, saturates: bool, folder: Path) -> None:
     import onnx
     from onnxruntime.quantization import quantize_dynamic
@@ -49,7 +58,9 @@ def _quantize_onnx(case: Encoding, operator: str, saturates: bool, folder: Path)
     kind = config.model_type.replace("whisper", "vit")
     options, sizes = FusionOptions(kind), (config.num_attention_heads, config.hidden_size)
     options.use_multi_head_attention = operator == "MultiHeadAttention"
-    fused = optimize_model(str(exported / "model.onnx"), kind, *sizes, options)
+    model = _with_first_residual_last(onnx.load(exported / "model.onnx"))
+    # Level 1 would turn a ViT's products into Gemm nodes, which no fusion knows.
+    fused = optimize_model(model, kind, *sizes, options, opt_level=int(kind == "bert"))
     if len(fused.get_nodes_by_op_type(operator)) != config.num_hidden_layers:
         raise RuntimeError(f"ONNX Runtime did not fuse {operator}, so it is not at its best")
     quantize_dynamic(

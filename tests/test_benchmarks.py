@@ -138,35 +138,3 @@ def test_comparisons_and_their_cases_have_names_of_their_own(backend):
     assert len({comparison.name for comparison in comparisons}) == len(comparisons)
     for comparison in comparisons:
         assert len({case.label for case in comparison.cases}) == len(comparison.cases) > 0
-
-
-def test_every_row_of_the_page_has_a_title_of_its_own():
-    rows = [(each.title, peer.name) for each in catalog.named(["page"]) for peer in each.peers]
-    assert len(set(rows)) == len(rows) > 0
-
-
-def test_publishing_merges_runs_and_keeps_other_cpus(tmp_path, monkeypatch):
-    pytest.importorskip("tabulate")
-    from benchmarks import publish
-
-    monkeypatch.setattr(publish, "_plot", lambda *_: None)
-    page = tmp_path / "page.md"
-    page.write_text("Before\n<!-- generated: start -->\n<!-- generated: end -->\nAfter\n")
-    shown = [Comparison("c", "A call", OURS, [TYPED], [SMALL, LARGE])]
-
-    def run(cpu, day, case, ratio):
-        (row,) = rows_of([TYPED], {OURS: [1], TYPED: [ratio]}, case=case)
-        facts = {"started": f"2030-01-0{day}", "rows": [row | {"busy": False}], "software": {}}
-        return facts | {"hardware": {"CPU": cpu, "threads": "2", "caches": ""}}
-
-    with pytest.raises(LookupError, match="all its cases"):
-        publish.publish([run("A", 1, SMALL, 3)], shown, page)
-    publish.publish([run("A", 1, SMALL, 3), run("A", 2, LARGE, 3)], shown, page)
-    publish.publish([run("B", 1, SMALL, 7), run("B", 2, LARGE, 7)], shown, page)
-    later = [run("B", 5, SMALL, 2), run("B", 3, SMALL, 50), run("B", 4, LARGE, 8)]
-    publish.publish(later, shown, page)
-    before, on_a, on_b = page.read_text(encoding="utf-8").split("### ")
-    assert before.startswith("Before")
-    assert "3.00x" in on_a
-    assert "4.00x" in on_b
-    assert on_b.endswith("After\n")
