@@ -63,6 +63,8 @@ def _quantize_onnx(case: Encoding, operator: str, saturates: bool, folder: Path)
     fused = optimize_model(model, kind, *sizes, options, opt_level=int(kind == "bert"))
     if len(fused.get_nodes_by_op_type(operator)) != config.num_hidden_layers:
         raise RuntimeError(f"ONNX Runtime did not fuse {operator}, so it is not at its best")
+    if all(each.domain != "com.microsoft" for each in fused.model.opset_import):
+        fused.model.opset_import.add(domain="com.microsoft", version=1)
     quantize_dynamic(
         fused.model,
         folder / "model.onnx",
