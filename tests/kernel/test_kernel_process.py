@@ -112,6 +112,29 @@ def test_a_child_forked_during_a_call_has_its_own_pool():
     assert output(program) == "True 3"
 
 
+@linux_only
+def test_a_child_forked_while_a_loaded_layer_is_packed_can_pack_it_and_others():
+    program = """
+        import pickle
+        layer, x = Linear(np.tile(X, (4, 2))).freeze(), X[:2].ravel()
+        first, second = (pickle.loads(pickle.dumps(layer)) for _ in range(2))
+        pack, is_packing = _kernel.native.pack, threading.Event()
+        def stalled(*arguments):
+            is_packing.set()
+            threading.Event().wait()
+        _kernel.native.pack = stalled
+        threading.Thread(target=first, args=(x,), daemon=True).start()
+        is_packing.wait()
+        _kernel.native.pack = pack
+        if os.fork() == 0:
+            signal.alarm(100)
+            print([np.array_equal(each(x), layer(x)) for each in (second, first)], flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert output(program) == "[True, True]"
+
+
 def test_calls_at_interpreter_exit():
     program = """
         import atexit

@@ -1,6 +1,6 @@
 """Frozen weights in the kernel's own packing, whose layout only the kernel knows."""
 
-import functools
+import os
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +17,17 @@ from .access import Access
 _CACHE_LINE = 64
 _INT8_GROUP = 32
 _BAND = 32  # the outputs that quantized formats pack together
-_PACKING = threading.Lock()
+_packing = threading.Lock()
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that held it, and packs that thread's weights again."""
+    global _packing  # noqa: PLW0603
+    _packing = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def format_name(weights: Arrangement) -> str:
@@ -57,8 +67,26 @@ def why_not_packed(weights: Arrangement) -> str:
     return "the weights are empty" if 0 in weights.shape else ""
 
 
+class _PackedWhenRead:
+    """Hidden by the instance's own attribute once that is set, so later reads run no Python.
+
+    Python 3.11's `cached_property` would do that under a lock of its own, which a fork keeps shut.
+    """
+
+    def __get__(self, weights: "PackedWeights | None", owner: type | None = None) -> Any:
+        if weights is None:
+            return self
+        with _packing:
+            if weights._waiting is not None:
+                weights._pack([weights._waiting[1]])
+                weights._waiting = None
+        return vars(weights)["memory"]
+
+
 class PackedWeights(Weights):
     """Parts that it may keep are packed when the kernel first needs them."""
+
+    memory: Any = _PackedWhenRead()
 
     def __init__(self, access: Access, call: ArrangeCall, blocks: Iterable[Parts]) -> None:
         self.arrangement, self._access = call.weights._replace(is_packed=True), access
@@ -74,14 +102,6 @@ class PackedWeights(Weights):
             self._waiting = parts, self._buffers(parts)
         else:
             self._pack(map(self._buffers, blocks))
-
-    @functools.cached_property
-    def memory(self) -> Array:
-        with _PACKING:
-            if self._waiting is not None:
-                self._pack([self._waiting[1]])
-                self._waiting = None
-        return vars(self)["memory"]
 
     @property
     def nbytes(self) -> int:
