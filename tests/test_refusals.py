@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from reference import ACTIVATIONS
 
-from xplinear import explain, linear
+from xplinear import Linear, einlinear, explain, linear
 
 IN_OUT, OUT_IN = 'layout="in_out"', 'layout="out_in"'
 TRANSPOSE, ORDER, COLUMN = "X.T", "X comes first", "is a column"
@@ -213,3 +213,14 @@ def test_a_lazy_collection_that_is_no_array_is_not_computed(xp):
     import dask
 
     assert "lazy" in refusal(TypeError, dask.delayed(pytest.fail)("computed"), *ones(xp, (3, 3)))
+
+
+def test_a_layer_in_place_of_its_weights(xp):
+    X, W = ones(xp, (2, 3), (5, 3))
+    layer = Linear(W)
+    assert "frozen(X)" in refusal(TypeError, X, layer.freeze())
+    assert "frozen(X)" in refusal(TypeError, layer.freeze(), X)
+    assert "layer(X), or pass layer.weight" in refusal(TypeError, X, layer)
+    for call in (lambda W: einlinear("bn,mn->bm", X, W), Linear, lambda W: linear(X, [W, W])):
+        with pytest.raises(TypeError, match=r"W holds a FrozenLinear.*frozen\.thaw\(\)\.weight"):
+            call(layer.freeze())

@@ -22,6 +22,7 @@ def to_numpy(argument: str, value: Any, found_units: list[Any]) -> Array:
     except ValueError as error:
         raise _ragged(argument) from error
     if array.dtype.kind in "OSUTMm":
+        _refuse_layer(argument, first_leaf(value))
         found = "text" if array.dtype.kind in "SUT" else "values that are not machine numbers"
         raise TypeError(
             f"{argument} is a {type(value).__name__} that holds {found}, but must be {_WANTED}."
@@ -77,6 +78,18 @@ def _as_array(argument: str, value: Any) -> Array:
             f"what masked entries count as: np.asanyarray({argument}).filled(0) or .filled(np.nan)."
         )
     return array.data
+
+
+def _refuse_layer(argument: str, value: object) -> None:
+    """The layers' classes stand above this module, so they are known by their members."""
+    if not (callable(value) and hasattr(value, "in_features")):
+        return
+    name = "frozen" if hasattr(value, "thaw") else "layer"
+    weights = "frozen.thaw().weight" if name == "frozen" else "layer.weight"
+    raise TypeError(
+        f"{argument} holds a {type(value).__name__}, which is a layer, but must be an array. Call "
+        f"it as {name}(X), or pass {weights}."
+    )
 
 
 def _ragged(argument: str) -> ValueError:
