@@ -54,6 +54,18 @@ def gguf_bytes(kind, m, n):
     return blocks.reshape(m, n // weights * nbytes)
 
 
+def arbitrary_bytes(kind, m, n, seed):
+    """Any that `from_gguf` takes: scales of every finite size, and floating weights of any."""
+    data = np.random.default_rng(seed).integers(0, 256, gguf_bytes(kind, m, n).shape, "uint8")
+    if kind in BLOCKS:
+        _, nbytes, factors, _ = BLOCKS[kind]
+        for upper in (data[:, start + 1 :: nbytes] for start in factors):
+            upper[upper & 0x7C == 0x7C] ^= 0x40
+    if kind == "MXFP4":
+        data[:, ::17] %= 253
+    return data
+
+
 def levels_and_factors(storage, m, n, groups):
     low, high = (0, 16) if storage == "affine4" else (-128, 128)
     levels = np.random.default_rng([m, n]).integers(low, high, (m, n), "int16")

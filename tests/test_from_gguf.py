@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from layer_reference import EAGER, WITH_HALVES
 from reference import assert_linear, random
-from storages import BLOCKS, FLOATING_KINDS, KINDS, gguf_bytes, weights_of
+from storages import BLOCKS, FLOATING_KINDS, KINDS, arbitrary_bytes, gguf_bytes, weights_of
 
 from xplinear import FrozenLinear, Linear
 
@@ -36,8 +36,8 @@ def test_importing_is_exact(xp, kind):
 @pytest.mark.only(*EAGER)
 @kinds
 def test_arbitrary_bytes_mean_what_they_do_to_gguf(xp, kind):
-    """Subnormal, infinite and NaN scales among them."""
-    data = np.random.default_rng(0).integers(0, 256, gguf_bytes(kind, 48, 512).shape, "uint8")
+    """Subnormal and huge scales among them."""
+    data = arbitrary_bytes(kind, 48, 512, seed=0)
     layer, expected = FrozenLinear.from_gguf(xp.asarray(data), kind), dequantized(data, kind)
     # A GPU flushes subnormal numbers, and MXFP4's least scale is one.
     np.testing.assert_allclose(weights_of(xp, layer), expected, rtol=0, atol=1e-37)
@@ -45,11 +45,62 @@ def test_arbitrary_bytes_mean_what_they_do_to_gguf(xp, kind):
 
 
 @pytest.mark.only("strict", "numpy")
-def test_every_float16_scale(xp):
+def test_every_finite_float16_scale(xp):
     data = np.full((2**16, 18), 0x99, "uint8")  # every level is 1
     data[:, :2] = np.arange(2**16, dtype="<u2")[:, None].view("uint8")
+    data = data[np.isfinite(np.arange(2**16, dtype="uint16").view("float16"))]
     found = weights_of(xp, FrozenLinear.from_gguf(xp.asarray(data), "Q4_0"))
     np.testing.assert_array_equal(found, dequantized(data, "Q4_0"))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind if kind == "Q4_K" else pytest.param(kind, marks=pytest.mark.only(*EAGER))
+        for kind in BLOCKS
+    ],
+)
+def test_one_scale_that_is_not_finite_is_refused(xp, kind):
+    _, nbytes, factors, _ = BLOCKS[kind]
+    flaws = [(start + 1, upper) for start in factors for upper in (0x7C, 0xFE)]
+    for at, byte in flaws or [(0, 253), (0, 255)]:
+        data = gguf_bytes(kind, 3, 512)
+        data[2, at - nbytes] = byte
+        with pytest.raises(ValueError, match=f"{kind} blocks.*NaN.*big-endian"):
+            weights_of(xp, FrozenLinear.from_gguf(xp.asarray(data), kind))  # Dask is lazy
+
+
+def swapped(kind, dtype):
+    """As a big-endian file has weights that were quantized from `dtype`."""
+    W = (random((8, 512)) / 50).astype(dtype).astype("float32")
+    data = gguf.quantize(W, gguf.GGMLQuantizationType[kind]).view("uint8")
+    FrozenLinear.from_gguf(data, kind)  # with no warning
+    blocks = data.reshape(-1, BLOCKS[kind][1] if kind in BLOCKS else 2)
+    blocks[:, :2] = blocks[:, 1::-1].copy()
+    return data
+
+
+@pytest.mark.only(*EAGER)
+def test_the_other_byte_order_is_noticed(xp):
+    with pytest.raises(ValueError, match="big-endian"):
+        FrozenLinear.from_gguf(xp.asarray(swapped("Q8_0", "float32")), "Q8_0")
+    for kind in ("Q4_0", "BF16"):  # whose scales stay finite, or which has none
+        with pytest.warns(UserWarning, match="bytes swapped.*big-endian"):
+            FrozenLinear.from_gguf(xp.asarray(swapped(kind, "bfloat16")), kind)
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "F16", "BF16"])
+def test_unusual_weights_are_not_taken_for_swapped_ones(kind):
+    W = random((64, 256))
+    for unusual in (
+        (W > 0) * 1.09,
+        np.sign(W) * 2 ** np.round(3 * W),
+        W * 2 ** (3 * W[:, :1]),
+        0 * W,
+    ):
+        data = gguf.quantize(np.float32(unusual), gguf.GGMLQuantizationType[kind]).view("uint8")
+        found = FrozenLinear.from_gguf(data, kind).thaw().weight  # a warning would be an error
+        np.testing.assert_array_equal(found, dequantized(data, kind))
 
 
 @pytest.mark.only(*WITH_HALVES)

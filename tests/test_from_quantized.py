@@ -1,12 +1,13 @@
 """`FrozenLinear.from_quantized`, and the `quantize_inputs` option."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
-from layer_reference import EAGER
+from layer_reference import EAGER, WITH_HALVES
 from reference import assert_close, assert_linear, random, widen
-from storages import layer_of, levels_and_factors, weights_of
+from storages import layer_of, levels_and_factors, storages, weights_of
 
 from xplinear import FrozenLinear, Linear
 
@@ -61,7 +62,7 @@ def test_levels_take_4_bits_where_they_fit(xp, low, high, dtype, storage):
         (37, (5,), ()),
         (37, (), (5, 1)),
         (96, (5, 6), None),
-        (96, (5,), (5, 2)),
+        (128, (5,), (5, 2)),
         (96, (5, 3), (5, 2)),
     ],
     ids=str,
@@ -72,6 +73,69 @@ def test_shapes_of_scales_and_offsets(xp, storage, n, scales, offsets):
     layer = FrozenLinear.from_quantized(xp.asarray(levels), *map(xp.asarray, factors))
     W = assert_close(xp, layer.thaw().weight, formula(levels, *factors), "float32")
     assert_linear(xp, layer(xp.asarray(X)), X, W)
+
+
+def assert_groups(xp, storage, m, n, size, row_counts, **options):
+    levels, scales, offsets = levels_and_factors(storage, m, n, -(-n // size))
+    arrays = map(xp.asarray, (levels, scales, offsets))
+    layer = FrozenLinear.from_quantized(*arrays, group_size=size, **options)
+    group = np.arange(n) // size
+    expected = widen(scales)[:, group] * levels + offsets[:, group]
+    W = assert_close(xp, layer.thaw().weight, expected, "float32")
+    for X in (random((rows, n)) for rows in row_counts):
+        if layer.quantize_inputs:
+            Y, exact = layer(xp.asarray(np.sign(X))), widen(np.sign(X)) @ W.T  # signs round exactly
+            assert_close(xp, Y, exact, "float32", bound=np.linalg.norm(exact) * 1e-5)
+        else:
+            assert_linear(xp, layer(xp.asarray(X)), X, W)
+    return layer, W
+
+
+@storages(["affine4", "affine8"])
+def test_a_short_last_group(xp, storage):
+    layer, W = assert_groups(xp, storage, 19, 576, 256, [2, 11])
+    dY = random((3, 19))
+    dX = layer.vjp(xp.asarray(random((3, 576))))[1](xp.asarray(dY))[0]
+    assert_linear(xp, dX, dY, W.T)
+    np.testing.assert_array_equal(xp.to_numpy(layer.rows([18, 0])), W[[18, 0]])
+    twins = [FrozenLinear.from_state_dict(layer.state_dict())]
+    twins += [pickle.loads(pickle.dumps(layer))] if xp.name in WITH_HALVES else []
+    for twin in twins:
+        np.testing.assert_array_equal(weights_of(xp, twin), W)
+
+
+@pytest.mark.only(*EAGER)
+@pytest.mark.parametrize("storage", ["affine4", "affine8"])
+@pytest.mark.parametrize(
+    ("n", "size"), [(960, 128), (33, 16), (49, 48), (203, 96), (600, 512), (785, 272), (37, 128)]
+)
+def test_groups_of_any_size_in_rows_of_any_length(xp, storage, n, size):
+    assert_groups(xp, storage, 35, n, size, [1, 9])
+    assert_groups(xp, storage, 35, n, size, [4, 40], quantize_inputs=True)
+
+
+@pytest.mark.only(*EAGER)
+def test_group_size_with_one_offset_for_a_row_or_with_no_inputs(xp):
+    levels, scales = LEVELS[:, :40], xp.asarray(SCALES)
+    layer = FrozenLinear.from_quantized(xp.asarray(levels), scales, 0.5, group_size=np.int64(32))
+    expected = formula(LEVELS, SCALES, 0.5)[:, :40]
+    assert_close(xp, layer.thaw().weight, expected, "float32")
+    empty = FrozenLinear.from_quantized(
+        xp.asarray(levels[:, :0]), xp.asarray(SCALES[:, :0]), group_size=32
+    )
+    assert_close(xp, empty(xp.asarray(random((2, 0)))), np.zeros((2, 5)), "float32")
+
+
+def test_equal_groups_that_might_be_unequal_ones_give_a_warning(xp):
+    levels, scales, _ = map(xp.asarray, levels_and_factors("affine4", 5, 576, 3))
+    with pytest.warns(UserWarning, match="group_size=256 or group_size=192") as caught:
+        guessed = FrozenLinear.from_quantized(levels, scales)
+    assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        told = FrozenLinear.from_quantized(levels, scales, group_size=192)
+        FrozenLinear.from_quantized(levels, xp.asarray(np.ones((5, 3), "float32")))
+        FrozenLinear.from_quantized(levels, xp.asarray(random((5, 6))))  # 128 would make five
+    np.testing.assert_array_equal(weights_of(xp, guessed), weights_of(xp, told))
 
 
 def test_numbers_and_lists_join_the_levels_and_never_widen_the_result(xp):
@@ -103,6 +167,13 @@ def test_no_rows_no_inputs_and_several_runs_of_rows(xp, m, n):
         ({"scales": random((5, 8))}, ValueError, "8 equal groups of a multiple of 16"),
         ({"offsets": random((5, 3))}, ValueError, "offsets has shape.*3 equal groups"),
         ({"offsets": random((5, 0))}, ValueError, "0 equal groups"),
+        ({"levels": LEVELS[:, :50]}, ValueError, "2 equal groups.*such as group_size=32"),
+        ({"group_size": 16}, ValueError, r"scales has 2 values a row.*\(5, 4\)"),
+        ({"group_size": 32, "offsets": random((5, 4))}, ValueError, "offsets has 4 values"),
+        ({"group_size": 32, "scales": 1.0, "offsets": None}, ValueError, r"\(5, 2\)"),
+        ({"group_size": 24}, ValueError, "positive multiple of 16"),
+        ({"group_size": -1}, ValueError, "leave it out"),
+        ({"group_size": 32.0}, TypeError, "integer or None"),
         ({"scales": SCALES * np.nan}, ValueError, "scales has NaN"),
         ({"scales": random(5, "complex64")}, TypeError, "must be real"),
         ({"scales": None}, TypeError, "scales is None"),

@@ -10,6 +10,7 @@ from reference import random
 from storages import EVERY, layer_of, storages, weights_of
 
 from xplinear import FrozenLinear, Linear
+from xplinear._api.state_dicts import VERSION
 
 X, b = random((3, 256)), random(19)
 
@@ -69,6 +70,14 @@ def test_neither_layer_shares_memory_with_the_state_dict(xp, storage):
     assert_same(xp, twin, untouched)
 
 
+@pytest.mark.parametrize(("n", "number", "version"), [(64, 2, 1), (72, 3, 2)])
+def test_only_a_layer_that_needs_the_newest_format_is_saved_in_it(n, number, version):
+    scales = random((3, -(-n // 32)))
+    layer = FrozenLinear.from_quantized(np.ones((3, n), "int8"), scales, group_size=32)
+    assert layer.__getstate__()["format"] == number
+    assert json.loads(layer.state_dict()["description"].tobytes())["version"] == version
+
+
 def test_quantize_inputs_is_the_loaders_choice():
     tensors = layer_of(np.asarray, "int4", quantize_inputs=True).state_dict()
     assert not FrozenLinear.from_state_dict(tensors).quantize_inputs
@@ -98,7 +107,7 @@ def redescribed(**changes):
         ("description", lambda a: a[:-1], "not JSON"),
         ("description", lambda a: a.astype("float32"), "description is float32"),
         ("description", redescribed(version=0), "version is 0"),
-        ("description", redescribed(version=2), "^This state dict.*Upgrade xplinear"),
+        ("description", redescribed(version=VERSION + 1), "^This state dict.*Upgrade xplinear"),
         ("description", redescribed(storage="q9"), "storage is 'q9'"),
         ("description", redescribed(storage="q4_k", parameters=[]), "scales is present"),
         ("description", redescribed(storage="q4_k", in_features=32), "cuts a block"),

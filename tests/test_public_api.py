@@ -77,9 +77,10 @@ def test_linear_layers():
 def test_frozen_layers():
     frozen = LAYER.freeze()
     options = "*, activation=None, quantize_inputs=False)"
+    grouped = options.replace(")", ", group_size=None)")
     methods = {
         "from_gguf": f"(data, kind, b=None, {options}",
-        "from_quantized": f"(levels, scales, offsets=None, b=None, {options}",
+        "from_quantized": f"(levels, scales, offsets=None, b=None, {grouped}",
         "from_state_dict": f"(tensors, prefix='', {options}",
         "state_dict": "(prefix='')",
         "rows": "(indices)",

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import random, widen
-from storages import EVERY, KINDS, gguf_bytes, layer_of
+from storages import EVERY, KINDS, arbitrary_bytes, layer_of
 
 from xplinear import FrozenLinear, Linear
 
@@ -35,7 +35,7 @@ def assert_consistent(layer, rows):
     st.sampled_from(KINDS), st.integers(1, 40), st.sampled_from([1, 4, 33]), st.booleans(), seeds
 )
 def test_arbitrary_bytes(kind, m, rows, quantize_inputs, seed):
-    data = np.random.default_rng(seed).integers(0, 256, gguf_bytes(kind, m, 256).shape, "uint8")
+    data = arbitrary_bytes(kind, m, 256, seed)
     layer = FrozenLinear.from_gguf(data, kind, quantize_inputs=quantize_inputs)
     assert_consistent(layer, rows)
     np.testing.assert_array_equal(layer.state_dict()["values"].view("uint8"), data)

@@ -1,6 +1,7 @@
 """Write the pickles of the current format: `python tests/stored/write.py`, after a new format.
 
 Some layers' state dicts go beside them. Those of earlier formats stay, and must keep loading.
+A layer that needs nothing new is stamped with an earlier number than its folder's.
 """
 
 import pickle
@@ -36,9 +37,13 @@ layers = {
 }
 for storage in ("f16", "bf16", "q4_k", "q8_0"):
     layers[f"frozen_{storage}"] = layer_of(np.asarray, storage, m=3, activation="tanh")
+scales = rng.standard_normal((3, 2), "float32")
+layers["frozen_short_group"] = FrozenLinear.from_quantized(
+    levels % 16, scales / 16, b, group_size=32
+)
 for name, stored in layers.items():
     X = rng.standard_normal((2, stored.in_features), "float32") / 4
     record = {"layer": stored, "repr": repr(stored), "X": X.tolist(), "Y": stored(X).tolist()}
     (folder / f"{name}.pickle").write_bytes(pickle.dumps(record, protocol=4))
-    if name in ("frozen_bfloat16", "frozen_int4", "frozen_affine4", "frozen_q4_k"):
+    if name.removeprefix("frozen_") in ("bfloat16", "int4", "affine4", "q4_k", "short_group"):
         np.savez(folder / f"{name}.npz", **stored.state_dict())

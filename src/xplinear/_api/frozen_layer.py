@@ -64,14 +64,16 @@ class FrozenLinear:
         *,
         activation: Activation | None = None,
         quantize_inputs: bool = False,
+        group_size: int | None = None,
     ) -> Self:
         """A layer with ``W = scales · levels + offsets``, for (m, n) integers of up to 8 bits.
 
-        `scales` and `offsets` are a scalar, (m,), (m, 1), or (m, groups) for equal groups of a
-        multiple of 16 inputs.
+        `scales` and `offsets` are a scalar, (m,), (m, 1), or (m, groups). A group is a multiple of
+        16 inputs. Groups are equal, unless `group_size` gives their size: then the last of the
+        ⌈n / group_size⌉ may be short, as in GPTQ and ONNX Runtime.
         """
-        state = imported.from_quantized(levels, scales, offsets, b, activation, quantize_inputs)
-        return cls._of(state)
+        options = activation, quantize_inputs, group_size
+        return cls._of(imported.from_quantized(levels, scales, offsets, b, *options))
 
     @classmethod
     def from_state_dict(

@@ -20,7 +20,7 @@ from .._plan.frozen import FrozenState, arranged, arrangement_of, check_quantize
 from .._plan.linear import check_activation
 from .._plan.operands import gather
 
-VERSION = 1
+VERSION = 2  # which added short last groups and "int8_rotated", and no field
 
 _DESCRIPTION = "description"  # JSON, as an array of bytes: safetensors stores nothing else
 _FIELDS = ("storage", "parameters", "in_features", "out_features", "dtype", "bias")
@@ -42,7 +42,7 @@ def of_frozen(layer: FrozenState, prefix: str) -> dict[str, Array]:
     if layer.bias is not None:
         tensors["bias"] = library.copy(layer.bias)
     description = {
-        "version": VERSION,
+        "version": 2 if saved.needs_newest_reader(held) else 1,
         "storage": held.format.name,
         "parameters": held.format.parameters,
         "in_features": n,
@@ -66,7 +66,10 @@ def to_frozen(
         arrays = saved.arrays_of_one_kind({name: tensors[prefix + name] for name in names})
         operands = gather({_DESCRIPTION: arrays[_DESCRIPTION]})
         library = operands.backend.library
-        fields = _parsed(library, arrays[_DESCRIPTION])
+        _check_is_text(library, arrays[_DESCRIPTION])
+    text = _read(library, prefix + _DESCRIPTION, arrays[_DESCRIPTION])
+    with _reporting_damage(prefix):
+        fields = _parsed(text)
     if fields["version"] > VERSION:
         raise ValueError(
             f"This state dict is of version {fields['version']}, and this release of xplinear "
@@ -116,12 +119,28 @@ def _reporting_damage(prefix: str) -> Iterator[None]:
         ) from error
 
 
-def _parsed(library: Library, array: Array) -> dict[str, Any]:
+def _check_is_text(library: Library, array: Array) -> None:
     dtype, shape = library.dtype_name(array), library.shape(array)
     if dtype != "uint8" or len(shape) != 1 or not 0 < (shape[0] or 0) <= _LONGEST_DESCRIPTION:
         raise ValueError(f"description is {dtype} of shape {shape}, but must be a line of uint8.")
+
+
+def _read(library: Library, key: str, array: Array) -> bytes:
     try:
-        fields = json.loads(bytes(library.integers(array)).decode())
+        return bytes(library.integers(array))
+    except (TypeError, RuntimeError) as error:
+        if library.can_read(array) or not library.is_dense_in_memory:
+            raise
+        raise TypeError(
+            f"{key!r} has no values here, as under jax.jit or on torch's meta device, and the "
+            "layer's storage and shape are in them. Make the layer outside the traced function, "
+            "or let that function close over this one tensor and take the others as arguments."
+        ) from error
+
+
+def _parsed(text: bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(text.decode())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"description is not JSON ({error}).") from None
     version = fields.get("version") if isinstance(fields, dict) else None

@@ -10,15 +10,15 @@ from .._plan.labels import LayerLabels
 from .._plan.layer import checked_arrays
 from .._plan.linear import check_activation
 
-FORMAT = 2
+FORMAT = 3  # which added short last groups and "int8_rotated", and no key
 
 _LINEAR_KEYS = ("W", "b", "layout", "attributes")
 _FROZEN_KEYS = ("values", "scales", "storage", "like", "bias")
 _KEYS_SINCE_FORMAT_2 = ("offsets", "in_features", "parameters", "quantize_inputs")
 
 
-def stamped(**state: Any) -> dict[str, Any]:
-    return {"format": FORMAT, **state}
+def stamped(number: int = 2, /, **state: Any) -> dict[str, Any]:
+    return {"format": number, **state}
 
 
 def check_linear(state: dict[str, Any]) -> None:
@@ -36,6 +36,7 @@ def of_frozen(layer: FrozenState) -> dict[str, Any]:
     held = layer.weights.arrangement
     # Plain arrays with a row for each output: the loading process arranges them for its own CPU.
     return stamped(
+        3 if saved.needs_newest_reader(held) else 2,
         **(dict.fromkeys(saved.PARTS) | layer.weights.parts()),
         storage=held.format.name,
         parameters=held.format.parameters,

@@ -1,6 +1,5 @@
 """The rules for weights that were quantized elsewhere: GGUF's blocks, and levels with scales."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,10 +9,10 @@ from .._core.library import Library
 from .._core.typing import Array
 from .._core.weights import Format, Parts, row_blocks
 from .._standard.formats import GGUF_FORMATS
-from .._standard.formats.affine import GROUP_STEP, STORED_RANGES, affine, stored_levels
+from .._standard.formats.affine import STORED_RANGES, affine, stored_levels
 from .._standard.formats.gguf import BLOCKS
 from .._standard.formats.gguf_floats import held_values
-from . import labels
+from . import gguf_scales, groups, labels
 from .frozen import FrozenState, arranged, arrangement_of, checked_bias
 from .linear import check_activation
 from .operands import gather
@@ -33,18 +32,28 @@ def from_gguf(data: Any, kind: Any, b: Any, activation: Any, quantize_inputs: An
     bias = checked_bias("data", like, b, shape)
     arrangement = arrangement_of(like, record, shape, quantize_inputs)
     if record.name in BLOCKS:
-        weights = arranged(arrangement, operands, _as_they_are, [data], _WEIGHTS_OF_RAW_BLOCKS)
+        convert = partial(_checked_blocks, str(record.name))
+        weights = arranged(arrangement, operands, convert, [data], _WEIGHTS_OF_RAW_BLOCKS)
     else:
         dtype, holder = str(record.kernel_name), dict(arrangement.parts)["values"].dtype
         convert = partial(_floating_parts, dtype, holder)
         weights = arranged(arrangement, operands, convert, [data])
+    with library.computing(operands.device):
+        gguf_scales.warn_if_swapped(library, str(record.name), data)
     return FrozenState(weights, like, bias, activation, None)
 
 
 def from_quantized(
-    levels: Any, scales: Any, offsets: Any, b: Any, activation: Any, quantize_inputs: Any
+    levels: Any,
+    scales: Any,
+    offsets: Any,
+    b: Any,
+    activation: Any,
+    quantize_inputs: Any,
+    group_size: Any,
 ) -> FrozenState:
     check_activation(activation)
+    group_size = groups.checked_size(group_size)
     given_levels = levels
     given = {"scales": scales} if offsets is None else {"scales": scales, "offsets": offsets}
     operands = gather({"levels": levels, **given, "b": b})
@@ -59,17 +68,21 @@ def from_quantized(
     bias = checked_bias("levels", like, b, shape)
     layer_labels = labels.of_layer(given_levels, b, "out_in")
     with library.computing(operands.device):
-        factors = [_factors(library, *pair, shape) for pair in zip(given, arrays, strict=True)]
-        groups = math.lcm(*(library.shape(array)[1] for array in factors))
+        factors = {
+            argument: _factors(library, argument, array, shape)
+            for argument, array in zip(given, arrays, strict=True)
+        }
+        size = groups.size_of(library, factors, n, group_size)
         name, zero = _storage_of(library, levels)
-    record = affine(name, n // groups, zero, int(offsets is not None))
-    convert = partial(_affine_parts, record, groups)
+    record = affine(name, size, zero, int(offsets is not None))
+    convert = partial(_affine_parts, record)
     arrangement = arrangement_of(like, record, (m, n), quantize_inputs)
-    weights = arranged(arrangement, operands, convert, [levels, *factors])
+    weights = arranged(arrangement, operands, convert, [levels, *factors.values()])
     return FrozenState(weights, like, bias, activation, layer_labels)
 
 
-def _as_they_are(library: Library, rows: Array) -> Parts:
+def _checked_blocks(kind: str, library: Library, rows: Array) -> Parts:
+    gguf_scales.check_finite(library, kind, rows)
     return {"values": rows}
 
 
@@ -77,10 +90,9 @@ def _floating_parts(dtype: str, holder: str, library: Library, rows: Array) -> P
     return {"values": held_values(library, rows, dtype, holder)}
 
 
-def _affine_parts(
-    record: Format, groups: int, library: Library, levels: Array, *factors: Array
-) -> Parts:
-    spread = (_spread(library, array, groups) for array in factors)
+def _affine_parts(record: Format, library: Library, levels: Array, *factors: Array) -> Parts:
+    columns = record.parts(library, None, "float32", library.shape(levels)[1])["scales"].columns
+    spread = (_spread(library, array, columns) for array in factors)
     values = stored_levels(library, record, levels)
     return {"values": values, **dict(zip(("scales", "offsets"), spread, strict=False))}
 
@@ -115,7 +127,7 @@ def _gguf_inputs(library: Library, data: Array, record: Format) -> int:
     """The n that the rows of `data` hold."""
     kind, dtype, columns = str(record.name), library.dtype_name(data), library.shape(data)[1]
     if kind in BLOCKS:
-        (weights, nbytes, _), valid = BLOCKS[kind], ["uint8"]
+        (weights, nbytes, *_), valid = BLOCKS[kind], ["uint8"]
     else:
         own = str(record.kernel_name)
         weights, nbytes, valid = 1, library.itemsize(own), [own, "uint8"]
@@ -136,7 +148,7 @@ def _gguf_inputs(library: Library, data: Array, record: Format) -> int:
 
 def _factors(library: Library, argument: str, array: Array, shape: tuple[int, int]) -> Array:
     """Scales or offsets as float32 (m, groups); may be a view."""
-    (m, n), own, xp = shape, library.shape(array), library.xp
+    m, own, xp = shape[0], library.shape(array), library.xp
     if library.dtype_name(array) in dtypes.COMPLEXES:
         raise TypeError(f"{argument} has dtype {library.dtype_name(array)}, but must be real.")
     if None in own:
@@ -148,24 +160,21 @@ def _factors(library: Library, argument: str, array: Array, shape: tuple[int, in
             f"{argument} has shape {own}, which does not fit levels of shape {shape}: it must be a "
             f"scalar, ({m},), ({m}, 1) or ({m}, groups)." + (" Transpose it." if is_turned else "")
         )
-    groups = own[1] if len(own) == 2 else 1
-    if groups != 1 and (0 in (groups, n) or n % (groups * GROUP_STEP)):
-        raise ValueError(
-            f"{argument} has shape {own}, but {n} inputs do not make {groups} equal groups of a "
-            f"multiple of {GROUP_STEP} inputs."
-        )
+    columns = own[1] if len(own) == 2 else 1
     array = library.astype(library.detached(array), "float32")
     if not bool(xp.all(xp.isfinite(array))):
         raise ValueError(f"{argument} has NaN, infinite values, or values that overflow float32.")
-    array = library.reshape(array, (1 if is_scalar else m, groups))
-    return xp.broadcast_to(array, (m, groups))
+    array = library.reshape(array, (1 if is_scalar else m, columns))
+    return xp.broadcast_to(array, (m, columns))
 
 
-def _spread(library: Library, factors: Array, groups: int) -> Array:
-    """With each column repeated, to make `groups` of them."""
+def _spread(library: Library, factors: Array, columns: int) -> Array:
+    """With each column repeated, to make this many."""
     m, own = library.shape(factors)
-    repeated = library.xp.broadcast_to(factors[:, :, None], (m, own, groups // own))
-    return library.copy(library.reshape(repeated, (m, groups)))
+    if own == 0:  # there are no inputs
+        return library.zeros((m, columns), "float32", library.device(factors))
+    repeated = library.xp.broadcast_to(factors[:, :, None], (m, own, columns // own))
+    return library.copy(library.reshape(repeated, (m, columns)))
 
 
 def _storage_of(library: Library, levels: Array) -> tuple[str, int]:

@@ -30,12 +30,19 @@ def saved_format(storage: Any, parameters: Any, n: Any) -> Format:
             return _NAMED[storage]
         if storage in _ZEROS and len(parameters) == 3:
             group, zero, has_offsets = parameters
-            is_group = group == n or (0 < group < n and n % group == group % GROUP_STEP == 0)
+            is_group = group == n or (0 < group < n and group % GROUP_STEP == 0)
             if is_group and zero in _ZEROS[storage] and has_offsets in (0, 1):
                 return affine(storage, group, zero, has_offsets)
     raise ValueError(
         f"parameters is {parameters!r}, which does not fit storage {storage!r} with {n} inputs."
     )
+
+
+def needs_newest_reader(arrangement: Arrangement) -> bool:
+    """Other weights are saved under the number before, so that earlier releases still read them."""
+    record, n = arrangement.format, arrangement.shape[1]
+    has_short_group = record.name in STORED_RANGES and n > 0 and n % record.parameters[0] > 0
+    return has_short_group or record.name == "int8_rotated"
 
 
 def arrays_of_one_kind(named: Mapping[str, Any]) -> dict[str, Array]:

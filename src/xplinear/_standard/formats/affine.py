@@ -1,7 +1,7 @@
 """``W = scales · (stored - zero) + offsets``, with a scale and an offset for each group of inputs.
 
 "affine8" stores an int8 for each weight. "affine4" stores two weights in a byte, the even input
-in the low half.
+in the low half. The last group of a row may be short.
 """
 
 import functools
@@ -24,7 +24,7 @@ class _Affine(NamedTuple):
 
     def parts(self, library: Library, device: Any, dtype: str, n: int) -> dict[str, Part]:
         values = Part("uint8", -(-n // 2)) if self.name == "affine4" else Part("int8", n)
-        factors = Part("float32", n // self.group if n else 1)
+        factors = Part("float32", -(-n // self.group) if n else 1)
         offsets = {"offsets": factors} if self.has_offsets else {}
         return {"values": values, "scales": factors, **offsets}
 
@@ -33,9 +33,16 @@ class _Affine(NamedTuple):
     ) -> Array:
         m, groups = library.shape(scales)
         stored = fields(library, values, 4, 1)[:, :n] if self.name == "affine4" else values
+        padded = groups * self.group
+        if padded > n:
+            padding = library.zeros(
+                (m, padded - n), library.dtype_name(stored), library.device(stored)
+            )
+            stored = library.xp.concat([stored, padding], axis=1)
         levels = library.reshape(library.astype(stored, "float32"), (m, groups, self.group))
         W = scales[:, :, None] * (levels - self.zero if self.zero else levels)
-        return library.reshape(W if offsets is None else W + offsets[:, :, None], (m, n))
+        W = library.reshape(W if offsets is None else W + offsets[:, :, None], (m, padded))
+        return W[:, :n] if padded > n else W
 
 
 @functools.lru_cache(256)

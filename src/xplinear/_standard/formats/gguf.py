@@ -21,6 +21,7 @@ class Block(NamedTuple):
     weights: int
     nbytes: int
     expand: Callable[[Library, Array], Array]
+    halves: tuple[int, ...] = (0,)  # where its float16 scales and offsets start
 
     def parts(self, library: Library, device: Any, dtype: str, n: int) -> dict[str, Part]:
         return {"values": Part("uint8", -(-n // self.weights) * self.nbytes)}
@@ -133,17 +134,17 @@ def _mxfp4(library: Library, blocks: Array) -> Array:
 BLOCKS = {
     "q8_0": Block(32, 34, _q8_0),
     "q4_0": Block(32, 18, _q4_0),
-    "q4_1": Block(32, 20, _q4_1),
+    "q4_1": Block(32, 20, _q4_1, (0, 2)),
     "q5_0": Block(32, 22, _q5_0),
-    "q5_1": Block(32, 24, _q5_1),
-    "q2_k": Block(256, 84, _q2_k),
-    "q3_k": Block(256, 110, _q3_k),
-    "q4_k": Block(256, 144, _q4_k),
-    "q5_k": Block(256, 176, _q5_k),
-    "q6_k": Block(256, 210, _q6_k),
+    "q5_1": Block(32, 24, _q5_1, (0, 2)),
+    "q2_k": Block(256, 84, _q2_k, (80, 82)),
+    "q3_k": Block(256, 110, _q3_k, (108,)),
+    "q4_k": Block(256, 144, _q4_k, (0, 2)),
+    "q5_k": Block(256, 176, _q5_k, (0, 2)),
+    "q6_k": Block(256, 210, _q6_k, (208,)),
     "iq4_nl": Block(32, 18, _iq4_nl),
     "iq4_xs": Block(256, 136, _iq4_xs),
-    "mxfp4": Block(32, 17, _mxfp4),
+    "mxfp4": Block(32, 17, _mxfp4, ()),
 }
 
 QUANTIZED = {name: Format(name, name, block.parts, block.decode) for name, block in BLOCKS.items()}
