@@ -1,4 +1,7 @@
-"""Checks and benchmarks. Plain `nox` runs those that every change must pass."""
+"""Checks and benchmarks. Plain `nox` runs the quick ones, and `nox -t thorough` the rest of CI.
+
+Sessions run side by side, and the longest come first in this file.
+"""
 
 import platform
 import re
@@ -12,11 +15,16 @@ from typing import Any
 
 import nox
 
-ROOT = Path(__file__).parent
+nox.needs_version = ">=2026.10.20"
+nox.options.default_venv_backend = "virtualenv"
+nox.options.allow_parallel = True
+nox.options.parallel = "auto"
+
+ROOT = Path(__file__).parent.resolve()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 
-TORCH = "torch==2.13.0"
+TORCH, MYPY = "torch==2.13.0", "mypy==2.5.0"
 PYTEST = ["pytest", "hypothesis", "ml_dtypes", "scipy", "pandas", "tabulate", "gguf", "safetensors"]
 # Tables and quantities, which `pytest --containers` passes beside NumPy arrays.
 CONTAINERS = ["polars", "pyarrow", "xarray", "pint", "astropy", "unyt", "quantities"]
@@ -24,6 +32,7 @@ CONTAINERS = ["polars", "pyarrow", "xarray", "pint", "astropy", "unyt", "quantit
 CHAT = ["huggingface_hub", "jinja2", "tokenizers<1"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 MESON = ["meson", "ninja"]
+WARNINGS_AS_ERRORS = "-Dwerror=true"
 
 
 def _cuda_major() -> int | None:
@@ -36,65 +45,86 @@ def _cuda_major() -> int | None:
 
 
 CUDA = _cuda_major()
-CPU_BACKENDS = {
-    "numpy": [],
-    "torch": [TORCH],
+SIMULATED = "cupy-simulated"
+# What each backend needs beyond the shared environments.
+BACKENDS = {
+    SIMULATED: ["dask[array]"],
     "jax": ["jax"],
+    "torch": [],
     "dask": [*EXTRAS["dask"], "tqdm", "zarr"],
+    "numpy": CONTAINERS + CHAT,
     "mlx": ["mlx[cpu]"],
     "strict": ["array-api-strict", "sparse"],
+    "torch-cuda": [],
+    "cupy": [f"cupy-cuda{CUDA}x[ctk]", "dask[array]"],
 }
-GPU_BACKENDS = {"torch-cuda": [TORCH], "cupy": [f"cupy-cuda{CUDA}x[ctk]"]}
-BACKENDS = CPU_BACKENDS | GPU_BACKENDS
-SIMULATED = "cupy-simulated"
-# Where the package has routes of its own, so that only XPLINEAR_PORTABLE reaches the definition.
-REPEATED_AS_PORTABLE = ("numpy", "torch", SIMULATED)
-# Where some tests can have no other beside them.
-WITH_SOLITARY_TESTS = ("numpy", "dask")
-SOLITARY = "alone or large"
+GPU_BACKENDS = ("torch-cuda", "cupy")
+QUICK_BACKENDS = ["numpy", "torch", "strict"]
+QUICK_BACKENDS += [SIMULATED] if sys.platform == "linux" else []
+QUICK_BACKENDS += GPU_BACKENDS if CUDA else []
 
-nox.options.default_venv_backend = "virtualenv"
-nox.options.sessions = [
-    "lint",
-    "typecheck",
-    *(f"tests({backend})" for backend in (BACKENDS if CUDA else CPU_BACKENDS)),
-    *([f"tests({SIMULATED})"] if sys.platform == "linux" else []),
-    *([] if CUDA else ["gpu_tests_left_out"]),
-]
+# Sessions whose environments others see, so that these packages are installed and compiled once.
+BASE, WITH_TORCH = ("shared",), ("shared", "shared_torch")
+THOROUGH: dict[str, Any] = {"tags": ["thorough"], "default": False}
+NUMERICAL = "numerical and not large"
 
 _NO_TESTS_COLLECTED = 5  # pytest's exit status
-_wheels_by_minor_version: dict[int, Path] = {}
+# Idle threads of OpenMP and OpenBLAS would spin on the core that the next session needs.
+_NO_SPINNING = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
-def _for_each(parameter: str, *values: str) -> Callable[[Any], Any]:
-    return nox.parametrize(parameter, values, ids=values)
+def _on_each(*backends: str, **options: Callable[[str], Any]) -> Callable[[Any], None]:
+    """Like `nox.parametrize`, but each option of the session is a function of the backend."""
+
+    def register(function: Any) -> None:
+        for backend in backends:
+
+            def run(session: nox.Session, backend: str = backend) -> None:
+                function(session, backend)
+
+            run.__doc__ = function.__doc__
+            chosen = {name: option(backend) for name, option in options.items()}
+            nox.session(run, name=f"{function.__name__}({backend})", **chosen)
+
+    return register
 
 
-def _install(session: nox.Session, *requirements: str | Path) -> None:
+def _shared_by(backend: str) -> tuple[str, ...]:
+    return WITH_TORCH if backend.startswith("torch") else BASE
+
+
+def _site_packages(environment: Path) -> Path:
+    return next(environment.glob("[Ll]ib/**/site-packages"))
+
+
+def _install(session: nox.Session, *requirements: str | Path, over: tuple[str, ...] = ()) -> None:
+    """Install what the shared environments that `over` names do not have."""
     # Most modules of the large libraries are never imported. The rest are compiled at their first
     # import and kept, even where the machine's default is not to.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
-    session.install("--no-compile", *map(str, requirements))
+    if over:
+        ours = Path(session.virtualenv.location)
+        folders = [str(_site_packages(ours.with_name(name))) for name in over]
+        (_site_packages(ours) / "shared.pth").write_text("\n".join(folders), encoding="utf-8")
+    if requirements:
+        session.install("--no-compile", *map(str, requirements))
 
 
-def _install_simulator(session: nox.Session) -> None:
-    if sys.platform != "linux":
-        session.error("The CUDA simulator needs Linux.")
-    _install(session, "--no-deps", "--requirement=tests/cuda_simulator/requirements.txt")
+def _install_backend(session: nox.Session, backend: str, *requirements: str) -> None:
+    if backend in GPU_BACKENDS and not CUDA:
+        session.error(f"{backend} needs an NVIDIA GPU, and nvidia-smi finds none.")
+    _install(session, *requirements, over=_shared_by(backend))
+    if backend == SIMULATED:
+        if sys.platform != "linux":
+            session.error("The CUDA simulator needs Linux.")
+        _install(session, "--no-deps", "--requirement=tests/cuda_simulator/requirements.txt")
 
 
-def _install_xplinear(session: nox.Session, *requirements: str) -> None:
-    """Install a wheel of the checkout. It is built once a run, with warnings as errors."""
-    minor = int(_output(session, "import sys; print(sys.version_info.minor)"))
+def _install_on_another_python(session: nox.Session, *requirements: str) -> None:
+    (wheel,) = (session.cache_dir / "wheel").glob("*.whl")
     # A stable-ABI wheel serves the Python that built it, and later ones.
-    if not any(built <= minor for built in _wheels_by_minor_version):
-        folder = _empty(session.cache_dir / f"wheel-3.{minor}")
-        options = ["--no-deps", "-Csetup-args=-Dwerror=true", f"--wheel-dir={folder}"]
-        session.run("python", "-m", "pip", "wheel", *options, ".", silent=True)
-        (_wheels_by_minor_version[minor],) = folder.glob("*.whl")
-    wheel = _wheels_by_minor_version[min(_wheels_by_minor_version)]
-    _install(session, "--force-reinstall", "--no-deps", wheel)
-    _install(session, *PROJECT["dependencies"], *requirements)
+    is_older = int(str(session.python).split(".")[1]) < sys.version_info.minor
+    _install(session, ROOT if is_older else wheel, *requirements)
 
 
 def _empty(folder: Path) -> Path:
@@ -103,29 +133,165 @@ def _empty(folder: Path) -> Path:
     return folder.resolve()
 
 
-def _output(session: nox.Session, program: str) -> str:
-    return str(session.run("python", "-c", program, silent=True, log=False))
+def _output(session: nox.Session, *command: str) -> str:
+    """Empty under --install-only."""
+    return str(session.run(*command, silent=True, log=False, external=True) or "").strip()
+
+
+def _pytest(session: nox.Session, *options: str, **variables: str) -> None:
+    for name, value in variables.items():
+        session.log(f"{name}={value}")
+    # The caller's own selection may leave one of a session's runs without a test.
+    codes = [0, _NO_TESTS_COLLECTED] if session.posargs else [0]
+    command = ["python", "-m", "pytest", "-q", *options, *session.posargs]
+    session.run(*command, env=_NO_SPINNING | variables, success_codes=codes)
 
 
 def _kernels(session: nox.Session) -> list[str]:
     """The kernels that this CPU has, best first, but for those that only add integer tiles."""
     program = "from xplinear._kernel import native; print(*native.instruction_sets())"
-    return [
-        name for name in _output(session, program).split() if not name.endswith(("vnni", "dot"))
-    ]
+    names = _output(session, "python", "-c", program).split()
+    return [name for name in names if not name.endswith(("vnni", "dot"))]
 
 
-def _require_device(session: nox.Session, backend: str) -> None:
-    if backend in GPU_BACKENDS and not CUDA:
-        session.error(f"{backend} needs an NVIDIA GPU, and nvidia-smi finds none.")
-
-
-def _run_native_test(session: nox.Session, name: str, cases: int, *options: str) -> None:
+def _run_native_test(session: nox.Session, folder: Path, cases: int, *options: str) -> None:
     """Build and run the kernel's own test program."""
-    folder = str(_empty(Path(session.create_tmp()) / name))
-    standalone = ["-Dpython_package=false", "-Dkernel=enabled", "-Dwerror=true"]
-    session.run("meson", "setup", folder, *standalone, *options, silent=True)
+    standalone = ["-Dpython_package=false", "-Dkernel=enabled", WARNINGS_AS_ERRORS]
+    session.run("meson", "setup", "--reconfigure", folder, *standalone, *options, silent=True)
     session.run("meson", "test", "-C", folder, "--verbose", f"--test-args={cases}")
+
+
+def _build_folder(session: nox.Session) -> Path:
+    return _empty(Path(session.create_tmp()) / "build")
+
+
+@nox.session(default=False, reuse_venv=True)
+def shared(session: nox.Session) -> None:
+    """A wheel of the checkout, built with warnings as errors, and what every test run needs."""
+    folder = _empty(session.cache_dir / "wheel")
+    options = ["--no-deps", f"-Csetup-args={WARNINGS_AS_ERRORS}", f"--wheel-dir={folder}"]
+    session.run_install("python", "-m", "pip", "wheel", *options, ".", silent=True)
+    _install(session, "--force-reinstall", "--no-deps", *folder.glob("*.whl"))
+    _install(session, *PROJECT["dependencies"], *PYTEST, "pytest-xdist")
+
+
+@nox.session(default=False, reuse_venv=True)
+def shared_torch(session: nox.Session) -> None:
+    """torch, for the sessions that need it."""
+    _install(session, TORCH)
+
+
+@nox.session(**THOROUGH)
+@nox.parametrize("part", ["address", "thread"], ids=["address", "thread"])
+def sanitize(session: nox.Session, part: str) -> None:
+    """The kernel under AddressSanitizer and UBSan, and its pool under ThreadSanitizer (GCC)."""
+    session.env["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
+    session.env["TSAN_OPTIONS"] = "halt_on_error=1"
+    folder = _build_folder(session)
+    if part == "thread":
+        _install(session, *MESON)
+        _run_native_test(session, folder, 400, "-Db_sanitize=thread", "-Doptimization=1")
+        return
+    # One build serves the package and the test program.
+    _install(session, *MESON, "meson-python", *PYTEST)
+    checked = ["-Db_sanitize=address,undefined", "-Doptimization=1", WARNINGS_AS_ERRORS]
+    checked += ["-Dcpp_args=-fno-sanitize-recover=all"]  # which also compiles sooner
+    options = [f"-Cbuild-dir={folder}", *(f"-Csetup-args={option}" for option in checked)]
+    _install(session, "--no-build-isolation", *options, ".")
+    _run_native_test(session, folder, 2000)
+
+    names = "libasan.so", "libstdc++.so"
+    runtimes = [_output(session, "c++", f"-print-file-name={name}") for name in names]
+    # Python itself leaks by design.
+    session.env.update(LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+    selection = ["tests/kernel", "tests/test_damaged_states.py"]
+    selection += ["-m", "not large and not measures_memory"]
+    for kernel in _kernels(session):
+        _pytest(session, *selection, XPLINEAR_KERNEL=kernel)
+        selection += ["--ignore=tests/kernel/test_kernel_process.py"]  # all sets share the pool
+
+
+@_on_each(
+    *BACKENDS,
+    requires=_shared_by,
+    default=lambda backend: backend in QUICK_BACKENDS,
+    tags=lambda backend: ["thorough"] if backend in ("jax", "dask", "mlx") else [],
+    # A GPU is left to one process, since a test there watches whether a call waits for it.
+    allow_parallel=lambda backend: backend not in GPU_BACKENDS,
+)
+def tests(session: nox.Session, backend: str) -> None:
+    """The suite on one backend."""
+    _install_backend(session, backend, *BACKENDS[backend])
+    _pytest(session, f"--backend={backend}", *(["--containers"] if backend == "numpy" else []))
+
+
+@nox.session(requires=WITH_TORCH, **THOROUGH)
+def tracers(session: nox.Session) -> None:
+    """Every function under torch.compile, torch.export, make_fx and both ONNX exporters."""
+    _install(session, "onnx", "onnxruntime", "onnxscript", over=WITH_TORCH)
+    _pytest(session, "--backend=torch", "tests/tracers")
+
+
+@nox.session(requires=WITH_TORCH, **THOROUGH)
+def torch_models(session: nox.Session) -> None:
+    """xplinear.torch under transformers, peft and sentence-transformers. Downloads two models."""
+    users = "transformers", "accelerate", "peft", "sentence-transformers"
+    _install(session, *users, over=WITH_TORCH)
+    _pytest(session, "tests/torch_models")
+
+
+@_on_each(
+    SIMULATED,
+    "torch",
+    "numpy",
+    requires=_shared_by,
+    default=lambda _: False,
+    tags=lambda backend: ["thorough"] if backend in QUICK_BACKENDS else [],
+)
+def portable(session: nox.Session, backend: str) -> None:
+    """The numerical tests on the definitions, where the package has routes of its own."""
+    _install_backend(session, backend)
+    selection = ["-m", f"{NUMERICAL} and not measures_memory", "--ignore=tests/kernel"]
+    _pytest(session, f"--backend={backend}", *selection, XPLINEAR_PORTABLE="1")
+
+
+@nox.session(requires=BASE, **THOROUGH)
+def kernels(session: nox.Session) -> None:
+    """The numerical tests on NumPy with each other kernel that this CPU has, and with none."""
+    _install(session, over=BASE)
+    for kernel in [*_kernels(session)[1:], "off"]:
+        _pytest(session, "-m", NUMERICAL, XPLINEAR_KERNEL=kernel)
+
+
+@nox.session(requires=["shared_torch"], **THOROUGH)
+def package(session: nox.Session) -> None:
+    """Build the sdist of the last commit, and use wheels of it with and without a compiler."""
+    _install(session, "build", MYPY, "jax", over=("shared_torch",))
+    folder = _empty(Path(session.create_tmp()) / "dist")
+    options = [f"--outdir={folder}", f"-Csetup-args={WARNINGS_AS_ERRORS}"]
+    if not _output(session, "python", "-m", "build", *options):
+        return
+    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*-abi3-*.whl")
+    no_compiler = {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
+    with session.chdir(folder):
+        for source, variables, wanted in (
+            (wheel, {}, "threads"),
+            (sdist, no_compiler, "not built"),
+        ):
+            session.run("python", "-m", "pip", "uninstall", "--yes", "xplinear", silent=True)
+            session.install("--no-cache-dir", "--no-compile", str(source), env=variables)
+            print(report := _output(session, "python", "-m", "xplinear"))
+            if wanted not in report:
+                session.error(f"python -m xplinear should have said {wanted!r} of the kernel.")
+            session.run("python", ROOT / "examples/quickstart.py")
+        session.run("mypy", "--strict", "--config-file=", ROOT / "tests/typing/usage.py")
+
+
+@nox.session
+def typecheck(session: nox.Session) -> None:
+    """mypy, strict, on the source."""
+    _install(session, MYPY, *PROJECT["dependencies"])
+    session.run("mypy", "src")
 
 
 @nox.session
@@ -145,180 +311,78 @@ def lint(session: nox.Session) -> None:
     session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
 
 
-@nox.session
-def typecheck(session: nox.Session) -> None:
-    """mypy, strict, on the source."""
-    _install(session, "mypy==2.5.0", *PROJECT["dependencies"])
-    session.run("mypy", "src")
-
-
-@nox.session
-@_for_each("backend", *BACKENDS, SIMULATED)
-def tests(session: nox.Session, backend: str) -> None:
-    """The suite on one backend; then its numerical tests on each other way to compute."""
-    _require_device(session, backend)
-    beside = {"numpy": CONTAINERS + CHAT, "cupy": ["dask[array]"], SIMULATED: ["dask[array]"]}
-    libraries = [*BACKENDS.get(backend, []), *beside.get(backend, [])]
-    _install_xplinear(session, *PYTEST, "pytest-xdist", *libraries)
-    if backend == SIMULATED:
-        _install_simulator(session)
-    # A GPU is left to one process, since a test there watches whether a call waits for it.
-    in_parallel = [] if backend in GPU_BACKENDS else ["--numprocesses=2", "--dist=worksteal"]
-
-    def run(marks: str, *options: str, **variables: str) -> None:
-        for name, value in variables.items():
-            session.log(f"{name}={value}")
-        command = ["pytest", "-q", f"--backend={backend}", "-m", marks, *options, *session.posargs]
-        # The caller's own selection may leave one of these runs without a test.
-        codes = [0, _NO_TESTS_COLLECTED] if session.posargs else [0]
-        session.run(*command, env=variables, success_codes=codes)
-
-    if backend in WITH_SOLITARY_TESTS:
-        run(f"not ({SOLITARY})", *in_parallel, *(["--containers"] if backend == "numpy" else []))
-        run(SOLITARY)
-    else:
-        run("", *in_parallel)
-    numerical = "numerical and not large"
-    if backend == "numpy":
-        for kernel in [*_kernels(session)[1:], "off"]:
-            run(numerical, *in_parallel, XPLINEAR_KERNEL=kernel)
-    if backend in REPEATED_AS_PORTABLE:
-        values_alone = f"{numerical} and not measures_memory"
-        run(values_alone, *in_parallel, "--ignore=tests/kernel", XPLINEAR_PORTABLE="1")
-
-
-@nox.session(python=False)
+@nox.session(python=False, default=not CUDA)
 def gpu_tests_left_out(session: nox.Session) -> None:
     """Says that plain nox ran no test on a GPU."""
     session.skip("no NVIDIA GPU was found, so tests(torch-cuda) and tests(cupy) were left out")
 
 
-@nox.session
+@nox.session(requires=BASE, default=False)
 def ndonnx(session: nox.Session) -> None:
     """Models that are built with ndonnx and run with ONNX Runtime. Building them takes minutes."""
-    _install_xplinear(session, "pytest", "ml_dtypes", "ndonnx", "onnxruntime")
-    session.run("pytest", "-q", "--minimal", "tests/onnx_models", *session.posargs)
+    _install(session, "ndonnx", "onnxruntime", over=BASE)
+    _pytest(session, "--minimal", "tests/onnx_models")
 
 
-@nox.session
-@_for_each("backend", *(backend for backend in BACKENDS if backend != "mlx"))
+@_on_each(
+    *(backend for backend in BACKENDS if backend not in ("mlx", SIMULATED)),
+    requires=lambda _: WITH_TORCH,
+    default=lambda _: False,
+    allow_parallel=lambda _: False,
+)
 def bench(session: nox.Session, backend: str) -> None:
     """The benchmarks on one backend, beside its peers. Results go to results/."""
-    _require_device(session, backend)
-    peers = {"numpy": [TORCH, "jax", "onnx", "onnxruntime"], "cupy": [TORCH]}.get(backend, [])
-    tools = ["matplotlib", "ml_dtypes", "tabulate", "tqdm"]
-    _install_xplinear(session, *BACKENDS[backend], *peers, *tools)
+    _install_backend(session, backend)
+    peers = ["jax", "onnx", "onnxruntime"] if backend == "numpy" else BACKENDS[backend]
+    _install(session, *peers, "matplotlib", "tqdm", over=WITH_TORCH)
     session.run("python", "-m", "benchmarks", f"--backend={backend}", *session.posargs)
 
 
-@nox.session
-@_for_each("part", "transformers", SIMULATED)
+@_on_each(
+    "transformers",
+    SIMULATED,
+    requires=lambda part: BASE if part == SIMULATED else WITH_TORCH,
+    default=lambda _: False,
+)
 def models(session: nox.Session, part: str) -> None:
     """The examples on models from Hugging Face: against transformers, and on simulated CuPy."""
     # Two environments, because torch may bring other versions of the simulator's CUDA packages.
     if part == SIMULATED:
-        _install_xplinear(session, "pytest", *EXTRAS["examples"])
-        _install_simulator(session)
-        selection = [f"--backend={SIMULATED}", "--minimal", "tests/models/test_embed_on_cupy.py"]
+        _install_backend(session, SIMULATED, *EXTRAS["examples"])
+        _pytest(
+            session, f"--backend={SIMULATED}", "--minimal", "tests/models/test_embed_on_cupy.py"
+        )
     else:
-        peers = TORCH, "jax", "transformers", "onnx"
-        _install_xplinear(session, *PYTEST, *EXTRAS["examples"], *peers)
-        selection = ["tests/models"]
-    session.run("pytest", "-q", *selection, *session.posargs)
+        _install(session, *EXTRAS["examples"], "jax", "transformers", "onnx", over=WITH_TORCH)
+        _pytest(session, "tests/models")
 
 
-@nox.session
-def torch_models(session: nox.Session) -> None:
-    """xplinear.torch under transformers, peft and sentence-transformers. Downloads two models."""
-    users = "transformers", "peft", "sentence-transformers"
-    _install_xplinear(session, *PYTEST, "pytest-xdist", TORCH, *users)
-    session.run("pytest", "-q", "--numprocesses=2", "tests/torch_models", *session.posargs)
-
-
-@nox.session
-def tracers(session: nox.Session) -> None:
-    """Every function under torch.compile, torch.export, make_fx and both ONNX exporters."""
-    _install_xplinear(session, *PYTEST, "pytest-xdist", TORCH, "onnx", "onnxruntime", "onnxscript")
-    selection = ["--backend=torch", "--numprocesses=2", "tests/tracers"]
-    session.run("pytest", "-q", *selection, *session.posargs)
-
-
-@nox.session
-def sanitize(session: nox.Session) -> None:
-    """The kernel under AddressSanitizer and UBSan, and its pool under ThreadSanitizer (GCC)."""
-    _install(session, *MESON, *PYTEST)
-    session.env["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
-    session.env["TSAN_OPTIONS"] = "halt_on_error=1"
-    _run_native_test(session, "thread", 400, "-Db_sanitize=thread", "-Doptimization=1")
-    checked = ["-Db_sanitize=address,undefined", "-Doptimization=1"]
-    _run_native_test(session, "address", 2000, *checked)
-
-    _install(session, *(f"-Csetup-args={option}" for option in checked), ".")
-    runtimes = [
-        str(session.run("c++", f"-print-file-name={name}", external=True, silent=True)).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    # Python itself leaks by design.
-    session.env.update(LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
-    selection = [
-        "tests/kernel",
-        "tests/test_damaged_states.py",
-        "-m",
-        "not large and not measures_memory",
-    ]
-    for kernel in _kernels(session):
-        session.run("pytest", "-q", *selection, env={"XPLINEAR_KERNEL": kernel})
-
-
-@nox.session
+@nox.session(default=False)
 def neon(session: nox.Session) -> None:
     """The NEON kernel's test program, under qemu-user where this machine is not Arm."""
     _install(session, *MESON)
     if platform.machine() in ("aarch64", "arm64"):
-        _run_native_test(session, "neon", 2000)
+        _run_native_test(session, _build_folder(session), 2000)
         return
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         session.error(
             "Install a cross compiler and qemu: apt install g++-aarch64-linux-gnu qemu-user"
         )
-    _run_native_test(session, "neon", 1000, "--cross-file=tests/kernel/aarch64.ini")
+    _run_native_test(session, _build_folder(session), 1000, "--cross-file=tests/kernel/aarch64.ini")
 
 
-@nox.session
-def package(session: nox.Session) -> None:
-    """Build the sdist of the last commit, and use wheels of it with and without a compiler."""
-    _install(session, "build", "mypy==2.5.0", TORCH, "jax")
-    folder = _empty(Path(session.create_tmp()) / "dist")
-    session.run("python", "-m", "build", f"--outdir={folder}", silent=True)
-    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*-abi3-*.whl")
-    no_compiler = {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
-    with session.chdir(folder):
-        for source, variables, wanted in (
-            (wheel, {}, "threads"),
-            (sdist, no_compiler, "not built"),
-        ):
-            session.run("python", "-m", "pip", "uninstall", "--yes", "xplinear", silent=True)
-            session.install("--no-cache-dir", str(source), env=variables)
-            report = str(session.run("python", "-m", "xplinear", silent=True))
-            print(report)
-            if wanted not in report:
-                session.error(f"python -m xplinear should have said {wanted!r} of the kernel.")
-            session.run("python", str(ROOT / "examples/quickstart.py"))
-        session.run("mypy", "--strict", "--config-file=", str(ROOT / "tests/typing/usage.py"))
-
-
-@nox.session(python=PYTHONS[0])
+@nox.session(python=PYTHONS[0], requires=BASE, default=False)
 def lowest(session: nox.Session) -> None:
     """The NumPy, torch and Dask tests with the lowest declared version of each dependency."""
     declared = [*PROJECT["dependencies"], *EXTRAS["torch"], *EXTRAS["dask"]]
     lowest_versions = [requirement.replace(">=", "==") for requirement in declared]
-    _install_xplinear(session, *PYTEST, *CHAT, *lowest_versions, "tqdm", "zarr")
+    _install_on_another_python(session, *PYTEST, *CHAT, *lowest_versions, "tqdm", "zarr")
     for backend in ("numpy", "torch", "dask"):
-        session.run("pytest", "-q", f"--backend={backend}", "-m", "not large", *session.posargs)
+        _pytest(session, f"--backend={backend}", "-m", "not large")
 
 
-@nox.session(python=PYTHONS)
+@nox.session(python=PYTHONS, requires=BASE, default=False)
 def pythons(session: nox.Session) -> None:
-    """The NumPy tests on each Python that this machine has, all from one stable-ABI wheel."""
-    _install_xplinear(session, *PYTEST, *CHAT)
-    session.run("pytest", "-q", "-m", "not large", *session.posargs)
+    """The NumPy tests on each Python that this machine has, from one stable-ABI wheel."""
+    _install_on_another_python(session, *PYTEST, *CHAT)
+    _pytest(session, "-m", "not large")

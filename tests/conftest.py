@@ -1,5 +1,7 @@
 """One suite for every backend: `--backend` chooses the library behind the `xp` fixture."""
 
+import functools
+import gc
 import tempfile
 from pathlib import Path
 
@@ -14,33 +16,25 @@ _NOT_MINIMAL += ("test_*gguf.py", "test_safetensors.py", "for_numpy/test_*")
 _WITH_CONTAINERS = ("test_labels.py", "test_units.py")
 # These need downloads or minutes, so they run only when named on the command line.
 _ON_REQUEST = ("models", "onnx_models", "torch_models", "tracers")
-# Marks that whole files get. pyproject.toml says what each means.
-_FILES_BY_MARK = {
-    "numerical": (
-        "test_activations.py",
-        "test_attention.py",
-        "test_dtypes.py",
-        "test_einlinear.py",
-        "test_from_*.py",
-        "test_frozen*.py",
-        "test_gradients.py",
-        "test_indexed*.py",
-        "test_layer.py",
-        "test_layer_operands.py",
-        "test_linear.py",
-        "test_operands.py",
-        "test_stored_layers.py",
-        "test_*_properties.py",
-        "for_torch/test_against_autograd.py",
-        "kernel/test_kernel_paths.py",
-    ),
-    "alone": (
-        "test_benchmarks.py",
-        "for_dask/test_dask_cluster.py",
-        "for_dask/test_out_of_core_example.py",
-        "kernel/test_kernel_process.py",
-    ),
-}
+# Every test in these gets the mark "numerical".
+_NUMERICAL = (
+    "test_activations.py",
+    "test_attention.py",
+    "test_dtypes.py",
+    "test_einlinear.py",
+    "test_from_*.py",
+    "test_frozen*.py",
+    "test_gradients.py",
+    "test_indexed*.py",
+    "test_layer.py",
+    "test_layer_operands.py",
+    "test_linear.py",
+    "test_operands.py",
+    "test_stored_layers.py",
+    "test_*_properties.py",
+    "for_torch/test_against_autograd.py",
+    "kernel/test_kernel_paths.py",
+)
 
 
 def pytest_addoption(parser):
@@ -108,10 +102,14 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@functools.cache
+def _is_numerical(path):
+    return any(path.match(f"tests/{pattern}") for pattern in _NUMERICAL)
+
+
 def pytest_itemcollected(item):
-    for mark, patterns in _FILES_BY_MARK.items():
-        if any(item.path.match(f"tests/{pattern}") for pattern in patterns):
-            item.add_marker(mark)
+    if _is_numerical(item.path):
+        item.add_marker("numerical")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -132,6 +130,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = [item for item in items if applies(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk the modules of every library
 
 
 @pytest.fixture(scope="session")
