@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import contenders as ways
-from . import formulas
+from . import formulas, masks
 from .cases import Attention, AttentionGradients
 from .comparison import Call, Comparison, Contender
 from .formulas import Array
@@ -129,6 +129,7 @@ COMPARISONS = [
         )
         for name, option in [("softcap", {"softcap": 50.0}), ("sinks", {"has_sinks": True})]
     ),
+    *masks.COMPARISONS,
     Comparison(
         "attention-backward",
         "NumPy: `attention_vjp` and its pullback",

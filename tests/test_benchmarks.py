@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import attention, catalog, catalog_gpu, contenders, libraries, results, stack
+from benchmarks import attention, catalog, catalog_gpu, contenders, libraries, masks, results, stack
 from benchmarks.cases import AttentionGradients, Einsum, Linear, WrongResultError, bare, check
 from benchmarks.comparison import Comparison, Contender, Reporting, Team
 from benchmarks.libraries import BACKENDS, GPU_BACKENDS
@@ -84,6 +84,12 @@ def test_an_einsum_by_hand_is_right(spec):
 def test_the_last_positions_are_enough_to_check_attention_gradients():
     case = AttentionGradients(100, 100, heads=2, depth=8)
     assert_right(Contender("vjp", contenders.attention_vjp), case)
+
+
+@pytest.mark.parametrize("contender", [masks.MASKED, masks.APART], ids=["masked", "apart"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_attention_under_masks_is_right(contender, is_packed):
+    assert_right(contender, masks.Masked(12, 12, 2, 8, (5, 7), is_packed, has_gradients=True))
 
 
 def test_attention_with_every_option_is_right():

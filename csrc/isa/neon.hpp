@@ -41,6 +41,15 @@ XPLINEAR_INLINE void store_bytes(void* p, F32 v, Index bytes) {
 XPLINEAR_INLINE F32 load_pieces(const char* p, Index) { return read<F32>(p); }
 XPLINEAR_INLINE float load_one_f16(const void* p) { return read<__fp16>(p); }
 
+XPLINEAR_INLINE std::uint32_t nonzero_bytes(const void* p) {
+  const auto bits = [p](int offset) {
+    const uint8x16_t bytes = read<uint8x16_t>(static_cast<const char*>(p) + offset);
+    return vtstq_u8(bytes, bytes) & (uint8x16_t)vdupq_n_u64(0x8040201008040201);
+  };
+  const uint8x16_t pairs = vpaddq_u8(bits(0), bits(16)), quads = vpaddq_u8(pairs, pairs);
+  return ((U32)vpaddq_u8(quads, quads))[0];
+}
+
 XPLINEAR_INLINE void store_i8(void* p, U32 v) {
   const uint16x4_t halves = vmovn_u32(v);
   write(p, vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves))), 0));

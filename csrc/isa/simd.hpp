@@ -8,6 +8,7 @@
 //   load_bytes, store_bytes    moves of a vector's first bytes that touch no memory beyond them
 //   load_pieces                a vector from pieces of 16 bytes that lie a stride apart
 //   in_register                keeps the compiler from loading a value again for each use
+//   nonzero_bytes              a bit for each of 32 bytes in memory, set unless it is 0
 //   kMultipliesPairs           whether it defines fma_pairs
 //   store_i8                   a store of lanes that fit int8
 //   repeat_table, look_up      a table of 16 bytes, and its entry for each byte of a vector

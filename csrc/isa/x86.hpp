@@ -30,6 +30,10 @@ XPLINEAR_INLINE V in_register(V value) {
   return value;
 }
 
+XPLINEAR_INLINE std::uint32_t nonzero_bytes(const void* p) {
+  return ~_mm256_movemask_epi8(_mm256_cmpeq_epi8(read<__m256i>(p), __m256i{}));
+}
+
 XPLINEAR_INLINE __m256 load_two_pieces(const char* p, Index stride) {
   return _mm256_insertf128_ps(_mm256_castps128_ps256(read<__m128>(p)), read<__m128>(p + stride), 1);
 }

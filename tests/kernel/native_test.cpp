@@ -232,6 +232,19 @@ bool elementwise_is_right(const Kernels& kernels) {
   return true;
 }
 
+// Runs of keys that are all seen or all hidden, which change now and then from query to query.
+void fill_with_rectangles(const View& mask) {
+  const Index height = one_of({1, 32, 45}), width = one_of({7, 64, 150, 500});
+  const Index* n = mask.shape.length;
+  for (Index head = 0; head < n[0]; ++head) {
+    const Index phase = generator() % 3;
+    for (Index i = 0; i < n[1]; ++i)
+      for (Index j = 0; j < n[2]; ++j)
+        mask.data[head * mask.stride[0] + i * mask.stride[1] + j * mask.stride[2]] =
+            (i / height + j / width) % 3 == phase;
+  }
+}
+
 // Every option at random, forward and backward.
 bool attention_is_right(const Kernels& kernels) {
   const Index heads = one_of({1, 3, 5}), queries = one_of({1, 2, 6, 7, 17, 64, 70, 135});
@@ -246,7 +259,8 @@ bool attention_is_right(const Kernels& kernels) {
   Array q(floating_type(in_double), {heads, queries, depth}, generator() % 4 == 0);
   Array k(floating_type(in_double), {k_heads, keys, depth}, generator() % 4 == 0);
   Array v(floating_type(in_double), {v_heads, keys, value_depth}, generator() % 4 == 0);
-  Array mask(Type::boolean, {1, one_of<Index>({1, queries}), keys});
+  Array mask(Type::boolean, {one_of<Index>({1, heads}), one_of<Index>({1, queries}), keys},
+             generator() % 4 == 0);
   Array bias(floating_type(true), bias_shape), sinks(floating_type(true), {heads, 1, 1});
   Array dy(floating_type(in_double), {heads, queries, value_depth}, generator() % 4 == 0);
   const Array y(in_double ? Type::f64 : floating_type(false), {heads, queries, value_depth});
@@ -269,6 +283,7 @@ bool attention_is_right(const Kernels& kernels) {
                           kept};
   };
   for (Array* array : {&q, &k, &v, &mask, &bias, &sinks, &dy}) array->fill();
+  if (generator() % 2) fill_with_rectangles(mask.view);
   const Output result{y.view.data, y.view.type};
   const char* path = queries <= 6 ? "few_queries" : "many_queries";
   if (!describe(views(absent), y.view, result, call) ||
@@ -311,7 +326,7 @@ bool attention_is_right(const Kernels& kernels) {
       const double sink = has_sinks ? std::exp(sinks.at({head, 0, 0})) : 0;
       double total = sink, mean_pull = 0;
       for (Index j = larger(i + lowest, 0); j < keys && j <= i + diagonal; ++j) {
-        if (has_mask && !mask.at({0, i, j})) continue;
+        if (has_mask && !mask.at({head, i, j})) continue;
         double score = 0;
         for (Index d = 0; d < depth; ++d)
           score += call.scale * q.at({head, i, d}) * k.at({head, j, d});

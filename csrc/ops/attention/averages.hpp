@@ -38,7 +38,7 @@ class Averages {
  public:
   Vec<T> peak;  // the highest score so far; a weight is exp(score - peak)
 
-  // `sums` must be zeros. So must `folded`, which has room for twice as many vectors, if it is set.
+  // `folded` has zeros for twice as many vectors as the sums, if it is set.
   // A sink is a first key with no value; -inf is none.
   void start(T* sums, Index count, Index step, T* folded, Vec<T> sink) {
     sums_ = sums, count_ = count, step_ = step, folded_ = folded;
@@ -53,10 +53,10 @@ class Averages {
   Vec<T> factor() const { return total_ == 0 ? Vec<T>{} : 1 / total_; }
 
   // Fades what earlier keys gave, for a block whose weights add up to `added`.
-  XPLINEAR_INLINE void advance(Vec<T> new_peak, Vec<T> added) {
+  XPLINEAR_INLINE void advance(Vec<T> new_peak, Vec<T> added, bool has_sums) {
     const Vec<T> fade = exp_of_negative<T>(peak - shift_for<T>(new_peak));
     T* const sums = sums_;
-    for (Index i = 0, step = step_, end = count_ * step; i < end; i += step)
+    for (Index i = 0, step = step_, end = has_sums * count_ * step; i < end; i += step)
       write(sums + i, load<T>(sums + i) * fade);
     total_ = fma(total_, fade, added);
     peak = new_peak;

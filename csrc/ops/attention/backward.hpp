@@ -1,7 +1,7 @@
 // Attention's gradients. Each block of scores is found again, as (keys, queries), and the saved
 // log-sum-exp turns it into weights P. With dS = P (dY vᵀ - dY · y), five products give the rest.
 //
-// No two threads add to one number, and the order of the additions depends on the shapes alone.
+// No two threads add to one number, and the order of the additions does not depend on them.
 // Batches that share a gradient belong to one owner. Where owners are few, the blocks of queries
 // and of keys are each dealt into hands, and in round r the queries of hand i meet the keys of
 // hand i + r.
@@ -19,14 +19,15 @@ class Backward : public ScorePlan<T> {
   using Base::kSize;
   using Base::stride_;
   // Of a block, both ways: a band then gives every hand the same work in a round.
-  static constexpr Index kSide = kPanel;
+  static constexpr Index kSide = kPanel, kStrips = kSide / kEdgeStrip<T>;
   // Rows of the scores are a cache line longer, or a tile's columns would share a few cache sets.
   static constexpr Index kWidth = padded_stride<T>(kSide);
 
  public:
   static constexpr const char* kName = "backward";
 
-  explicit Backward(const AttentionGradients& call) : Base(call, kSide, kSide * kWidth), g_(call) {
+  Backward(const AttentionGradients& call, const Surveys<T>& surveys)
+      : Base(call, surveys, kSide, kSide * kWidth), g_(call) {
     for (int axis = 0; axis < g_.members.count; ++axis) members_ *= g_.members.length[axis];
     owners_ = a_.batches / members_;
     hands_ = count_hands();
@@ -66,7 +67,9 @@ class Backward : public ScorePlan<T> {
   Index count_hands() const {
     const bool is_one_sum = g_.dbias.data && !g_.dbias.step && !g_.dbias.rows.stride[0];
     if (is_one_sum) return 1;
-    const Index seen = smaller(a_.keys, a_.highest - a_.lowest);
+    const Index open = smaller(this->surveys_.mask.mean_open_keys(),
+                               this->surveys_.bias.mean_open_keys()),
+                seen = smaller(smaller(a_.keys, open), a_.highest - a_.lowest);
     const Index needed = smaller(16 / owners_, ceil_div(a_.keys, 2 * kSide)),
                 cheap = smaller(ceil_div(128, owners_), seen / (16 * kSide));
     return clamped(larger(needed, cheap), 1, ceil_div(a_.queries, kSide));
@@ -89,19 +92,43 @@ class Backward : public ScorePlan<T> {
 
   // A panel of queries against one hand of the keys.
   void sweep(Index batch, Span queries, Index hand, Worker& worker) const {
-    const Span seen = this->keys_seen_by(queries);
-    const Index first = seen.first / kSide, skipped = (hand - first % hands_ + hands_) % hands_;
-    const Index start = (first + skipped) * kSide;
-    if (!seen.size() || start >= seen.end) return;
+    const Sight<T> sight = this->sight_of(batch, queries);
+    const Span band = sight.band();
+    const Index first = band.first / kSide, skipped = (hand - first % hands_ + hands_) % hands_;
     Softmax softmax;
-    stage(batch, queries, softmax, worker);
-    for (Index key = start; key < seen.end && !is_cancelled(worker); key += hands_ * kSide) {
-      const Span block = Span{key, key + kSide}.within(seen);
-      const Index step = this->band_covers(queries, block) ? kSide : kEdgeStrip<T>;
-      for (Index strip = key; strip < block.end; strip += step)
-        if (const Span keys = Span{strip, strip + step}.within(block); keys.size())
-          pull_back(batch, queries, keys, softmax, worker);
+    bool is_staged = false;
+    for (Index key = (first + skipped) * kSide; key < band.end; key += hands_ * kSide) {
+      const Span block = sight.trimmed({key, key + kSide});
+      if (!block.size()) continue;
+      if (is_cancelled(worker)) return;
+      if (!is_staged) stage(batch, queries, softmax, worker);
+      is_staged = true;
+      // The whole block, unless its strips of keys are seen by different queries.
+      Span strips[kStrips], seers[kStrips];
+      bool is_even = true;
+      for (Index i = 0; i < kStrips; ++i) {
+        strips[i] = sight.trimmed({key + i * kEdgeStrip<T>, key + (i + 1) * kEdgeStrip<T>});
+        seers[i] = queries_that_see(batch, queries, strips[i]);
+        is_even &= seers[i].first == seers[0].first && seers[i].end == seers[0].end;
+      }
+      if (is_even) strips[0] = block;
+      for (Index i = 0; i < (is_even ? 1 : kStrips); ++i)
+        if (seers[i].size()) pull_back(batch, queries, seers[i], strips[i], softmax, worker);
     }
+  }
+
+  // A panel without the vectors at its start, and the queries at its end, that see none of the
+  // keys.
+  Span queries_that_see(Index batch, Span panel, Span keys) const {
+    Span seers{panel.end, panel.end};
+    for (Index first = panel.first; first < panel.end; first += kEdgeStrip<T>) {
+      const Span strip{first, smaller(first + kEdgeStrip<T>, panel.end)};
+      if (this->sight_of(batch, strip).trimmed(keys).size())
+        seers = {smaller(seers.first, first), strip.end};
+    }
+    if (!seers.size()) return seers;
+    seers = queries_in_band(a_, keys).within(seers);
+    return {seers.first / kLanes<T> * kLanes<T>, seers.end};
   }
 
   XPLINEAR_ONE_COPY void stage(Index batch, Span queries, Softmax& softmax, Worker& worker) const {
@@ -130,7 +157,7 @@ class Backward : public ScorePlan<T> {
       softmax.expected[i] = sum[0], softmax.shift[i] = y[depth], softmax.factor[i] = y[depth + 1];
     }
     if (!g_.dsinks) return;
-    const T sink = *this->terms_of(matrix_of(a_.sinks, batch), 1, 1, kLanes<T>, worker);
+    const T sink = this->sink_of(batch, worker);
     T terms[kSide];
     for (Index i = 0; i < rows; i += kLanes<T>)
       write(terms + i, -share(splat(sink), softmax, i) * load<T>(softmax.expected + i));
@@ -154,11 +181,9 @@ class Backward : public ScorePlan<T> {
     }
   }
 
-  XPLINEAR_ONE_COPY void pull_back(Index batch, Span panel, Span keys, const Softmax& softmax,
-                                   Worker& worker) const {
-    Span queries = this->queries_that_see(keys).within(panel);
-    const Index offset = (queries.first - panel.first) / kLanes<T> * kLanes<T>;
-    queries.first = panel.first + offset;
+  XPLINEAR_ONE_COPY void pull_back(Index batch, Span panel, Span queries, Span keys,
+                                   const Softmax& softmax, Worker& worker) const {
+    const Index offset = queries.first - panel.first;
     const Index rows = keys.size(), columns = queries.size();
     T *k = k_.in(worker), *p = this->scores_.in(worker), *ds = ds_.in(worker);
     T* slopes = a_.softcap > 0 ? slopes_.in(worker) : nullptr;
@@ -225,7 +250,7 @@ class Backward : public ScorePlan<T> {
   XPLINEAR_ONE_COPY void add_to_bias(Index batch, Span queries, Span keys, const Block& by_query,
                                      Worker& worker) const {
     const Block sums = matrix_of(g_.dbias, batch).from(queries.first, keys.first);
-    T* terms = this->terms_.in(worker);
+    T* terms = this->terms_.buffer(worker);
     Index rows = queries.size(), columns = keys.size();
     gather(by_query, rows, columns, terms, kWidth);
     // A block's terms are added up first, which keeps the chains short.

@@ -14,15 +14,15 @@ namespace {
 template <class T>
 class FewQueries : public AttentionPlan<T> {
   using Base = AttentionPlan<T>;
-  static constexpr Index kKeys = 256, kRows = 24;
+  static constexpr Index kKeys = 256, kRows = Sight<T>::kMostStrips;
   static_assert(kFoldedKeys % kKeys == 0);
   using Base::a_;
 
  public:
   static constexpr const char* kName = "few_queries";
 
-  FewQueries(const Attention& call, Index threads)
-      : FewQueries(call, sharing_heads(call), heads_in_a_task(call, threads)) {}
+  FewQueries(const Attention& call, const Surveys<T>& surveys, Index threads)
+      : FewQueries(call, surveys, sharing_heads(call), heads_in_a_task(call, surveys, threads)) {}
 
   void perform(Index task, Worker& worker) const {
     const Index first = task % parts_ * heads_, heads = smaller(heads_, group_ - first);
@@ -39,47 +39,61 @@ class FewQueries : public AttentionPlan<T> {
   }
 
  private:
-  FewQueries(const Attention& call, Index group, Index heads)
-      : Base(call, heads * call.queries, kKeys),
+  FewQueries(const Attention& call, const Surveys<T>& surveys, Index group, Index heads)
+      : Base(call, surveys, heads * call.queries, kKeys),
         group_(group),
         heads_(heads),
-        parts_(ceil_div(group, heads)) {
+        parts_(ceil_div(group, heads)),
+        heads_see_alike_(see_alike(call, surveys)) {
     this->tasks = a_.batches / group_ * parts_;
     for (Buffer<T>* buffer : {&q_, &y_, &chain_})
       *buffer = this->scratch.template reserve<T>(heads * a_.queries * this->stride_);
   }
 
-  // Consecutive batches with the same keys and values.
-  static Index sharing_heads(const Attention& call) {
-    const auto repeats = [](const Axes& axes) {
-      return axes.stride[axes.count - 1] == 0 ? axes.length[axes.count - 1] : 1;
-    };
-    return smaller(repeats(call.k.batch), repeats(call.v.batch));
+  // How many consecutive batches have the same matrix.
+  static Index repeats(const Operand& operand) {
+    const Axes& axes = operand.batch;
+    return axes.stride[axes.count - 1] == 0 ? axes.length[axes.count - 1] : 1;
   }
 
-  // As many as leave no thread idle. A query's bits do not depend on it.
-  static Index heads_in_a_task(const Attention& call, Index threads) {
-    const Index group = sharing_heads(call), parts = ceil_div(threads, call.batches / group);
+  static Index sharing_heads(const Attention& call) {
+    return smaller(repeats(call.k), repeats(call.v));
+  }
+
+  static bool see_alike(const Attention& call, const Surveys<T>& surveys) {
+    const Index group = sharing_heads(call);
+    return (!surveys.mask.is_taken() || repeats(call.mask) >= group) &&
+           (!surveys.bias.is_taken() || repeats(call.bias) >= group);
+  }
+
+  // As many as leave no thread idle. A query's bits depend on that only through the blocks that the
+  // heads skip together, so heads that may see different keys are dealt out for a fixed number.
+  static Index heads_in_a_task(const Attention& call, const Surveys<T>& surveys, Index threads) {
+    const Index group = sharing_heads(call),
+                parts = ceil_div(see_alike(call, surveys) ? threads : 8, call.batches / group);
     return even_block(group, smaller(kRows / call.queries, ceil_div(group, parts)), 1);
   }
 
   XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Worker& worker) const {
     const Index stride = this->stride_, queries = a_.queries;
-    const Span seen = this->keys_seen_by({0, queries});
+    const Span heads{y.batch, y.batch + (heads_see_alike_ ? 1 : y.rows / queries)};
+    const Sight<T> sight(a_, this->surveys_, heads, {0, queries});
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
     std::memset(sums, 0, y.rows * stride * sizeof(T));
-    T* folded = this->fresh_folds(seen.size(), y.rows * stride, worker);
+    T* folded = this->fresh_folds(sight.band().size(), y.rows * stride, worker);
     Averages<T> averages[kRows];
     for (Index r = 0; r < y.rows; ++r)
       averages[r].start(sums + r * stride, ceil_div(a_.value_depth, kLanes<T>), kLanes<T>,
                         folded ? folded + 2 * r * stride : nullptr,
-                        this->sink_of(y.batch + r / queries, worker));
+                        splat(this->sink_of(y.batch + r / queries, worker)));
 
     const auto adjoins = [](const Block& block) {
       return tiles_read<T>(block.type) && block.column_stride == size_of(block.type);
     };
-    for (Index key = seen.first; key < seen.end && !is_cancelled(worker); key += kKeys) {
-      const Index keys = smaller(kKeys, seen.end - key), padded = round_up(keys, kLanes<T>);
+    Span block = sight.block_from(0, kKeys);
+    for (Index done = 0; block.size() && !is_cancelled(worker);
+         done += kKeys, block = sight.block_from(block.first + kKeys, kKeys)) {
+      const Index key = block.first, keys = block.size(), padded = round_up(keys, kLanes<T>);
       const Block k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, adjoins);
       Tile<T> scoring = tile_for(q, stride, k, a_.depth, scores, kKeys, true);
       if (k.row_stride == a_.depth * size_of(k.type))
@@ -88,12 +102,12 @@ class FewQueries : public AttentionPlan<T> {
       sweep_dot(scoring, y.rows, keys);
       for (Index r = 0; r < y.rows; r += queries)
         this->make_scores(scores + r * kKeys, kKeys, false, y.batch + r / queries, {0, queries},
-                          {key, key + keys}, worker);
+                          block, worker);
       for (Index r = 0; r < y.rows; ++r) {
         T* row = scores + r * kKeys;
         for (Index i = keys; i < padded; ++i) row[i] = kHidden<T>;
-        if (key > seen.first && (key - seen.first) % kFoldedKeys == 0) averages[r].fold();
-        soften(row, padded, averages[r]);
+        if (done && done % kFoldedKeys == 0) averages[r].fold();
+        soften(row, padded, averages[r], done > 0);
         if (shrink != 1) this->scale_all(row, padded, shrink);
       }
       const Block v = this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, adjoins);
@@ -120,7 +134,7 @@ class FewQueries : public AttentionPlan<T> {
         if (v.row_stride == depth * this->kSize)
           tile.ahead = spread(address_of(values) + run * v.row_stride, run * v.row_stride,
                               panel_advances<T>(rows, depth, run));
-        sweep_panel(tile, rows, depth);
+        sweep_panel_of<T, Floats<kTypeOf<T>>>(tile, rows, depth);
       }
       return;
     }
@@ -144,7 +158,7 @@ class FewQueries : public AttentionPlan<T> {
   }
 
   // Turns one query's scores into weights.
-  static void soften(T* scores, Index keys, Averages<T>& averages) {
+  static void soften(T* scores, Index keys, Averages<T>& averages, bool has_sums) {
     Vec<T> peaks = averages.peak;
     for (Index i = 0; i < keys; i += kLanes<T>) peaks = higher(peaks, load<T>(scores + i));
     T top = kHidden<T>;
@@ -157,10 +171,11 @@ class FewQueries : public AttentionPlan<T> {
       added += weight;
     }
     sum_across<T, 1>(&added);
-    averages.advance(splat(top), splat(added[0]));
+    averages.advance(splat(top), splat(added[0]), has_sums);
   }
 
   const Index group_, heads_, parts_;  // a group is cut into parts of so many heads
+  const bool heads_see_alike_;
   Buffer<T> q_, y_, chain_;
 };
 

@@ -2,6 +2,7 @@
 // sum across lanes, and K and V are read in place, one element at a time.
 #pragma once
 
+#include "ops/attention/kept_rows.hpp"
 #include "ops/attention/plan.hpp"
 
 namespace xplinear {
@@ -13,75 +14,157 @@ class ManyQueries : public AttentionPlan<T> {
   using Base::a_;
   // Whole tiles of 6 or 8 keys, whose scores take half of the L1 cache.
   static constexpr Index kKeys = 96;
+  // Tokens whose keys and values fit the L2 cache twice, and elements that are likely there
+  // already.
+  static constexpr Index kShortHead = 256, kCachedElements = 1 << 17;
   static_assert(kFoldedKeys % kKeys == 0);
 
  public:
   static constexpr const char* kName = "many_queries";
 
-  explicit ManyQueries(const Attention& call)
-      : Base(call, kPanel, kKeys), panels_(ceil_div(call.queries, kPanel)) {
+  ManyQueries(const Attention& call, const Surveys<T>& surveys)
+      : Base(call, surveys, kPanel, kKeys),
+        panels_(ceil_div(call.queries, kPanel)),
+        fetches_(1.0 * call.batches * (call.queries + call.keys) * (call.depth + call.value_depth) >
+                 kCachedElements),
+        kept_keys_(call.k, call.keys, call.depth, panels_, this->scratch),
+        kept_values_(call.v, call.keys, call.value_depth, panels_, this->scratch) {
     this->tasks = a_.batches * panels_;
     q_ = this->scratch.template reserve<T>(a_.depth * kPanel);
     y_ = this->scratch.template reserve<T>(a_.value_depth * kPanel);
   }
 
   void perform(Index task, Worker& worker) const {
-    // Causal panels grow with their position: long ones first, so that short ones fill the gaps.
-    const Index first = (panels_ - 1 - task % panels_) * kPanel;
-    const Region y{task / panels_, first, smaller(kPanel, a_.queries - first), 0, a_.value_depth};
+    if (std::exchange(worker.staged, task) < 0)
+      kept_keys_.forget(worker), kept_values_.forget(worker);
+    const Region y = region_of(task);
+    Fetcher fetcher = fetcher_for(task, y);
     const Index width = round_up(y.rows, kLanes<T>);
-    T *q = q_.in(worker), *by_query = this->staged_.in(worker);
+    T* q = q_.in(worker);
     gather(matrix_of(a_.q, y.batch).from(y.row, 0).transposed(), a_.depth, y.rows, q, width);
     this->scale_all(q, a_.depth * width, static_cast<T>(a_.scale));
     Averages<T> averages[kPanel / kLanes<T>];
-    this->without_overflow([&](T shrink) { return average(y, shrink, averages, worker); });
+    this->without_overflow([&](T shrink) { return average(y, shrink, averages, fetcher, worker); });
+    const bool is_direct = a_.y.type == kTypeOf<T> && a_.value_depth % kLanes<T> == 0;
+    T* by_query = is_direct ? reinterpret_cast<T*>(this->place_of(y)) : this->staged_.in(worker);
+    const Index stride = is_direct ? a_.value_depth : this->stride_;
     gather(this->block_of(y_.in(worker), width).transposed(), y.rows, a_.value_depth, by_query,
-           this->stride_);
-    this->write_out({by_query, this->stride_}, y, worker);
-    if (a_.saved) save(y, by_query, averages);
+           stride);
+    if (!is_direct) this->write_out({by_query, stride}, y, worker);
+    if (a_.saved) save(y, {by_query, stride}, averages);
   }
 
  private:
-  XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Averages<T>* averages,
+  // Causal panels grow with their position: long ones first, so that short ones fill the gaps.
+  Region region_of(Index task) const {
+    const Index first = (panels_ - 1 - task % panels_) * kPanel;
+    return {task / panels_, first, smaller(kPanel, a_.queries - first), 0, a_.value_depth};
+  }
+
+  // This task's part of the result, and what its thread will probably read next.
+  Fetcher fetcher_for(Index task, const Region& y) const {
+    Fetcher fetcher;
+    if (!fetches_) return fetcher;
+    const Index size = size_of(a_.y.type);
+    fetcher.add({this->place_of(y), a_.y.type, y.columns * size, size}, y.rows, y.columns);
+    const Span own = keys_seen(y.batch, y, a_.keys);
+    if (task + 1 < this->tasks) {
+      const Region next = region_of(task + 1);
+      fetcher.add(matrix_of(a_.q, next.batch).from(next.row, 0), next.rows, a_.depth);
+      Index batch = next.batch;
+      Span keys;
+      if (larger(a_.queries, own.size()) <= kShortHead && y.batch + 1 < a_.batches) {
+        // Each panel fetches its share of the next head.
+        const Span all = keys_seen(batch = y.batch + 1, y, kShortHead);
+        keys = {all.first + all.size() * y.row / a_.queries,
+                all.first + all.size() * (y.row + y.rows) / a_.queries};
+      } else {
+        keys =
+            keys_seen(batch, next, kShortHead).within({0, batch == y.batch ? own.first : a_.keys});
+      }
+      fetcher.add(matrix_of(a_.k, batch).from(keys.first, 0), keys.size(), a_.depth);
+      fetcher.add(matrix_of(a_.v, batch).from(keys.first, 0), keys.size(), a_.value_depth);
+    }
+    const Index tile_rows = own.size() + ceil_div(own.size(), kKeys) * a_.value_depth;
+    fetcher.spread_over(tile_rows / panel_tile_rows<T>(kKeys, ceil_div(y.rows, kLanes<T>)));
+    return fetcher;
+  }
+
+  Span keys_seen(Index batch, const Region& y, Index most) const {
+    return this->sight_of(batch, {y.row, y.row + y.rows}).block_from(0, most);
+  }
+
+  Block rows_for(const Operand& operand, const KeptRows<T>& kept, Index batch, Span keys,
+                 Index depth, Worker& worker) const {
+    return kept.is_worthwhile()
+               ? kept.rows_of(matrix_of(operand, batch), keys, worker)
+               : this->elements_of(operand, {batch, keys.first, keys.size(), 0, depth}, worker);
+  }
+
+  // Some of a panel's queries, and the keys of a block that they take.
+  struct Strip {
+    Span queries, keys;
+  };
+  static constexpr Index kStrips = kPanel / kEdgeStrip<T>;
+
+  // The whole panel, unless its strips have fewer scores by enough to repay their narrow tiles.
+  Index cut(Index batch, Span queries, Span block, Strip* strips) const {
+    Index count = 0, scores = 0;
+    if (queries.size() <= kEdgeStrip<T>) return strips[0] = {queries, block}, 1;
+    for (Index first = queries.first; first < queries.end; first += kEdgeStrip<T>) {
+      const Span own{first, smaller(first + kEdgeStrip<T>, queries.end)};
+      const Span keys = this->sight_of(batch, own).trimmed(block);
+      if (keys.size()) strips[count++] = {own, keys}, scores += own.size() * keys.size();
+    }
+    if (16 * scores < 15 * queries.size() * block.size()) return count;
+    strips[0] = {queries, block};
+    return 1;
+  }
+
+  XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Averages<T>* averages, Fetcher& fetcher,
                                  Worker& worker) const {
-    const Span queries{y.row, y.row + y.rows}, seen = this->keys_seen_by(queries);
+    const Span queries{y.row, y.row + y.rows};
+    const Sight<T> sight = this->sight_of(y.batch, queries);
     const Index width = round_up(y.rows, kLanes<T>), vectors = width / kLanes<T>;
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
-    std::memset(sums, 0, a_.value_depth * width * sizeof(T));
-    T* folded = this->fresh_folds(seen.size(), a_.value_depth * width, worker);
-    const Vec<T> sink = this->sink_of(y.batch, worker);
+    T* folded = this->fresh_folds(sight.band().size(), a_.value_depth * width, worker);
+    const Vec<T> sink = splat(this->sink_of(y.batch, worker));
     for (Index v = 0; v < vectors; ++v)
       averages[v].start(sums + v * kLanes<T>, a_.value_depth, width,
                         folded ? folded + 2 * v * a_.value_depth * kLanes<T> : nullptr, sink);
 
-    for (Index key = seen.first; key < seen.end && !is_cancelled(worker); key += kKeys) {
-      const Span block{key, smaller(key + kKeys, seen.end)};
-      if (key > seen.first && (key - seen.first) % kFoldedKeys == 0)
+    const auto clear_sums = [&] { std::memset(sums, 0, a_.value_depth * width * sizeof(T)); };
+    Span block = sight.block_from(0, kKeys);
+    if (!block.size()) clear_sums();
+    for (Index done = 0; block.size() && !is_cancelled(worker);
+         done += kKeys, block = sight.block_from(block.first + kKeys, kKeys)) {
+      if (done && done % kFoldedKeys == 0)
         for (Index v = 0; v < vectors; ++v) averages[v].fold();
-      const Index step = this->band_covers(queries, block) ? kPanel : kEdgeStrip<T>;
+      Strip strips[kStrips];
+      const Index key = block.first, count = cut(y.batch, queries, block, strips);
+      const bool is_fresh = !done && count && strips[0].queries.size() == y.rows;
+      if (!done && !is_fresh) clear_sums();
       const auto for_strips = [&](auto use) {
-        for (Index column = 0; column < y.rows; column += step) {
-          const Span strip{y.row + column, y.row + smaller(column + step, y.rows)};
-          const Span keys = this->keys_seen_by(strip).within(block);
+        for (Index i = 0; i < count; ++i) {
+          const auto [strip, keys] = strips[i];
+          const Index column = strip.first - y.row;
           // Each strip's scores lie together, in rows of its own width.
-          if (keys.size())
-            use(strip, keys, column, scores + column * kKeys, round_up(strip.size(), kLanes<T>));
+          use(strip, keys, column, scores + column * kKeys, round_up(strip.size(), kLanes<T>));
         }
       };
-      const Block k = this->elements_of(a_.k, {y.batch, key, block.size(), 0, a_.depth}, worker);
+      const Block k = rows_for(a_.k, kept_keys_, y.batch, block, a_.depth, worker);
       for_strips([&](Span strip, Span keys, Index column, T* own, Index lanes) {
         this->multiply(k.from(keys.first - key, 0), keys.size(), a_.depth, lanes, q + column, width,
-                       own, lanes, true);
+                       own, lanes, true, &fetcher);
         this->make_scores(own, lanes, true, y.batch, strip, keys, worker);
         for (Index i = 0; i < lanes; i += kLanes<T>)
-          soften(own + i, keys.size(), lanes, averages[(column + i) / kLanes<T>]);
+          soften(own + i, keys.size(), lanes, averages[(column + i) / kLanes<T>], done > 0);
         if (shrink != 1) this->scale_all(own, keys.size() * lanes, shrink);
       });
-      const Block v =
-          this->elements_of(a_.v, {y.batch, key, block.size(), 0, a_.value_depth}, worker);
+      const Block v = rows_for(a_.v, kept_values_, y.batch, block, a_.value_depth, worker);
       for_strips([&](Span, Span keys, Index column, T* own, Index lanes) {
         this->multiply(v.from(keys.first - key, 0).transposed(), a_.value_depth, keys.size(), lanes,
-                       own, lanes, sums + column, width, false);
+                       own, lanes, sums + column, width, is_fresh, &fetcher);
       });
     }
 
@@ -90,7 +173,7 @@ class ManyQueries : public AttentionPlan<T> {
     return fits;
   }
 
-  void save(const Region& y, const T* by_query, const Averages<T>* averages) const {
+  void save(const Region& y, Rows<T> results, const Averages<T>* averages) const {
     T shifts[kPanel], factors[kPanel];
     for (Index i = 0; i < y.rows; i += kLanes<T>) {
       write(shifts + i, averages[i / kLanes<T>].shift());
@@ -99,17 +182,17 @@ class ManyQueries : public AttentionPlan<T> {
     const Index depth = a_.value_depth, length = depth + kSavedBesideResult;
     T* row = reinterpret_cast<T*>(a_.saved) + (y.batch * a_.queries + y.row) * length;
     for (Index i = 0; i < y.rows; ++i, row += length) {
-      std::memcpy(row, by_query + i * this->stride_, depth * sizeof(T));
+      std::memcpy(row, results.data + i * results.stride, depth * sizeof(T));
       row[depth] = shifts[i], row[depth + 1] = factors[i];
     }
   }
 
   // Turns one vector of queries' scores into weights.
-  static void soften(T* scores, Index keys, Index width, Averages<T>& averages) {
-    Vec<T> even = averages.peak, odd = even;  // two chains, to hide the latency
-    for (Index key = 0; key < keys; key += 2) {
-      even = higher(even, load<T>(scores + key * width));
-      odd = higher(odd, load<T>(scores + smaller(key + 1, keys - 1) * width));
+  static void soften(T* scores, Index keys, Index width, Averages<T>& averages, bool has_sums) {
+    Vec<T> even = averages.peak, odd = higher(even, load<T>(scores + (keys - 1) * width));
+    for (Index key = 1; key < keys; key += 2) {  // two chains, to hide the latency
+      even = higher(even, load<T>(scores + (key - 1) * width));
+      odd = higher(odd, load<T>(scores + key * width));
     }
     const Vec<T> top = higher(even, odd), shift = shift_for<T>(top);
     Vec<T> added{};
@@ -123,10 +206,12 @@ class ManyQueries : public AttentionPlan<T> {
       }
       added += run;
     }
-    averages.advance(top, added);
+    averages.advance(top, added, has_sums);
   }
 
   const Index panels_;
+  const bool fetches_;
+  const KeptRows<T> kept_keys_, kept_values_;
   Buffer<T> q_, y_;
 };
 

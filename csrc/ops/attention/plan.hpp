@@ -1,4 +1,4 @@
-// Attention in blocks of keys, with a running softmax. Keys outside the band are never read.
+// Attention in blocks of keys, with a running softmax. Blocks that are hidden are never read.
 #pragma once
 
 #include "ops/attention/scores.hpp"
@@ -15,8 +15,8 @@ class AttentionPlan : public ScorePlan<T> {
   using ScorePlan<T>::stride_;
 
   // The sizes are a block's.
-  AttentionPlan(const Attention& call, Index queries, Index keys)
-      : ScorePlan<T>(call, larger(keys, queries), keys * queries) {
+  AttentionPlan(const Attention& call, const Surveys<T>& surveys, Index queries, Index keys)
+      : ScorePlan<T>(call, surveys, larger(keys, queries), keys * queries) {
     zeros_ = this->scratch.template reserve<T>(stride_);
     folded_ = this->scratch.template reserve<T>(a_.keys > kFoldedKeys ? 2 * queries * stride_ : 0);
   }
@@ -25,11 +25,6 @@ class AttentionPlan : public ScorePlan<T> {
   T* fresh_folds(Index keys, Index sums, Worker& worker) const {
     if (keys <= kFoldedKeys) return nullptr;
     return static_cast<T*>(std::memset(folded_.in(worker), 0, 2 * sums * sizeof(T)));
-  }
-
-  Vec<T> sink_of(Index batch, Worker& worker) const {
-    if (!a_.sinks.data) return splat(kHidden<T>);
-    return splat(*this->terms_of(matrix_of(a_.sinks, batch), 1, 1, kLanes<T>, worker));
   }
 
   // Sums of huge values overflow although their average would not. `average(shrink)` is then run
@@ -41,7 +36,16 @@ class AttentionPlan : public ScorePlan<T> {
 
   void write_out(Rows<T> rows, const Region& y, Worker& worker) const {
     std::memset(zeros_.in(worker), 0, stride_ * sizeof(T));
-    finish<T>(rows, {zeros_.in(worker), 0}, kIdentity, a_.y, a_.queries, a_.value_depth, y);
+    const Index row_bytes = a_.value_depth * size_of(a_.y.type);
+    const auto as = [&](auto stored) {
+      finish_as<T, decltype(stored)::value, Identity, false>(rows, {zeros_.in(worker), 0}, y.rows,
+                                                             y.columns, place_of(y), row_bytes);
+    };
+    with_weight_type<T>(a_.y.type, as);
+  }
+
+  char* place_of(const Region& y) const {
+    return a_.y.data + (y.batch * a_.queries + y.row) * a_.value_depth * size_of(a_.y.type);
   }
 
  private:

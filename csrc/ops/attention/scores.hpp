@@ -1,27 +1,12 @@
 // From products to scores: the cap, the bias, the mask and the band of keys that a query sees.
 #pragma once
 
-#include "ops/attention/averages.hpp"
-#include "ops/jobs.hpp"
-#include "tiles/gather.hpp"
+#include "ops/attention/fetcher.hpp"
+#include "ops/attention/sight.hpp"
 #include "tiles/panel_tiles.hpp"
 
 namespace xplinear {
 namespace {
-
-struct Span {
-  Index first, end;
-
-  Index size() const { return end - first; }
-  Span within(Span outer) const {
-    const Index start = clamped(first, outer.first, outer.end);
-    return {start, clamped(end, start, outer.end)};
-  }
-};
-
-// Where the band's edge crosses a block, it is taken in strips that skip what is hidden.
-template <class T>
-constexpr Index kEdgeStrip = larger(2 * kLanes<T>, 16);
 
 // What the forward and backward passes share.
 template <class T>
@@ -34,24 +19,15 @@ class ScorePlan {
   static constexpr Index kSize = sizeof(T);
 
   // A block has up to `scores` scores, and `staged` rows of an operand.
-  ScorePlan(const Attention& call, Index staged, Index scores) : a_(call) {
+  ScorePlan(const Attention& call, const Surveys<T>& surveys, Index staged, Index scores)
+      : a_(call), surveys_(surveys), terms_(call, scratch, scores) {
     stride_ = padded_stride<T>(larger(a_.depth, a_.value_depth));
     staged_ = scratch.reserve<T>(staged * stride_);
     scores_ = scratch.reserve<T>(scores);
-    terms_ = scratch.reserve<T>(scores);
-    wide_terms_ = scratch.reserve<double>(is_wider(a_.bias) || is_wider(a_.sinks) ? scores : 0);
   }
 
-  Span keys_seen_by(Span queries) const {
-    return Span{queries.first + a_.lowest, queries.end + a_.highest}.within({0, a_.keys});
-  }
-
-  Span queries_that_see(Span keys) const {
-    return Span{keys.first - a_.highest, keys.end - a_.lowest}.within({0, a_.queries});
-  }
-
-  bool band_covers(Span queries, Span keys) const {
-    return queries.end - 1 + a_.lowest <= keys.first && keys.end - 1 <= queries.first + a_.highest;
+  XPLINEAR_INLINE Sight<T> sight_of(Index batch, Span queries) const {
+    return {a_, surveys_, {batch, batch + 1}, queries};
   }
 
   static void scale_all(T* values, Index count, T factor) {
@@ -79,25 +55,32 @@ class ScorePlan {
   // sums (rows, columns) += x (rows, depth) · panel (depth, columns).
   static XPLINEAR_ONE_COPY void multiply(const Block& x, Index rows, Index depth, Index columns,
                                          const T* panel, Index panel_stride, T* sums,
-                                         Index sums_stride, bool fresh) {
+                                         Index sums_stride, bool fresh,
+                                         Fetcher* fetcher = nullptr) {
+    const Index vectors = ceil_div(columns, kLanes<T>), most = panel_tile_rows<T>(rows, vectors);
     PanelTile<T> tile{};
-    tile.x = reinterpret_cast<const T*>(x.data);
     tile.x_stride = x.row_stride / kSize, tile.x_step = x.column_stride / kSize;
-    tile.read_staged(panel, panel_stride);
-    tile.depth = depth;
-    tile.sums = sums, tile.sums_stride = sums_stride, tile.fresh = fresh;
-    sweep_panel(tile, rows, columns);
+    tile.w_stride = panel_stride * kSize, tile.depth = depth;
+    tile.sums_stride = sums_stride, tile.fresh = fresh;
+    // As sweep_panel, with a fetch between the tiles.
+    for (Index row = 0, height; row < rows; row += height) {
+      height = next_height(rows - row, most);
+      if (fetcher) fetcher->advance();
+      tile.x = reinterpret_cast<const T*>(x.data) + row * tile.x_stride;
+      const Index widest = most_vectors<T>(static_cast<int>(height));
+      for (Index vector = 0, width; vector < vectors; vector += width) {
+        width = next_height(vectors - vector, widest);
+        tile.w = reinterpret_cast<const char*>(panel + vector * kLanes<T>);
+        tile.sums = sums + row * sums_stride + vector * kLanes<T>;
+        panel_tile_for<T, Floats<kTypeOf<T>>>(
+            height, width, std::make_integer_sequence<int, kMostRows * kMostVectors>{})(tile);
+      }
+    }
   }
 
-  // A bias, a mask or sinks as T, in a buffer that the next call overwrites.
-  XPLINEAR_ONE_COPY const T* terms_of(const Block& from, Index rows, Index columns, Index stride,
-                                      Worker& worker) const {
-    T* terms = terms_.in(worker);
-    if (sizeof(T) == 4 && from.type == Type::f64)
-      gather_saturating(from, rows, columns, terms, stride, wide_terms_.in(worker));
-    else
-      gather(from, rows, columns, terms, stride);
-    return terms;
+  T sink_of(Index batch, Worker& worker) const {
+    return a_.sinks.data ? *terms_.of(matrix_of(a_.sinks, batch), 1, 1, kLanes<T>, worker)
+                         : kHidden<T>;
   }
 
   // Caps the products of some queries and keys, adds the bias and hides what is not seen. They lie
@@ -107,30 +90,71 @@ class ScorePlan {
                                      T* slopes = nullptr) const {
     const Index rows = (by_key ? keys : queries).size(), columns = (by_key ? queries : keys).size();
     if (a_.softcap > 0) cap(scores, slopes, rows, columns, stride);
-    const auto combine = [&](const Operand& operand, auto with) {
-      if (!operand.data) return;
+    const auto block_of = [&](const Operand& operand) {
       const Block block = matrix_of(operand, batch).from(queries.first, keys.first);
-      const T* terms = terms_of(by_key ? block.transposed() : block, rows, columns, stride, worker);
-      for (Index row = 0; row < rows; ++row)
-        for (Index i = row * stride; i < row * stride + columns; i += kLanes<T>)
-          write(scores + i, with(load<T>(scores + i), load<T>(terms + i)));
+      return by_key ? block.transposed() : block;
     };
-    combine(a_.bias, [](Vec<T> score, Vec<T> bias) { return score + bias; });
-    combine(a_.mask,
-            [](Vec<T> score, Vec<T> mask) { return mask == 0 ? splat(kHidden<T>) : score; });
-    if (band_covers(queries, keys)) return;
+    if (!surveys_.bias.is_plain(batch, queries, keys))
+      combine(block_of(a_.bias), scores, rows, columns, stride, worker,
+              [](Vec<T> score, Vec<T> bias) { return score + bias; });
+    if (!surveys_.mask.is_plain(batch, queries, keys))
+      hide_masked(block_of(a_.mask), scores, rows, columns, stride, worker);
+    if (band_covers(a_, queries, keys)) return;
     const Span seen =
         by_key ? queries_from(keys.first - queries.first) : keys_from(queries.first - keys.first);
     hide_outside(scores, rows, columns, stride, seen);
   }
 
   const Attention& a_;
+  const Surveys<T>& surveys_;
+  const Terms<T> terms_;
   Index stride_;
-  Buffer<T> staged_, scores_, terms_;
+  Buffer<T> staged_, scores_;
 
  private:
   Span keys_from(Index query) const { return {query + a_.lowest, query + a_.highest + 1}; }
   Span queries_from(Index key) const { return {key - a_.highest, key - a_.lowest + 1}; }
+
+  template <class With>
+  void combine(const Block& from, T* scores, Index rows, Index columns, Index stride,
+               Worker& worker, With with) const {
+    const T* terms = terms_.of(from, rows, columns, stride, worker);
+    for (Index row = 0; row < rows; ++row)
+      for (Index i = row * stride; i < row * stride + columns; i += kLanes<T>)
+        write(scores + i, with(load<T>(scores + i), load<T>(terms + i)));
+  }
+
+  void hide_masked(const Block& mask, T* scores, Index rows, Index columns, Index stride,
+                   Worker& worker) const {
+    if (size_of(mask.type) == 1 && mask.column_stride == 1 && columns % kLanes<T> == 0) {
+      for (Index row = 0; row < rows; ++row, scores += stride) {
+        const char* bytes = mask.from(row, 0).data;
+        for (Index i = 0; i < columns; i += kLanes<T>)
+          write(scores + i,
+                load<T, Type::i8>(bytes + i) == 0 ? splat(kHidden<T>) : load<T>(scores + i));
+      }
+      return;
+    }
+    // A mask that must be transposed is moved as words, each with the bytes of several rows.
+    const Index words = size_of(mask.type) == 1 && mask.row_stride == 1 ? rows / kSize : 0;
+    T* terms = terms_.buffer(worker);
+    if (words)
+      gather({mask.data, kTypeOf<T>, kSize, mask.column_stride}, words, columns, terms, stride);
+    for (Index word = 0; word < words; ++word, terms += stride, scores += kSize * stride) {
+      for (Index i = 0; i < columns; i += kLanes<T>) {
+        const auto bytes = read<Vec<Bits<T>>>(terms + i);
+        XPLINEAR_UNROLL
+        for (Index byte = 0; byte < kSize; ++byte) {
+          T* place = scores + byte * stride + i;
+          write(place,
+                (bytes & Bits<T>{0xff} << 8 * byte) == 0 ? splat(kHidden<T>) : load<T>(place));
+        }
+      }
+    }
+    if (const Index done = words * kSize; done < rows)
+      combine(mask.from(done, 0), scores, rows - done, columns, stride, worker,
+              [](Vec<T> score, Vec<T> term) { return term == 0 ? splat(kHidden<T>) : score; });
+  }
 
   // `seen` is the first row's columns, and moves by one with each row.
   static void hide_outside(T* scores, Index rows, Index columns, Index stride, Span seen) {
@@ -163,28 +187,6 @@ class ScorePlan {
       }
     }
   }
-
-  static bool is_wider(const Operand& operand) {
-    return sizeof(T) == 4 && operand.data && operand.type == Type::f64;
-  }
-
-  // A finite bias must not round to -inf, which would hide its key.
-  static void gather_saturating(const Block& from, Index rows, Index columns, T* to, Index stride,
-                                double* wide) {
-    const F64 highest = splat<double>(std::numeric_limits<T>::max());
-    gather(from, rows, columns, wide, stride);
-    for (Index row = 0; row < rows; ++row, wide += stride, to += stride) {
-      for (Index i = 0; i < round_up(columns, kLanes<T>); i += kLanes<double>) {
-        const F64 term = i < columns ? load<double>(wide + i) : F64{};
-        const F64 below = highest < term ? highest : term,
-                  within = -highest > below ? -highest : below;
-        write(to + i, __builtin_convertvector(term - term == 0 ? within : term,
-                                              Vector<T, kLanes<double> * sizeof(T)>));
-      }
-    }
-  }
-
-  Buffer<double> wide_terms_;
 };
 
 }  // namespace

@@ -1,0 +1,82 @@
+// The keys that some queries may see, under the band, the mask and the bias together.
+#pragma once
+
+#include "ops/attention/survey.hpp"
+
+namespace xplinear {
+namespace {
+
+template <class T>
+struct Surveys {
+  Survey<T> mask, bias;
+
+  explicit Surveys(const Attention& call) : mask(call, call.mask), bias(call, call.bias) {}
+
+  Status take(bool with_bias, const Control& control) {
+    const Status status = mask.take(control);
+    return with_bias && status == Status::done ? bias.take(control) : status;
+  }
+};
+
+// For a panel of one head's queries, or a few queries of several heads.
+template <class T>
+class Sight {
+ public:
+  static constexpr Index kMostStrips = 24;
+
+  XPLINEAR_INLINE Sight(const Attention& call, const Surveys<T>& surveys, Span batches,
+                        Span queries)
+      : band_(keys_in_band(call, queries)) {
+    if (!surveys.mask.is_taken() && !surveys.bias.is_taken()) return;
+    for (Index batch = batches.first; batch < batches.end; ++batch)
+      for (Index strip = queries.first / kEdgeStrip<T>; strip * kEdgeStrip<T> < queries.end;
+           ++strip)
+        strips_[count_++] = {surveys.mask.words_for(batch, strip),
+                             surveys.bias.words_for(batch, strip)};
+  }
+
+  Span band() const { return band_; }
+
+  // `keys` without those at its ends that none of the queries sees.
+  XPLINEAR_INLINE Span trimmed(Span keys) const {
+    keys = keys.within(band_);
+    return count_ ? open_part(keys, keys.size()) : keys;
+  }
+
+  // Up to `most` keys from the first that is seen, at or after `key`. Empty if there is none.
+  XPLINEAR_INLINE Span block_from(Index key, Index most) const {
+    const Span rest = Span{key, band_.end}.within(band_);
+    return count_ ? open_part(rest, most) : Span{rest.first, smaller(rest.first + most, rest.end)};
+  }
+
+ private:
+  std::uint32_t open_bits(Span keys, Index word) const {
+    std::uint32_t bits = 0;
+    for (Index i = 0; i < count_; ++i)
+      bits |= strips_[i].mask[word].open & strips_[i].bias[word].open;
+    return bits ? bits & KeyWord::bits_of(keys, word) : 0;
+  }
+
+  XPLINEAR_ONE_COPY Span open_part(Span keys, Index most) const {
+    const Span words = KeyWord::words_of(keys);
+    std::uint32_t bits = 0;
+    Index word = words.first;
+    while (word < words.end && !(bits = open_bits(keys, word))) ++word;
+    if (!bits) return {keys.end, keys.end};
+    keys.first = word * KeyWord::kKeys + __builtin_ctz(bits);
+    keys.end = smaller(keys.first + most, keys.end);
+    word = KeyWord::words_of(keys).end;
+    while (!(bits = open_bits(keys, word - 1))) --word;
+    return {keys.first, word * KeyWord::kKeys - __builtin_clz(bits)};
+  }
+
+  struct Strip {
+    KeyWords mask, bias;
+  };
+  const Span band_;
+  Index count_ = 0;
+  Strip strips_[kMostStrips];
+};
+
+}  // namespace
+}  // namespace xplinear

@@ -1,0 +1,218 @@
+// What a mask or a bias does to each key, for each strip of queries. It is found before the scores,
+// once for all the heads that share the operand, and takes two bits for a strip and a key.
+#pragma once
+
+#include <cstdlib>
+
+#include "ops/attention/averages.hpp"
+#include "ops/attention/span.hpp"
+#include "ops/attention/terms.hpp"
+
+namespace xplinear {
+namespace {
+
+// A bit for each of 32 keys.
+struct KeyWord {
+  static constexpr Index kKeys = 32;
+
+  std::uint32_t open;   // clear if the operand hides the key from all of the strip
+  std::uint32_t plain;  // set only if it leaves all of the strip's scores as they are
+
+  // The bits of a word that stand for some keys, of which it has at least one.
+  static std::uint32_t bits_of(Span keys, Index word) {
+    const Span own = keys.within({word * kKeys, (word + 1) * kKeys});
+    return ~std::uint32_t{0} >> (kKeys - own.size()) << own.first % kKeys;
+  }
+  static Span words_of(Span keys) {
+    return keys.size() ? Span{keys.first / kKeys, ceil_div(keys.end, kKeys)} : Span{};
+  }
+};
+
+// One strip's words. A step of 0 repeats one for all keys.
+struct KeyWords {
+  const KeyWord* first;
+  Index step;
+
+  KeyWord operator[](Index word) const { return first[word * step]; }
+};
+
+template <class T>
+class Survey {
+  static constexpr Index kStrip = kEdgeStrip<T>, kWord = KeyWord::kKeys;
+  // Keys in a task, and those of them that are widened at once.
+  static constexpr Index kPart = 2048, kRun = 128;
+  static constexpr Index kSmallTable = 128;
+  static constexpr KeyWord kUnknown{~std::uint32_t{0}, 0};
+
+ public:
+  static constexpr const char* kName = "survey";
+  ScratchLayout scratch;
+  Index tasks = 0;
+
+  Survey(const Attention& call, const Operand& operand)
+      : a_(call), operand_(operand), terms_(call, scratch, kStrip * kRun) {}
+  Survey(const Survey&) = delete;
+  ~Survey() {
+    if (table_ != small_) std::free(table_);
+  }
+
+  // Without this, every key counts as open and none as plain.
+  Status take(const Control& control) {
+    if (!operand_.data || !a_.keys) return Status::done;
+    const Index height = operand_.rows.stride[0] ? a_.queries : 1;
+    strips_ = ceil_div(height, kStrip);
+    words_ = operand_.step ? ceil_div(a_.keys, kWord) : 1;
+    rows_ = strips_ * number_the_matrices();
+    const Index bytes = rows_ * words_ * sizeof(KeyWord);
+    table_ = rows_ * words_ > kSmallTable ? static_cast<KeyWord*>(std::malloc(bytes)) : small_;
+    if (!table_) return Status::out_of_memory;
+    parts_ = ceil_div(words_, kPart / kWord);
+    tasks = rows_ * parts_;
+    const double work = (smaller(height, kStrip) + 4.0) * rows_ * words_ * 8;
+    return launch(*this, work * size_of(operand_.type), control).status;
+  }
+
+  void perform(Index task, Worker& worker) const {
+    const Index row = task / parts_, first = task % parts_ * (kPart / kWord), strip = row % strips_;
+    const Span queries{strip * kStrip,
+                       strips_ > 1 ? smaller((strip + 1) * kStrip, a_.queries) : a_.queries};
+    Span part{first, smaller(first + kPart / kWord, words_)};
+    std::memset(table_ + row * words_ + first, 0, part.size() * sizeof(KeyWord));
+    if (words_ > 1) part = part.within(KeyWord::words_of(keys_in_band(a_, queries)));
+    if (!part.size()) return;
+
+    const Block matrix{operand_.data + offset_of(matrices_, row / strips_), operand_.type,
+                       operand_.rows.stride[0], operand_.step};
+    const Block block = matrix.from(queries.first, part.first * kWord);
+    const Index height = matrix.row_stride ? queries.size() : 1,
+                keys = smaller(part.end * kWord, a_.keys) - part.first * kWord;
+    KeyWord* words = table_ + row * words_ + part.first;
+    // One row shows that a dense bias, or a scattered mask, is not worth reading twice.
+    if (height > 1 && keys > 2 * kWord) {
+      summarize(block, 1, keys, words, worker);
+      if (is_scattered(words, keys)) {
+        for (Index word = 0; word < part.size(); ++word) words[word] = kUnknown;
+        return;
+      }
+    }
+    summarize(block, height, keys, words, worker);
+  }
+
+  bool is_taken() const { return table_ != nullptr; }
+
+  KeyWords words_for(Index batch, Index strip) const {
+    if (!table_) return {&kUnknown, 0};
+    const Index row = offset_of(numbers_, batch) * strips_ + (strips_ > 1 ? strip : 0);
+    return {table_ + row * words_, words_ > 1};
+  }
+
+  // Whether the operand is known to change no score of these queries and keys.
+  bool is_plain(Index batch, Span queries, Span keys) const {
+    if (!table_) return !operand_.data;
+    const Span words = KeyWord::words_of(keys);
+    for (Index strip = queries.first / kStrip; strip * kStrip < queries.end; ++strip) {
+      const KeyWords own = words_for(batch, strip);
+      for (Index word = words.first; word < words.end; ++word)
+        if (~own[word].plain & KeyWord::bits_of(keys, word)) return false;
+    }
+    return true;
+  }
+
+  // About how many keys are open to a strip.
+  Index mean_open_keys() const {
+    if (!table_ || words_ == 1) return a_.keys;
+    Index open = 0;
+    for (Index i = 0; i < rows_ * words_; ++i) open += table_[i].open != 0;
+    return open * kWord / rows_;
+  }
+
+ private:
+  bool is_mask() const { return &operand_ == &a_.mask; }
+
+  // Gives each matrix one number, however many batches repeat it. Returns their count.
+  Index number_the_matrices() {
+    const Axes& batch = operand_.batch;
+    numbers_.count = matrices_.count = batch.count;
+    Index count = 1;
+    for (int axis = batch.count - 1; axis >= 0; --axis) {
+      const bool repeats = batch.stride[axis] == 0;
+      numbers_.length[axis] = batch.length[axis], numbers_.stride[axis] = repeats ? 0 : count;
+      matrices_.length[axis] = repeats ? 1 : batch.length[axis];
+      matrices_.stride[axis] = batch.stride[axis];
+      count *= matrices_.length[axis];
+    }
+    return count;
+  }
+
+  // Whether no whole word is all hidden or all plain.
+  static bool is_scattered(const KeyWord* words, Index keys) {
+    for (Index word = 0; word < keys / kWord; ++word)
+      if (!words[word].open || !~words[word].plain) return false;
+    return true;
+  }
+
+  XPLINEAR_ONE_COPY void summarize(const Block& block, Index rows, Index keys, KeyWord* words,
+                                   Worker& worker) const {
+    if (is_mask() && size_of(block.type) == 1 && block.column_stride == 1)
+      return summarize_bytes(block, rows, keys, words);
+    for (Index key = 0; key < keys; key += kRun) {
+      const Index run = smaller(kRun, keys - key);
+      const T* terms = terms_.of(block.from(0, key), rows, run, kRun, worker);
+      for (Index i = 0; i < run; i += kWord)
+        *words++ = word_of(terms + i, rows, smaller(kWord, run - i));
+    }
+  }
+
+  KeyWord word_of(const T* terms, Index rows, Index keys) const {
+    using Lanes = Vec<Bits<T>>;
+    const T hidden = is_mask() ? 0 : kHidden<T>;
+    Lanes bit, found[2] = {};
+    for (int lane = 0; lane < kLanes<T>; ++lane) bit[lane] = Bits<T>{1} << lane;
+    for (Index i = 0; i < keys; i += kLanes<T>, bit <<= kLanes<T>) {
+      Lanes open{}, some_zero{}, some_other{};
+      for (Index row = 0; row < rows; ++row) {
+        const Vec<T> term = load<T>(terms + row * kRun + i);
+        open = term != hidden ? bit : open;
+        some_zero = term == 0 ? bit : some_zero, some_other = term == 0 ? some_other : bit;
+      }
+      found[0] |= open, found[1] |= is_mask() ? some_zero : some_other;
+    }
+    sum_across<Bits<T>, 2>(found);
+    return {static_cast<std::uint32_t>(found[0][0]), ~static_cast<std::uint32_t>(found[0][1])};
+  }
+
+  // The usual mask needs no widening: the least and the greatest of each column stand for it.
+  static void summarize_bytes(const Block& block, Index rows, Index keys, KeyWord* words) {
+    using Bytes = Vec<std::uint8_t>;
+    char lows[kPart], highs[kPart];
+    const Index last = (keys - 1) / kWord * kWord;
+    std::memset(lows + last, 0, kWord), std::memset(highs + last, 0, kWord);
+    const auto take = [&](Index key, auto read_row) __attribute__((always_inline)) {
+      Bytes least = ~Bytes{}, greatest{};
+      const char* source = block.data + key;
+      for (Index row = 0; row < rows; ++row, source += block.row_stride) {
+        const Bytes bytes = read_row(source);
+        least = bytes < least ? bytes : least, greatest = bytes > greatest ? bytes : greatest;
+      }
+      write(lows + key, least), write(highs + key, greatest);
+    };
+    Index key = 0;
+    for (; key + kVectorBytes <= keys; key += kVectorBytes)
+      take(key, [](const char* source) { return read<Bytes>(source); });
+    if (const Index left = keys - key)
+      take(key, [=](const char* source) { return (Bytes)load_bytes(source, left); });
+    for (key = 0; key < keys; key += kWord)
+      *words++ = {nonzero_bytes(highs + key), nonzero_bytes(lows + key)};
+  }
+
+  const Attention& a_;
+  const Operand& operand_;
+  const Terms<T> terms_;
+  // The table has a row of words for each strip of each matrix.
+  Index rows_, strips_, words_, parts_;
+  Axes numbers_, matrices_;  // from a batch to its matrix's number, and from that to its place
+  KeyWord *table_ = nullptr, small_[kSmallTable];
+};
+
+}  // namespace
+}  // namespace xplinear
