@@ -212,5 +212,5 @@ def test_quantize_inputs_is_kept_and_adds_under_1_percent(xp, storage):
 
 @pytest.mark.parametrize("storage", [None, "float16", "bfloat16"])
 def test_quantize_inputs_needs_quantized_weights(storage):
-    with pytest.raises(ValueError, match=r'quantize_inputs=True.*"int8" or "int4"'):
+    with pytest.raises(ValueError, match=r'quantize_inputs=True.*"int8_rotated" or "int4"'):
         Linear(random((2, 3))).freeze(storage, quantize_inputs=True)

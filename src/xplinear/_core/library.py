@@ -192,6 +192,10 @@ class Library:
         """An array of the same values, outside any autograd graph; may share memory."""
         return array
 
+    def dequantized(self, array: Array) -> Array:
+        """Plain weights in place of another package's quantized ones, which can only multiply."""
+        return array
+
     def copy(self, array: Array) -> Array:
         """A dense, C-contiguous copy outside any autograd graph."""
         flat = self.xp.reshape(array, (math.prod(array.shape),))

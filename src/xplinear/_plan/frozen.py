@@ -82,7 +82,7 @@ def check_quantize_inputs(value: Any, record: Format) -> None:
     if value and record.name in (None, *dtypes.HALVES):
         raise ValueError(
             f"quantize_inputs=True needs quantized weights, but storage is {record.name!r}. Leave "
-            'it out, or freeze with storage="int8" or "int4".'
+            'it out, or freeze with storage="int8", "int8_rotated" or "int4".'
         )
 
 
@@ -90,9 +90,16 @@ def frozen_weights(
     operands: Operands, like: Array, record: Format, quantize_inputs: Any
 ) -> Weights:
     """A copy of W, the first of `operands`, in this format."""
-    W = operands.backend.library.detached(operands.arrays[0])
-    arrangement = arrangement_of(like, record, operands.backend.library.shape(W), quantize_inputs)
-    return arranged(arrangement, operands, None, [W])
+    library, W = operands.backend.library, operands.arrays[0]
+    arrangement = arrangement_of(like, record, library.shape(W), quantize_inputs)
+    try:
+        plain = W if record.name is None else library.dequantized(W)
+        return arranged(arrangement, operands, None, [library.detached(plain)])
+    except NotImplementedError as error:
+        raise TypeError(
+            f"W is a {type(W).__name__}, which lacks an operation that freezing needs. Freeze a "
+            "layer over a plain array of its values."
+        ) from error
 
 
 def arranged(

@@ -69,6 +69,7 @@ def _input_gradient(backend: Backend, call: LinearCall, dZ: Array, W: Array) -> 
     if isinstance(W, Weights):
         gradient = FrozenCall(call, W.arrangement).gradient(library.dtype_name(dZ))
         return library.astype(route(backend, gradient).run(dZ, W), call.x_dtype)
+    W = library.dequantized(W)
     if call.batch_ndim:
         dX = _matmul(backend, call.device, dZ, W)
         return library.astype(_unbroadcast(library, call, dX, call.x_shape), call.x_dtype)

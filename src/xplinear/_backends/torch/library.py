@@ -1,6 +1,7 @@
 """torch's primitives."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -163,6 +164,17 @@ class TorchLibrary(Library):
 
     def detached(self, array: Array) -> Array:
         return array.detach() if array.layout == torch.strided else array.detach().to_dense()
+
+    def dequantized(self, array: Array) -> Array:
+        if type(array) in PLAIN:
+            return array
+        # A subclass's own methods, not the built-in one. torchao's NF4 has only the second name.
+        for name in ("dequantize", "get_original_weight"):
+            if inspect.ismethod(method := getattr(array, name, None)):
+                # SmoothQuant and AWQ keep a factor for each input apart, and apply it to X.
+                factors, plain = getattr(array, "act_pre_scale", None), method()
+                return (plain if factors is None else plain * factors).to(array.dtype)
+        return array
 
     def copy(self, array: Array) -> Array:
         return self.detached(array).clone(memory_format=torch.contiguous_format)
