@@ -44,6 +44,18 @@ def a_list_does_not_come_back_as_a_list(X: list[float], W: NDArray[np.float32]) 
     assert_type(Linear(W)(X), Any)
 
 
+def integers_do_not_come_back_as_integers(
+    X: NDArray[np.int64], flags: NDArray[np.bool], W: NDArray[np.float64]
+) -> None:
+    assert_type(Linear(W)(X), Any)
+    assert_type(Linear(W).freeze()(flags), Any)
+    assert_type(xplinear.linear(X, W), Any)
+    assert_type(xplinear.einlinear("bn,mn->bm", X, W), Any)
+    assert_type(xplinear.indexed_linear(X, W, [0]), Any)
+    assert_type(xplinear.attention(X, X, X), Any)
+    assert_type(xplinear.linear_vjp(X, W)[0], Any)
+
+
 def layers() -> None:
     layer = assert_type(Linear.init(3, 5, rng=np.random.default_rng()), Linear)
     frozen = assert_type(layer.freeze(), FrozenLinear)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
 # An array of whichever library the call is on.
 Array: TypeAlias = Any
 # A module, such as `numpy`, that follows the array API standard.
@@ -14,11 +16,24 @@ Layout: TypeAlias = Literal["out_in", "in_out"]
 Causal: TypeAlias = bool | Literal["lower_right", "upper_left"]
 
 
+class _TorchDtype(Protocol):
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+class _MlxDtype(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
 class NativeArray(Protocol):
-    """What sets a library's own array apart from a list, a table or a sparse matrix."""
+    """An X whose type the result has: not a list, a table or a sparse matrix.
+
+    Nor is it a NumPy array of integers, whose type names a dtype that floating weights replace.
+    """
 
     @property
-    def dtype(self) -> Any: ...
+    def dtype(self) -> "np.dtype[np.inexact[Any]] | _TorchDtype | _MlxDtype": ...
     def __matmul__(self, other: Any, /) -> Any: ...
     def __bool__(self) -> bool: ...
     def __complex__(self) -> complex: ...
