@@ -25,16 +25,16 @@ BLOCKS = {
 }
 FLOATING_KINDS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 KINDS = [*FLOATING_KINDS, *BLOCKS]
-FROZEN = [None, "float16", "bfloat16", "int8", "int4"]
+FROZEN = [None, "float16", "bfloat16", "int8", "int8_rotated", "int4"]
 EVERY = [*FROZEN, "affine4", "affine8", *(kind.lower() for kind in KINDS)]
 # One of each way to hold weights.
 TYPICAL = [None, "bfloat16", "int8", "affine4", "q4_k"]
 
 
 def storages(names):
-    """JAX, which compiles each shape anew, takes three of them."""
+    """JAX, which compiles each shape anew, takes four of them."""
     others = pytest.mark.only(*EAGER, "dask")
-    few = ("bfloat16", "affine4", "q4_k")
+    few = ("bfloat16", "int8_rotated", "affine4", "q4_k")
     cases = [name if name in few else pytest.param(name, marks=others) for name in names]
     return pytest.mark.parametrize("storage", cases)
 

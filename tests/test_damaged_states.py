@@ -9,7 +9,7 @@ from reference import assert_linear, random
 
 from xplinear import FrozenLinear, Linear
 
-STORAGES = [None, "float16", "bfloat16", "int8"]
+STORAGES = [None, "float16", "bfloat16", "int8", "int8_rotated"]
 X, W, b = random((3, 45)), random((70, 45)), random(70)
 NO_ARRAYS = [None, 0, -1, 2.5, True, "", "int8", "float16", "bfloat16", "float32", [], [1.0], {}]
 DTYPES = ["bool", "int8", "uint8", "uint16", "int32", "float16", "float32", "float64", "complex64"]
@@ -74,6 +74,10 @@ def test_random_damage(xp, storage):
         ("int8", {"scales": None}, "scales is None.*'int8'"),
         ("int8", {"scales": np.ones((70, 1), "f4")}, r"scales has shape \(70, 1\).*\(70, 2\)"),
         ("int8", {"scales": np.ones((70, 2))}, "scales has dtype float64"),
+        ("int8", {"storage": "int8_rotated"}, r"values has shape \(70, 45\).*\(70, 64\)"),
+        ("int8_rotated", {"storage": "int8"}, r"values has shape \(70, 64\)"),
+        ("int8_rotated", {"in_features": 65}, r"values has shape.*\(70, 128\)"),
+        ("int8_rotated", {"parameters": (64, 0, 0)}, "parameters is"),
         ("int8", {"storage": None}, "scales is present"),
         ("int8", {"storage": "int9"}, "Valid values"),
         ("float16", {"storage": "bfloat16"}, "values has dtype float16"),

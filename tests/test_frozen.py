@@ -16,7 +16,7 @@ from reference import ACTIVATIONS, assert_close, assert_linear, random, widen
 
 from xplinear import FrozenLinear, Linear, explain
 
-STORAGES = [None, "float16", "bfloat16", "int8", "int4"]
+STORAGES = [None, "float16", "bfloat16", "int8", "int8_rotated", "int4"]
 storages = pytest.mark.parametrize("storage", STORAGES)
 # More than one panel of outputs and one int8 group of inputs, and neither a whole number of them.
 X, W, b = random((3, 45)), random((70, 45)), random(70)
@@ -134,6 +134,8 @@ def test_integer_and_complex_weights_freeze_only_as_they_are(xp, dtype):
         ("bfloat16", 3.4e38, "overflow"),
         ("int8", np.nan, "NaN"),
         ("int8", -np.inf, "infinite"),
+        ("int8_rotated", np.nan, "NaN"),
+        ("int8_rotated", 2e38, "beyond ±1.7e"),
         ("int4", np.nan, "NaN"),
         ("int4", -6e5, "overflow its float16 scales"),
     ],
@@ -145,9 +147,9 @@ def test_weights_that_the_storage_cannot_hold(xp, storage, value, words):
         frozen(xp, storage, weight)
 
 
-@pytest.mark.parametrize("storage", ["float16", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("storage", STORAGES[1:])
 def test_float64_beyond_float32_is_refused(storage):
-    with pytest.raises(ValueError, match="overflow"):
+    with pytest.raises(ValueError, match="beyond" if storage == "int8_rotated" else "overflow"):
         Linear(np.array([[1.0, 1e39]])).freeze(storage)
 
 
@@ -175,7 +177,8 @@ def test_it_refuses_what_the_layer_refuses(xp):
 @pytest.mark.only(*WITH_HALVES)
 def test_nbytes(xp):
     sizes = [frozen(xp, storage).nbytes - b.nbytes for storage in STORAGES]
-    assert sizes == [4 * W.size, 2 * W.size, 2 * W.size, W.size + 70 * 2 * 4, 70 * 2 * 18]
+    assert sizes[:3] == [4 * W.size, 2 * W.size, 2 * W.size]
+    assert sizes[3:] == [W.size + 70 * 2 * 4, 70 * (64 + 4), 70 * 2 * 18]
 
 
 @storages

@@ -36,7 +36,7 @@ def test_state_dicts_and_pickles_keep_a_layer_compact_and_exact(xp, storage):
 
 
 @pytest.mark.only(*WITH_HALVES)
-@pytest.mark.parametrize("storage", ["bfloat16", "bf16", "f16", "affine8", "q6_k"])
+@pytest.mark.parametrize("storage", ["bfloat16", "int8_rotated", "bf16", "f16", "affine8", "q6_k"])
 def test_a_state_dict_is_the_same_in_every_library(xp, storage):
     layer, on_numpy = (layer_of(send, storage, b=b) for send in (xp.asarray, np.asarray))
     tensors, expected = layer.state_dict(), on_numpy.state_dict()
@@ -48,7 +48,13 @@ def test_a_state_dict_is_the_same_in_every_library(xp, storage):
 @EAGER_WITH_HALVES
 @pytest.mark.parametrize(
     ("dtype", "storage"),
-    [("bfloat16", "int4"), ("float64", "int8"), ("float16", None), ("int8", None)],
+    [
+        ("bfloat16", "int4"),
+        ("float64", "int8"),
+        ("float16", "int8_rotated"),
+        ("float16", None),
+        ("int8", None),
+    ],
 )
 @pytest.mark.parametrize(("m", "n"), [(5, 45), (0, 3), (3, 0)])
 def test_the_original_dtype_and_width_are_kept(xp, dtype, storage, m, n):
@@ -70,12 +76,16 @@ def test_neither_layer_shares_memory_with_the_state_dict(xp, storage):
     assert_same(xp, twin, untouched)
 
 
-@pytest.mark.parametrize(("n", "number", "version"), [(64, 2, 1), (72, 3, 2)])
-def test_only_a_layer_that_needs_the_newest_format_is_saved_in_it(n, number, version):
-    scales = random((3, -(-n // 32)))
-    layer = FrozenLinear.from_quantized(np.ones((3, n), "int8"), scales, group_size=32)
-    assert layer.__getstate__()["format"] == number
-    assert json.loads(layer.state_dict()["description"].tobytes())["version"] == version
+def test_only_a_layer_that_needs_the_newest_format_is_saved_in_it():
+    def numbers(layer):
+        description = json.loads(layer.state_dict()["description"].tobytes())
+        return layer.__getstate__()["format"], description["version"]
+
+    for storage in EVERY:
+        is_new = storage == "int8_rotated"
+        assert numbers(layer_of(np.asarray, storage, m=1)) == ((3, 2) if is_new else (2, 1))
+    short = FrozenLinear.from_quantized(np.ones((3, 40), "int8"), random((3, 2)), group_size=32)
+    assert numbers(short) == (3, 2)
 
 
 def test_quantize_inputs_is_the_loaders_choice():

@@ -89,7 +89,7 @@ def test_few_rows_read_the_compact_weights_in_one_launch(xp, storage):
         assert_linear(xp, Y, X, weights_of(xp, layer), random(19), activation=activation)
 
 
-@pytest.mark.parametrize("storage", [*HALVES, "int8", "int4"])
+@pytest.mark.parametrize("storage", [*HALVES, "int8", "int8_rotated", "int4"])
 def test_many_rows_expand_small_weights_once(xp, storage):
     X, W, b = map(xp.asarray, operands(leading=(9,)))
     Y, seen = recorded(Linear(W, b, activation="gelu").freeze(storage), X)
@@ -117,7 +117,7 @@ def test_rows_wait_only_for_indices_on_the_device(xp):
 
 
 @pytest.mark.parametrize(
-    ("storage", "reads"), [(None, 0), ("float16", 1), ("int8", 1), ("int4", 1)]
+    ("storage", "reads"), [(None, 0), ("float16", 1), ("int8", 1), ("int8_rotated", 1), ("int4", 1)]
 )
 def test_freezing_waits_only_to_check_a_storage(xp, storage, reads):
     layer = Linear(xp.asarray(operands()[1]))

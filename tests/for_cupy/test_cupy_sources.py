@@ -72,7 +72,9 @@ def test_gradients_come_from_the_same_source(xp, dtype, activation):
     assert own_sources(backward) == own_sources(forward)
 
 
-@pytest.mark.parametrize("storage", ["float16", "int8", "affine4", "q5_1", "q6_k", "iq4_xs"])
+@pytest.mark.parametrize(
+    "storage", ["float16", "int8", "int8_rotated", "affine4", "q5_1", "q6_k", "iq4_xs"]
+)
 def test_the_kernels_of_frozen_weights(xp, storage):
     layer = layer_of(xp.asarray, storage)
     with cuda_simulator.record() as seen:

@@ -14,7 +14,7 @@ from xplinear import FrozenLinear, Linear
 
 
 @pytest.mark.parametrize("features", [-1, 100])
-@pytest.mark.parametrize("storage", ["int4", "affine4", "q4_k"])
+@pytest.mark.parametrize("storage", ["int8_rotated", "int4", "affine4", "q4_k"])
 def test_weights_travel_compact_and_once(xp, storage, features):
     layer, X = layer_of(np.asarray, storage, m=2048), random((4, 256))
     W, (Y, pullback) = layer.thaw().weight, layer.vjp(da.from_array(X, chunks=(2, features)))

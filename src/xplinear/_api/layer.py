@@ -206,8 +206,8 @@ class Linear:
         """An immutable layer with its own copy of the weights, arranged for speed.
 
         `storage` is how the weights are kept: None for their own dtype, "float16", "bfloat16",
-        "int8" or "int4". It never changes the dtype of results. With the last two,
-        `quantize_inputs` lets the CPU kernel round X to 8 bits and multiply integers.
+        "int8", "int8_rotated" or "int4". It never changes the dtype of results. With the last
+        three, `quantize_inputs` lets the CPU kernel round X to 8 bits and multiply integers.
         """
         from .frozen_layer import FrozenLinear  # which imports this module, to thaw
 

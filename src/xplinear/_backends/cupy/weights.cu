@@ -116,6 +116,42 @@ struct from_affine4 {
   }
 };
 
+// signs * H(levels) * scale for blocks of 64 and runs of 256, as rotated.py defines it. H is a
+// transform of 8 across the block's octets, and then the same inside the one that is wanted.
+struct from_int8_rotated {
+  __device__ static void read(const Matrix& W, Index row, Index k, float (&w)[8]) {
+    const Byte* block = W.values + (row * ((W.n + 63) / 64) + k / 64) * 64;
+    int octet = int(k % 64) / 8;
+    // Sums in 16 bits of level + 128, or of 127 - level where the sign is negative.
+    constexpr Octet LOW = 0x00FF00FF00FF00FFull;
+    Octet even = 0, odd = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      Octet bytes = octet_at<Octet>(block + 8 * i) ^ (is_odd(octet & i) ? 127 : 128) * EACH;
+      even += bytes & LOW, odd += bytes >> 8 & LOW;
+    }
+    int excess = octet ? 4 * 128 + 4 * 127 : 8 * 128, sums[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      sums[i] = int((i % 2 ? odd : even) >> (i / 2 * 16) & 0xFFFF) - excess;
+#pragma unroll
+    for (int step = 1; step < 8; step *= 2) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i & step) continue;
+        int first = sums[i], second = sums[i + step];
+        sums[i] = first + second, sums[i + step] = first - second;
+      }
+    }
+    float scale = W.scales[row * ((W.n + 255) / 256) + k / 256];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) w[i] = (is_odd(octet & i) ? -scale : scale) * sums[i];
+  }
+
+  // Whether an odd number of these three bits is set.
+  __device__ static bool is_odd(int bits) { return 0x96 >> bits & 1; }
+};
+
 // GGUF's blocks. Each `expand` gives the octet that starts at weight `j` of block `b`.
 template <typename Block, int WEIGHTS, int BYTES>
 struct Blocks {
