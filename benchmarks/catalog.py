@@ -13,6 +13,7 @@ from . import (
     experts,
     gpt,
     models,
+    new_lengths,
     quantized,
     stack,
     torch_accelerated,
@@ -28,7 +29,7 @@ from .comparison import Comparison, Contender, Team
 # Names for several comparisons.
 SETS = {
     "core": "numpy-float32 numpy-narrow torch-float32 frozen-many-rows frozen-peak *-stack *-tiny* "
-    "*-alternating idle",
+    "*-new-* *-alternating idle",
     "rest": "numpy-gelu_tanh *-float16 torch-bfloat16 frozen-few-rows frozen-bandwidth "
     "frozen-*-storage memory numpy-einlinear training-step models-* cluster",
     "quantized": "quantized-* chat-*",
@@ -116,6 +117,7 @@ def _on_numpy_and_torch(backend: str) -> Iterator[Comparison]:
     layers, model = Contender("layers", stack.frozen_layers, backend), [stack.Stack(storage="int8")]
     title = "One row through a 0.4B model's int8 layers"
     yield Comparison(f"{backend}-stack", title, layers, [READ_BANDWIDTH], model, "% of the peer")
+    yield from new_lengths.comparisons(backend)
     frozen, title = Contender("frozen", ways.frozen, backend), "A tiny frozen layer"
     dot = Contender("`np.dot`, no bias", ways.bare_product, variant=bare)
     peer = dot if backend == "numpy" else typed_on(backend)

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 from reference import assert_linear, random
 
-from xplinear import Linear, _dispatch, _kernel, explain, linear
+from xplinear import Linear, _kernel, explain, linear
 from xplinear._backends import accelerate
+from xplinear._core.settings import PORTABLE
 from xplinear._plan import cache
 
 pytestmark = [
     pytest.mark.only("numpy", "torch"),
-    pytest.mark.skipif(_kernel.ISA is None or _dispatch.PORTABLE, reason="needs the kernel"),
+    pytest.mark.skipif(_kernel.ISA is None or PORTABLE, reason="needs the kernel"),
 ]
 
 

@@ -166,7 +166,7 @@ def test_a_longer_cache_is_not_planned_afresh(xp, monkeypatch):
         assert_close(xp, Y, expected, "float32", roundings=CHAINED_ROUNDINGS)
 
     cache.PLANS.clear()
-    step(1)
+    step(4)
     plans = len(cache.PLANS)
     with monkeypatch.context() as patch:
         patch.setattr("xplinear._plan.attention.gather", None)

@@ -78,7 +78,7 @@ def test_operands_are_not_kept_alive(xp):
 
 
 def test_the_cache_is_bounded_and_safe_to_share(monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_PLANS", 8)
+    monkeypatch.setattr("xplinear._core.plans._MOST_PLANS", 8)
     cache.PLANS.clear()
 
     def total(n):

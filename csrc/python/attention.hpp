@@ -42,7 +42,10 @@ double multiplications(const Attention& call) {
   return (call.keys + 1.0) * call.batches * call.queries * (call.depth + call.value_depth);
 }
 
-PyObject* attend(PyObject*, PyObject* const* args, Py_ssize_t count) {
+// Routes pass sinks as a bias of shape (..., 1, 1), and users without those two axes.
+enum class Sinks { as_bias, by_head };
+
+PyObject* attend_with(Sinks sinks, PyObject* const* args, Py_ssize_t count) {
   constexpr Role given = Role::operand, optional = Role::optional_operand;
   constexpr Role roles[] = {
       given, given, given, Role::mask, optional, optional, Role::optional_result, Role::result};
@@ -54,10 +57,17 @@ PyObject* attend(PyObject*, PyObject* const* args, Py_ssize_t count) {
     return nullptr;
   return with_views(arrays, [&](Argument* a) {
     const View& y = a[7].view;
+    if (View& view = a[5].view; sinks == Sinks::by_head && view.data && view.shape.ndim <= 1)
+      for (int i = 0; i < 2; ++i)
+        view.stride[view.shape.ndim] = 0, view.shape.length[view.shape.ndim++] = 1;
     return fits(split_all_heads(a, 8, group) &&
                 describe(attention_views(a), y, {y.data, y.type}, call)) &&
            note_path(run(kernels->attend, call, multiplications(call), threads));
   });
+}
+
+PyObject* attend(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return attend_with(Sinks::as_bias, args, count);
 }
 
 // An empty dY leaves the gradients as they were.

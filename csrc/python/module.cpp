@@ -4,7 +4,6 @@
 
 #include "python/attention.hpp"
 #include "python/encoding.hpp"
-#include "python/fingerprints.hpp"
 #include "python/indexed.hpp"
 #include "python/shortcuts.hpp"
 
@@ -20,14 +19,14 @@ PyMethodDef fast(const char* name, PyObject* (*function)(PyObject*, PyObject* co
 PyMethodDef methods[] = {
     fast("multiply", multiply, "(spec, X, W, b, Y[, threads]): Y = activation(X W' + b)"),
     fast("multiply_packed", multiply_packed, "(spec, X, packed, b, Y[, threads])"),
-    fast("bind", bind<run_bound, kBoundFields>,
-         "(spec, allocate, attribute of packed W or None, run, next run) -> product"),
-    fast("fingerprint", fingerprint, "(option, option, *operands): a key for their plan, or None"),
+    fast("bind", bind<run_bound_product, kProductFields>,
+         "(spec, empty, dtype, outputs, attribute of packed W or None) -> product"),
     fast(
         "bind_attention", bind<run_bound_attention, kAttentionFields>,
         "(types, allocate, scale, softcap, lowest, highest, group, ends at last key) -> attention"),
-    fast("attention_fingerprint", attention_fingerprint,
-         "(causal, grouped, scale, softcap, Q, K, V, mask, bias): as fingerprint"),
+    fast("bind_repeat", bind<repeat, kRepeatFields>,
+         "(plans, tag, operands, free) -> a function that makes a call whose plan was kept"),
+    fast("fingerprint", fingerprint, "(tag, operands, free, is exact, *arguments): a key, or None"),
     fast("know_tensors", know_tensors,
          "(types, DLPack exchange capsule, gate, usual state) -> whether it can"),
     fast("are_readable", are_readable, "(*tensors or None): whether all are plain and in memory"),

@@ -87,24 +87,18 @@ PyObject* are_usual(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return is_in_usual_state() ? are_readable(nullptr, args, count) : Py_NewRef(Py_False);
 }
 
-enum class Verdict { readable, needs_gradient, unusual };
-
-// Of up to 5 `operands`, those that are None or Python floats need no check.
-inline Verdict judge(PyObject* const* operands, int count) {
-  if (!is_in_usual_state()) return Verdict::unusual;
-  PyObject* tensors[5];
-  int found = 0;
-  for (int i = 0; i < count; ++i) {
-    if (operands[i] == Py_None || PyFloat_CheckExact(operands[i])) continue;
-    if (!is_tensor(tensors[found++] = operands[i])) return Verdict::unusual;
+// Whether all is as usual, and no operand needs a gradient. None and numbers need no check.
+inline bool may_read(PyObject* const* operands, int count) {
+  if (!is_in_usual_state()) return false;
+  const bool is_recording = !gate.is_grad_enabled.is_as_usual();
+  for (int i = count - 1; i >= 0; --i) {
+    PyObject* operand = operands[i];
+    if (operand == Py_None || PyFloat_CheckExact(operand) || PyLong_CheckExact(operand)) continue;
+    if (!is_tensor(operand) || (is_recording && !gate.requires_grad.is_as_usual(operand)) ||
+        !is_readable(operand))
+      return false;
   }
-  if (!gate.is_grad_enabled.is_as_usual()) {
-    for (int i = found - 1; i >= 0; --i)
-      if (!gate.requires_grad.is_as_usual(tensors[i])) return Verdict::needs_gradient;
-  }
-  for (int i = 0; i < found; ++i)
-    if (!is_readable(tensors[i])) return Verdict::unusual;
-  return Verdict::readable;
+  return true;
 }
 
 PyObject* know_tensors(PyObject*, PyObject* const* args, Py_ssize_t count) {

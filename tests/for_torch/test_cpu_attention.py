@@ -10,13 +10,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from xplinear import _dispatch, _kernel, attention, attention_vjp
-from xplinear._backends.torch import cpu_attention, cpu_flash
+from xplinear import _kernel, attention, attention_vjp
+from xplinear._backends.torch import cpu_flash
+from xplinear._backends.torch.operators import attention as operators
+from xplinear._core.settings import PORTABLE
 from xplinear._kernel import routes as kernel
 from xplinear._plan import cache
 
 pytestmark = [pytest.mark.only("torch"), pytest.mark.numerical]
-own_routes = pytest.mark.skipif(_dispatch.PORTABLE, reason="the definition holds all the scores")
+own_routes = pytest.mark.skipif(PORTABLE, reason="the definition holds all the scores")
 FORMS = [
     "causal", "padded", "lower_right", "bias", "learned bias", "dense mask", "dense bias",
     "grouped", "E != D", "broadcast", "strided", "five axes", "mixed", "bfloat16", "window",
@@ -122,7 +124,7 @@ def peak_bytes(function):
 def test_memory_is_linear(name, monkeypatch):
     """One head's scores would take 4 MiB. The limits on blocks and masks are scaled down too."""
     monkeypatch.setattr(cpu_flash, "_MOST_MASK_ENTRIES", 1 << 16)
-    monkeypatch.setattr(cpu_attention, "_BLOCKWISE", cpu_attention._BLOCKWISE._replace(side=256))
+    monkeypatch.setattr(operators, "_BLOCKWISE", operators._BLOCKWISE._replace(side=256))
     operands, options = form("padded" if name == "autocast" else name, 1024)
 
     def every_way():
@@ -162,7 +164,7 @@ def test_common_training_calls_have_a_fused_backward_pass(name):
     operands, options = form(name, 512)
     with torch.autograd.profiler.profile() as profile:
         attention(*operands, **options).sum().backward()
-    if kernel.ISA is None or (name == "bfloat16" and _kernel.CPU_MULTIPLIES_BFLOAT16):
+    if kernel.ISA is None or (name == "bfloat16" and _kernel.MACHINE.multiplies_bfloat16):
         assert any("flash_attention_for_cpu_backward" in e.name for e in profile.function_events)
     else:
         assert _kernel.native.last_path() == "backward"

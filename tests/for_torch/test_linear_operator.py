@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from xplinear import explain, linear
-from xplinear._backends.torch import kernel
-from xplinear._backends.torch.operators import activations, worth
+from xplinear._backends.torch import worth
 from xplinear._backends.torch.operators import linear as operator
-from xplinear._plan.cache import PLANS
+from xplinear._core import thresholds
+from xplinear._core.plans import PLANS
 
 pytestmark = needs_operators
 LARGE = (8, 1024), (1024, 1024), (1024,)
@@ -24,18 +24,13 @@ LARGE = (8, 1024), (1024, 1024), (1024,)
 
 @pytest.fixture
 def at_every_size(monkeypatch):
-    monkeypatch.setattr(kernel, "_is_too_small", lambda call: False)
+    monkeypatch.setattr(worth, "too_small", lambda call: ())
     for rule in ("repays", "wins_input_gradient", "wins_weight_gradient"):
         monkeypatch.setattr(worth, rule, lambda *_: True)
-    monkeypatch.setattr(activations, "_LEAST_ELEMENTS", 0)
-    forget_plans()
-    yield
-    forget_plans()
-
-
-def forget_plans():
+    monkeypatch.setattr(thresholds, "LEAST_ACTIVATION_ELEMENTS", 0)
     PLANS.clear()
-    operator._planned.cache_clear()
+    yield
+    PLANS.clear()
 
 
 def in_torch(X, W, b, **options):

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xplinear import _kernel, explain, linear
-from xplinear._backends.torch import access
+from xplinear._backends.torch import states
 from xplinear._kernel import specs
 
 pytestmark = pytest.mark.only("torch")
@@ -105,10 +105,11 @@ def test_a_transform_that_wraps_only_the_result(operands):
     assert_close(gradient(torch.tensor(1.0)), F.linear(*operands).sum())
 
 
-@pytest.mark.parametrize("probe", ["_transforms_are_active", "_count_dispatch_modes"])
-def test_a_torch_without_the_private_probes(operands, monkeypatch, probe):
-    monkeypatch.setattr(access, probe, None)
-    monkeypatch.setattr(access, "are_usual", lambda *_: False)  # the kernel needs them too
+@pytest.mark.parametrize("state", ["transform", "dispatch mode"])
+def test_a_torch_without_a_private_probe(operands, monkeypatch, state):
+    unknown = states.STATES[state]._replace(question=states.probe("_no_such_function"))
+    monkeypatch.setitem(states.STATES, state, unknown)
+    monkeypatch.setattr(states, "_are_usual", lambda *_: False)  # the kernel has the real ones
     assert not takes_kernel(*operands)
     assert_close(linear(*operands), F.linear(*operands))
 
@@ -208,7 +209,7 @@ def test_a_tiny_call_stays_with_torch():
 
 
 needs_shortcuts = pytest.mark.skipif(
-    not access.KERNEL_READS_TENSORS, reason="needs the kernel, and DLPack's C table in torch"
+    not states.KERNEL_READS_TENSORS, reason="needs the kernel, and DLPack's C table in torch"
 )
 
 
@@ -217,7 +218,7 @@ needs_shortcuts = pytest.mark.skipif(
 @pytest.mark.parametrize("missing", [0, 4, None], ids=["whole", "short", "freed"])
 def test_the_kernels_own_check_of_storage(operands, position, missing):
     spec = specs.spec("float32", "float32", "float32", "float32", None)
-    product = _kernel.native.bind(spec, lambda: torch.empty(4, 512), None, *[lambda *_: None] * 2)
+    product = _kernel.native.bind(spec, torch.empty, None, 512, None)
     shape = operands[position].shape
     operands[position] = view = torch.zeros(1 + 2 * shape.numel())[2::2].view(shape)
     storage = view.untyped_storage()

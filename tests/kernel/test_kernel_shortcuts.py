@@ -31,9 +31,20 @@ def test_a_repeated_call_runs_one_python_function():
     assert python_frames(frozen, X.copy()) == ["__call__"]
 
 
-def test_a_decoder_s_steps_run_one_python_function():
+def test_a_new_number_of_rows_runs_no_more():
+    layer, many = Linear(W, b), random((5, 9, 300))
+    frozen = layer.freeze("int8")
+    layer(many[:2]), frozen(many[:2]), linear(many[:2], W, many[:2, :, :200])
+    for inputs in (many, many[:1, :1], many[:3, :4]):
+        assert python_frames(layer, inputs) == ["__call__", "linear"]
+        assert python_frames(frozen, inputs) == ["__call__"]
+    assert python_frames(linear, many, W, many[..., :200]) == ["linear"]
+
+
+@pytest.mark.parametrize("extra", [{}, {"window": (7, 0)}, {"sinks": random(6)}])
+def test_a_decoder_s_steps_run_one_python_function(extra):
     Q, K, keep = random((6, 1, 8)), random((2, 40, 8)), np.ones(40, bool)
-    options = {"causal": "lower_right", "grouped": True, "scale": 0.5}
+    options = {"causal": "lower_right", "grouped": True, "scale": 0.5, **extra}
     attention(Q, K[:, :5], K[:, :5], mask=keep[:5], **options)
     for keys in (6, 40, 2):
         cached = K[:, :keys]
@@ -41,25 +52,30 @@ def test_a_decoder_s_steps_run_one_python_function():
         assert frames == ["attention"]
 
 
+def fingerprint(X, W, *options):
+    return native.fingerprint(0, 2, 0, False, X, W, *options)
+
+
 def test_fingerprints_tell_apart_what_plans_depend_on():
     dtypes = ["f4", ">f4", "f8", "f2", "i4", "u2", "?", ml_dtypes.bfloat16]
     arrays = [np.zeros((2, 3), dtype) for dtype in dtypes]
     arrays += [np.zeros(shape, "f4") for shape in [(), (1,), (2,), (3, 2), (2, 3, 1), (0, 3)]]
-    operands = [*arrays, None, 1.5]
-    calls = [(None, "out_in", first, second) for first in operands for second in operands]
-    calls += [("relu", "out_in", X, W), (None, "in_out", X, W), ("out_in", None, X, W)]
-    prints = {native.fingerprint(*call) for call in calls}
+    operands = [*arrays, None, 1.5, 1]
+    options = [None, "relu", "out_in", False, True, 0, 1, 2**40, 1.0, -0.0, 0.0, (1, 0), (0, None)]
+    calls = [(first, second, None, None) for first in operands for second in operands]
+    calls += [(X, W, first, second) for first in options for second in options]
+    prints = {fingerprint(*call) for call in calls}
     assert None not in prints
     assert len(prints) == len(calls)
 
 
 @pytest.mark.parametrize(
     "operand",
-    [[1.0], 1, np.float32(1), np.ma.ones(2), np.ones((1,) * 9), np.ones(2).view(np.recarray)],
+    [[1.0], 2**64, np.float32(1), np.ma.ones(2), np.ones((1,) * 9), np.ones(2).view(np.recarray)],
 )
-def test_other_operands_have_no_fingerprint(operand):
-    assert native.fingerprint(None, "out_in", X, operand) is None
-    assert native.fingerprint(["relu"], "out_in", X, W) is None
+def test_other_arguments_have_no_fingerprint(operand):
+    assert fingerprint(X, operand) is None
+    assert fingerprint(X, W, operand) is None
 
 
 def test_layers_that_differ_in_one_respect_do_not_share_a_shortcut(xp):

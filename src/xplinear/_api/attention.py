@@ -8,11 +8,12 @@ from numpy import ndarray
 from .._core.calls import AttentionGradientCall, AttentionOperands, SavingAttentionCall
 from .._core.typing import ArrayT, Causal, Pullback
 from .._dispatch import is_dynamo_tracing, route
-from .._plan.attention import plan_attention
+from .._plan.attention import ATTENTION, plan_attention
 from .._plan.attention_options import AttentionOptions
-from .._plan.cache import attention_fingerprint, find_entry
 from .._plan.labels import attention_terms
 from .._plan.pullbacks import checked_cotangent, minding_labels, wanted_gradients
+
+_repeat = ATTENTION.repeat
 
 
 @overload
@@ -89,15 +90,14 @@ def attention(
     array, shape (..., L, E)
         A row with nothing to attend is zeros.
     """
-    if window is None and sinks is None and (type(Q) is ndarray or not is_dynamo_tracing()):
-        key = attention_fingerprint(causal, grouped, scale, softcap, Q, K, V, mask, bias)
-        shortcut = find_entry(key)
-        if shortcut is not None and (Y := shortcut[0](Q, K, V, mask, bias)) is not None:
+    # The plan gets only what the fast path's key is made of, so no keyword can be overlooked.
+    arguments = Q, K, V, mask, bias, sinks, causal, scale, grouped, window, softcap
+    if type(Q) is ndarray or not is_dynamo_tracing():
+        Y = _repeat(*arguments)
+        if Y is not None:
             return Y
-    given = AttentionOperands(Q, K, V, mask, bias, sinks)
-    plan, operands = plan_attention(
-        given, AttentionOptions(causal, scale, grouped, window, softcap)
-    )
+    given, options = AttentionOperands(*arguments[:6]), AttentionOptions(*arguments[6:])
+    plan, operands = plan_attention(given, options)
     return plan.route.run(operands)
 
 

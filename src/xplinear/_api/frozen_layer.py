@@ -9,8 +9,7 @@ from .._core.typing import Array, ArrayT, Pullback
 from .._core.weights import Weights
 from .._dispatch import is_dynamo_tracing
 from .._plan import imported, labels
-from .._plan.cache import find_entry, fingerprint
-from .._plan.frozen import FrozenState, plan_frozen, thawed
+from .._plan.frozen import FROZEN, FrozenState, plan_frozen, thawed
 from .._plan.gradients import planned_vjp
 from .._plan.pullbacks import refuse_complex
 from .._plan.rows import rows_of
@@ -18,6 +17,8 @@ from .._standard.activations import Activation
 from . import state_dicts, stored
 from .explain import Explanation, explanation
 from .layer import Linear
+
+_repeat = FROZEN.repeat
 
 
 class FrozenLinear:
@@ -94,9 +95,9 @@ class FrozenLinear:
     def __call__(self, X: Any) -> Any:
         """``activation(X Wᵀ + b)`` with the frozen weights."""
         if type(X) is np.ndarray or not is_dynamo_tracing():
-            shortcut = find_entry(fingerprint(self._key, None, X))
-            if shortcut is not None:
-                return shortcut[0](X, self._weights, self._bias)
+            Y = _repeat(X, self._weights, self._bias, self._key)
+            if Y is not None:
+                return Y
         elif (state := self._state).compiled is not None:
             Y = state.compiled(X, self._weights, self._bias, state.activation, state.dtype)
             if Y is not None:

@@ -7,8 +7,7 @@ from numpy import ndarray
 
 from .._core.typing import ArrayT, Layout, Pullback
 from .._dispatch import is_dynamo_tracing
-from .._plan.cache import find_entry, fingerprint
-from .._plan.indexed import IndexedPlan, plan_frozen_experts, plan_indexed, terms
+from .._plan.indexed import INDEXED, IndexedPlan, plan_frozen_experts, plan_indexed, terms
 from .._plan.indexed_gradients import indexed_vjp
 from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
@@ -69,9 +68,9 @@ def indexed_linear(
         For an index out of range. Where it is lazy, traced or on a GPU, its row is NaN instead.
     """
     if type(X) is ndarray or not is_dynamo_tracing():
-        shortcut = find_entry(fingerprint(activation, layout, X, W, index, b))
-        if shortcut is not None:
-            return shortcut[0](X, W, index, b)
+        Y = INDEXED.repeat(X, W, index, b, activation, layout)
+        if Y is not None:
+            return Y
     plan, operands = _planned(X, W, index, b, activation, layout)
     return plan.route.run(*operands)
 

@@ -6,12 +6,13 @@ from numpy import ndarray
 
 from .._core.typing import ArrayT, Layout, Pullback
 from .._dispatch import is_dynamo_tracing
-from .._plan.cache import find_entry, fingerprint
 from .._plan.gradients import planned_vjp
 from .._plan.labels import linear_terms
-from .._plan.linear import plan_linear
+from .._plan.linear import LINEAR, plan_linear
 from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
+
+_repeat = LINEAR.repeat
 
 
 @overload
@@ -58,9 +59,9 @@ def linear(
         For types and dtypes that do not fit.
     """
     if type(X) is ndarray or not is_dynamo_tracing():
-        shortcut = find_entry(fingerprint(activation, layout, X, W, b))
-        if shortcut is not None:
-            return shortcut[0](X, W, b)
+        Y = _repeat(X, W, b, activation, layout)
+        if Y is not None:
+            return Y
     plan, (X, W, b) = plan_linear(X, W, b, activation, layout)
     return plan.route.run(X, W, b)
 

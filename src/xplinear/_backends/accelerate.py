@@ -9,7 +9,9 @@ from .._core import thresholds
 from .._core.calls import LinearCall
 from .._core.indexed import IndexedCall
 from .._core.library import Library
-from .._core.routes import Offer, Route
+from .._core.routes import ANY_ROWS, Offer, Route, Unsuited
+
+_MANY = ANY_ROWS[thresholds.LEAST_ACCELERATE_ROWS :]
 
 
 def leaving_large_products(offer: Offer) -> Offer:
@@ -17,10 +19,9 @@ def leaving_large_products(offer: Offer) -> Offer:
 
     def guarded(library: Library, call: LinearCall) -> Route | str:
         found = offer(library, call)
-        # Only a call that the kernel would take has plain numbers as its lengths.
-        if isinstance(found, Route) and wins(library.name, call.w_dtype, call.dtype, call.rows):
-            return f"{library.name} has Apple's Accelerate for float32 products of many rows"
-        return found
+        if isinstance(found, str) or not wins(library.name, call.w_dtype, call.dtype, _MANY[0]):
+            return found
+        return found._replace(unsuited=(*found.unsuited, Unsuited(_MANY, _why(library))))
 
     return guarded
 
@@ -33,10 +34,14 @@ def leaving_large_groups(offer: Offer) -> Offer:
         if isinstance(found, str) or call.frozen is not None:
             return found
         if wins(library.name, plain.w_dtype, plain.dtype, call.rows // call.experts):
-            return f"{library.name} has Apple's Accelerate for float32 products of many rows"
+            return _why(library)
         return found
 
     return guarded
+
+
+def _why(library: Library) -> str:
+    return f"{library.name} has Apple's Accelerate for float32 products of many rows"
 
 
 def wins(library: str, w_dtype: str, dtype: str, rows: int | None) -> bool:

@@ -1,9 +1,30 @@
 """Routes: the ways to compute a call. A backend lists offers, and the first that takes it wins."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from .library import Library
+
+ANY_ROWS = range(sys.maxsize)
+
+
+class Unsuited(NamedTuple):
+    """Numbers of rows that a route leaves to the next one."""
+
+    rows: range
+    reason: str
+
+
+class Shortcut(NamedTuple):
+    """How a route serves the calls that differ from its own only in their rows, or their keys.
+
+    Each function takes the operands as the user gave them, and gives None to pass a call on.
+    """
+
+    run: Callable[..., Any] | None = None  # the dispatcher guards it with the route's obstacle
+    # Makes the kernel's own function, which is tried first, or gives None.
+    bind: Callable[..., Callable[..., Any] | None] | None = None
 
 
 class Route(NamedTuple):
@@ -17,14 +38,21 @@ class Route(NamedTuple):
     # autograd's. If empty, its own `reason` passes on. The dispatcher puts the next in `otherwise`.
     obstacle: Callable[..., str | None] | None = None
     otherwise: "Route | None" = None
-    # From `run`, as the dispatcher has guarded it, and the next route's, to a quicker function
-    # that may fall back on them.
-    shortcut: Callable[..., Callable[..., Any]] | None = None
-    # Attention's: from the operands to a function of (Q, K, V, mask, bias) that serves every call
-    # with their fingerprint, or to None. That function gives None where `run` must decide.
-    bind: Callable[..., Callable[..., Any] | None] | None = None
+    shortcut: Shortcut | None = None
+    # A product's offer that precedes a shortcut says this instead of declining by the rows, so that
+    # the cache knows how far a plan reaches. The dispatcher adds those of the other offers.
+    unsuited: tuple[Unsuited, ...] = ()
     # What `explain` adds to the reason.
     details: Callable[..., str] | None = None
+
+    def why_unsuited(self, rows: int | None) -> str:
+        return next((each.reason for each in self.unsuited if (rows or 0) in each.rows), "")
+
+    def rows_like(self, rows: int) -> range:
+        """The numbers of rows for which every offer decides as it does for this one."""
+        edges = [edge for each in self.unsuited for edge in (each.rows.start, each.rows.stop)]
+        first = max((edge for edge in edges if edge <= rows), default=0)
+        return range(first, min((edge for edge in edges if edge > rows), default=ANY_ROWS.stop))
 
 
 # From a library and a call to a route, or to the reason for declining.

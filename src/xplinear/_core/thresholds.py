@@ -13,3 +13,35 @@ AWKWARD_INPUTS = range(17, 64)
 MOST_AWKWARD_ROWS = 4096
 # With fewer rows a product waits for memory, and not for Apple's matrix unit. Not measured.
 LEAST_ACCELERATE_ROWS = 16
+
+# ---- Tensors: the kernel, or torch's own functions
+
+# Below these multiplications `F.linear` is done before the kernel's checks and its result are. BLAS
+# calls its threads early for a matrix, and late for a vector.
+LEAST_TENSOR_WORK, LEAST_TENSOR_VECTOR_WORK = 1 << 12, 1 << 15
+# The same where those checks are Python's, before torch had DLPack's C table.
+LEAST_CHECKED_WORK, LEAST_CHECKED_HALF_WORK = 3 << 19, 1 << 16
+# With AVX512-BF16, torch wins beyond these rows, if the product repays starting oneDNN. The kernel
+# has those instructions only in its dot tiles, which need W's rows to be this long.
+MOST_BFLOAT16_ROWS, MOST_BFLOAT16_DOT_ROWS, LEAST_BFLOAT16_DOT_INPUTS = 12, 32, 384
+MOST_BFLOAT16_WORK = 1 << 21
+MOST_BFLOAT16_QUERIES = 32
+# torch's integer loop takes tens of milliseconds for these multiplications, and ignores Ctrl-C.
+LEAST_INTEGER_TENSOR_WORK = 1 << 24
+
+# An autograd function or an operator in Python takes tens of microseconds. These weights repay it:
+# they lie beyond the caches, and BLAS copies them at every call. Fewer do where torch is slow.
+MANY_WEIGHTS, MANY_SLOW_WEIGHTS = 1 << 20, 1 << 18
+# So do these multiplications: of any shape, of a narrow one, where torch is slow, and where it is
+# only a little behind, which repays no more than an eager call.
+LEAST_OPERATOR_WORK, LEAST_NARROW_WORK = 1 << 28, 1 << 24
+LEAST_SLOW_WORK, LEAST_EAGER_WORK = 1 << 23, 1 << 22
+MOST_NARROW_FEATURES = 32
+# From these rows on a product is bound by arithmetic, so equal or better instructions win.
+LEAST_ARITHMETIC_ROWS = 16
+# With fewer rows, casting the weights takes longer than the product, and autocast keeps its casts.
+LEAST_AUTOCAST_ROWS = 16
+# Beyond these rows BLAS is as fast for dX, and for dW: in general, and where torch is behind.
+MOST_DX_ROWS, MOST_DW_ROWS, MOST_DW_ROWS_AHEAD = 32, 128, 256
+# Fewer elements of an activation do not repay an autograd function.
+LEAST_ACTIVATION_ELEMENTS = 1 << 16

@@ -46,4 +46,3 @@ def _load() -> tuple[Any, str | None, str]:
 
 native, ISA, ABSENCE = _load()
 MACHINE = Machine() if native is None else Machine(**native.machine())
-CPU_MULTIPLIES_BFLOAT16 = MACHINE.multiplies_bfloat16

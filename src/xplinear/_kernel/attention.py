@@ -12,7 +12,7 @@ from .._core.calls import (
     SavingAttentionCall,
 )
 from .._core.library import Library
-from .._core.routes import Route
+from .._core.routes import Route, Shortcut
 from .._core.typing import Array
 from . import ISA, native, specs
 from .access import Access
@@ -20,9 +20,7 @@ from .routes import why_not
 
 # Keeps the kernel's buffers within a few MiB.
 _MOST_DEPTH = 2048
-# With no more queries, saving for the backward pass would cost the forward pass its faster path.
-_FEW_QUERIES = 6
-_KEYWORDS = ("mask", "bias", "sinks", "causal", "scale", "grouped", "window", "softcap")
+KEYWORDS = ("mask", "bias", "sinks", "causal", "scale", "grouped", "window", "softcap")
 _DIFFERENTIABLE = ("Q", "K", "V", "bias", "sinks")
 _MASK = AttentionOperands._fields.index("mask")
 _REASON = f"the {ISA} kernel reads these operands in place, a block of keys at a time"
@@ -41,22 +39,25 @@ def forward(access: Access, library: Library, call: AttentionCall) -> Route | st
 
     obstacle = access.obstacle
     blocked = obstacle and (lambda operands: obstacle(*operands))
-    return Route("kernel", run, _REASON, blocked, bind=partial(_bound, library, call, empty))
+    shortcut = Shortcut(bind=partial(_bound, library, call, empty))
+    return Route("kernel", run, _REASON, blocked, shortcut=shortcut)
 
 
 def _bound(
-    library: Library, call: AttentionCall, empty: Callable[[], Array], operands: AttentionOperands
+    library: Library,
+    call: AttentionCall,
+    empty: Callable[[], Array],
+    operands: AttentionOperands,
+    lower: int | None,
+    upper: int | None,
+    ends_at_last_key: bool,
 ) -> Callable[..., Array] | None:
-    """A function of Q, K, V, mask and bias for any number of keys, as `Route.bind` describes."""
+    """A function of the operands, for any number of keys."""
     types = _floating_types(*_dtypes(library, operands), None, call.dtype)
-    if types is None or operands.sinks is not None or "window" in call.keywords:
-        return None
-    scale, softcap, lowest, highest, group = _numbers(call)
-    ends_at_last_key = call.diagonal != 0  # it is open, or else counts from the lower right
-    highest -= call.keys if ends_at_last_key else 0
-    numbers = scale, softcap, lowest, highest, group
-    bound: Callable[..., Array] = native.bind_attention(types, empty, *numbers, ends_at_last_key)
-    return bound
+    numbers = call.scale, call.softcap or 0.0, lower, upper, call.group
+    return (
+        None if types is None else native.bind_attention(types, empty, *numbers, ends_at_last_key)
+    )
 
 
 def saving(access: Access, library: Library, saving_call: SavingAttentionCall) -> Route | str:
@@ -66,10 +67,11 @@ def saving(access: Access, library: Library, saving_call: SavingAttentionCall) -
         return plain
 
     def run(operands: AttentionOperands) -> tuple[Array, Array]:
-        saved = _room_to_save(access, call) if call.queries > _FEW_QUERIES else None
+        # For few queries, saving would cost the forward pass its faster path.
+        saved = _room_to_save(access, call) if call.queries > native.FEW_QUERIES else None
         return plain.run(operands, saved), saved
 
-    return plain._replace(run=run)
+    return plain._replace(run=run, shortcut=None)
 
 
 def backward(access: Access, library: Library, gradient_call: AttentionGradientCall) -> Route | str:
@@ -102,7 +104,7 @@ def backward(access: Access, library: Library, gradient_call: AttentionGradientC
 def why_declined(call: AttentionCall) -> str:
     if max(call.depth, call.value_depth) > _MOST_DEPTH:
         return "the heads are too deep for the kernel's buffers"
-    return why_not(call.dtype) or call.beyond(_KEYWORDS)
+    return why_not(call.dtype) or call.beyond(KEYWORDS)
 
 
 def _room_to_save(access: Access, call: AttentionCall) -> Array:

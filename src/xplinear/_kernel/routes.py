@@ -1,5 +1,6 @@
 """The kernel's routes, for any library that gives `Access`. It reads any strides in place."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._core.calls import (
     LinearCall,
 )
 from .._core.library import Library
-from .._core.routes import Route
+from .._core.routes import ANY_ROWS, Route, Shortcut, Unsuited
 from .._core.typing import Array
 from . import ABSENCE, ISA, native, packed, specs
 from .access import Access
@@ -30,20 +31,17 @@ def why_not(dtype: str, activation: str | None = None) -> str:
 
 
 def linear(access: Access, library: Library, call: LinearCall) -> Route | str:
-    declined = why_not(call.dtype, call.activation) or _why_blas_wins(call)
-    if declined:
+    if declined := why_not(call.dtype, call.activation):
         return declined
     spec = _product_spec(call, may_pair=access.may_pair)
-    multiply, empty = access.adapt(native.multiply), access.allocator(call.shape, call.dtype)
+    multiply, empty = access.adapt(native.multiply), access.for_any_rows(call)
 
     def run(X: Array, W: Array, b: Any) -> Array:
-        Y = empty()
+        Y = empty(X)
         multiply(spec, X, W, b, Y)
         return Y
 
-    shortcut = partial(native.bind, spec, empty, None)
-    route = Route("kernel", run, _REASON, access.obstacle, shortcut=shortcut)
-    return _with_floating_operands(library, call, route)
+    return _product(access, library, call, run, spec)._replace(unsuited=_left_to_blas(call))
 
 
 def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> Route | str:
@@ -53,16 +51,14 @@ def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> Route |
     spec = _product_spec(call, packed_as=packed.format_name(arrangement))
     rounds_inputs = arrangement.quantize_inputs
     spec += specs.packed_options(packed.parameters(arrangement), rounds_inputs=rounds_inputs)
-    multiply, empty = access.adapt(native.multiply_packed), access.allocator(call.shape, call.dtype)
+    multiply, empty = access.adapt(native.multiply_packed), access.for_any_rows(call)
 
     def run(X: Array, weights: packed.PackedWeights, b: Any) -> Array:
-        Y = empty()
+        Y = empty(X)
         multiply(spec, X, weights.memory, b, Y)
         return Y
 
-    shortcut = partial(native.bind, spec, empty, "memory")
-    route = Route("kernel", run, _REASON, access.obstacle, shortcut=shortcut)
-    return _with_floating_operands(library, call, route)
+    return _product(access, library, call, run, spec, "memory")
 
 
 def arrange(access: Access, library: Library, call: ArrangeCall) -> Route | str:
@@ -99,15 +95,15 @@ def activation_gradient(
     return Route("kernel", run)
 
 
-def _why_blas_wins(call: LinearCall) -> str:
-    rows = call.rows or 0
-    if call.dtype == call.w_dtype == "float64" and rows > thresholds.MOST_FLOAT64_ROWS:
-        return "BLAS is as fast as the kernel for float64 with many rows"
-    short_rows = call.n in thresholds.AWKWARD_INPUTS and rows > thresholds.MOST_AWKWARD_ROWS
+def _left_to_blas(call: LinearCall) -> tuple[Unsuited, ...]:
+    if call.dtype == call.w_dtype == "float64":
+        reason = "BLAS is as fast as the kernel for float64 with many rows"
+        return (Unsuited(ANY_ROWS[thresholds.MOST_FLOAT64_ROWS + 1 :], reason),)
     is_single = call.dtype == call.x_dtype == "float32"
-    if call.m == 1 and short_rows and is_single and not call.batch_ndim:
-        return "BLAS's matrix-vector product wins on many short rows"
-    return ""
+    if call.m == 1 and call.n in thresholds.AWKWARD_INPUTS and is_single and not call.batch_ndim:
+        reason = "BLAS's matrix-vector product wins on many short rows"
+        return (Unsuited(ANY_ROWS[thresholds.MOST_AWKWARD_ROWS + 1 :], reason),)
+    return ()
 
 
 def _product_spec(call: LinearCall, **options: Any) -> bytes:
@@ -118,15 +114,24 @@ def _product_spec(call: LinearCall, **options: Any) -> bytes:
     return specs.spec(x or wide, w, b, call.dtype, call.activation, **options)
 
 
-def _with_floating_operands(library: Library, call: LinearCall, route: Route) -> Route:
-    """The kernel reads floating arrays only: cast integer operands first."""
+def _product(
+    access: Access,
+    library: Library,
+    call: LinearCall,
+    run: Callable[[Array, Any, Any], Array],
+    spec: bytes,
+    memory_attribute: str | None = None,
+) -> Route:
+    """The kernel reads floating arrays only, so integer operands are cast first."""
     casts = [dtype in dtypes.INTEGERS for dtype in (call.x_dtype, call.w_dtype, call.b_dtype)]
     if not any(casts):
-        return route
+        outputs = call.m if len(call.w_shape) > 1 else None
+        bind = partial(native.bind, spec, *access.maker(call.dtype), outputs, memory_attribute)
+        return Route("kernel", run, _REASON, access.obstacle, shortcut=Shortcut(run, bind))
     wide = dtypes.accumulator(call.dtype)
 
-    def run(*operands: Any) -> Array:
+    def casting(*operands: Any) -> Array:
         pairs = zip(operands, casts, strict=True)
-        return route.run(*(library.astype(a, wide) if cast else a for a, cast in pairs))
+        return run(*(library.astype(a, wide) if cast else a for a, cast in pairs))
 
-    return route._replace(run=run, shortcut=None)
+    return Route("kernel", casting, _REASON, access.obstacle, shortcut=Shortcut(casting))

@@ -8,14 +8,23 @@ import numpy as np
 from .._core import dtypes, lengths
 from .._core.calls import AttentionCall, AttentionOperands
 from .._core.library import Library
+from .._core.plans import PLANS, store
 from .._core.routes import Backend, Route
 from .._core.typing import Array, Shape
 from .._dispatch import route, signature
 from . import cache, labels, shapes
-from .attention_options import AttentionOptions, checked_scale, checked_softcap, diagonals
+from .attention_options import (
+    AttentionOptions,
+    band_for_any_keys,
+    checked_scale,
+    checked_softcap,
+    diagonals,
+)
 from .operands import Operands, gather, result_dtype
 
 _PLAIN_OPTIONS = frozenset([bool, str, int, float, type(None)])
+
+ATTENTION = cache.FastPath(6, cache.Free.KEYS)
 
 
 class AttentionPlan(NamedTuple):
@@ -28,74 +37,65 @@ def plan_attention(
     given: AttentionOperands, options: AttentionOptions
 ) -> tuple[AttentionPlan, AttentionOperands]:
     """The plan for a call, and the operands in the form that its route takes."""
-    key, signed = _cache_key(given, options), (given.Q, given.K, given.V)
-    plan: AttentionPlan | None = None if key is None else cache.find(key, *signed)
-    if plan is not None:
-        return plan, _for_routes(given)
-    family = None if key is None else _family(given, key[0])
-    kin: AttentionPlan | None = None if family is None else cache.find_kin(family)
-    if kin is not None:
-        plan = _with_keys(kin, options, given.K.shape[-2])
-        cache.succeed(plan, family, key, signed)
-        _keep_bound(plan, given, options)
-        return plan, _for_routes(given)
-    operands = gather(given.named())
-    call = _describe(given, operands, options)
-    if any(array is not passed for array, passed in zip(operands.arrays, given, strict=True)):
-        labels.check(*labels.attention_terms(given.named(), len(call.shape)))
-    plan = AttentionPlan(operands.backend, call, route(operands.backend, call))
-    if key is not None and cache.keep(plan, key, signed, given, operands) and family is not None:
-        cache.succeed(plan, family, key, signed)
-        _keep_bound(plan, given, options)
-    return plan, _for_routes(AttentionOperands(*operands.arrays))
+    key = _cache_key(given, options)
+    try:
+        plan: AttentionPlan | None = None if key is None else PLANS.get(key)
+    except TypeError:  # symbolic lengths have no hash
+        key = plan = None
+    if plan is None:
+        operands = gather(given.named())
+        call = _describe(given, operands, options)
+        if any(array is not passed for array, passed in zip(operands.arrays, given, strict=True)):
+            labels.check(*labels.attention_terms(given.named(), len(call.shape)))
+        plan = AttentionPlan(operands.backend, call, route(operands.backend, call))
+        if key is not None and cache.is_reusable(operands, given):
+            store(key, plan)
+            _keep_shortcut(plan, given, options)
+        given = AttentionOperands(*operands.arrays)
+    elif plan.call.keys != (keys := given.K.shape[-2]):
+        # Of all the rules, only those of the diagonals depend on the number of keys.
+        backend, call, _ = plan
+        lower, upper = diagonals(backend.library, options, call.queries, keys)
+        call = call._replace(keys=keys, lower_diagonal=lower, diagonal=upper)
+        plan = PLANS[key] = AttentionPlan(backend, call, route(backend, call))
+    if given.sinks is not None:
+        given = given._replace(sinks=given.sinks[..., None, None])
+    return plan, given
 
 
-def _keep_bound(plan: AttentionPlan, given: AttentionOperands, options: AttentionOptions) -> None:
-    printed = options.causal, options.grouped, options.scale, options.softcap
-    cache.keep_bound_attention(plan.route, printed, given)
+def _keep_shortcut(
+    plan: AttentionPlan, given: AttentionOperands, options: AttentionOptions
+) -> None:
+    bind = plan.route.shortcut and plan.route.shortcut.bind
+    if bind is not None:
+        band = band_for_any_keys(plan.backend.library, options, plan.call.queries)
+        ATTENTION.add((*given, *options), bind(given, *band), None)
 
 
-def _for_routes(operands: AttentionOperands) -> AttentionOperands:
-    if operands.sinks is None:
-        return operands
-    return operands._replace(sinks=operands.sinks[..., None, None])
-
-
-def _cache_key(given: AttentionOperands, options: AttentionOptions) -> tuple[Hashable, ...] | None:
-    """All but Q, K and V: the options, and then the other operands."""
-    extras = ["absent" if extra is None else signature(given.Q, extra, None) for extra in given[3:]]
+def _cache_key(given: AttentionOperands, options: AttentionOptions) -> Hashable | None:
+    """Like the fast path's, it leaves out the number of keys, which a decoder's steps raise."""
+    Q, K = given.Q, given.K
     window = options.window if type(options.window) is tuple else (options.window,)
     # With their types, since causal=1 is refused though it equals True.
     kinds = tuple(map(type, (*options[:3], options.softcap, *window)))
-    if None in extras or not _PLAIN_OPTIONS.issuperset(kinds):
+    if not _PLAIN_OPTIONS.issuperset(kinds) or K is None or given.V is None:
         return None
-    return ("attention", options, kinds), *extras
-
-
-def _family(given: AttentionOperands, options: Hashable) -> Hashable | None:
-    """A key for the calls that differ only in the number of keys, as a decoder's steps do."""
-    Q, K, V, mask, bias, sinks = given
-    signatures: list[Any] = [a if a is None else signature(Q, a, None) for a in given[1:]]
-    if None in signatures[:2] or min(K.ndim, V.ndim) < 2:
-        return None
-    k, v = K.shape, V.shape
-    if type(k[-2]) is not int or k[-2] != v[-2]:
-        return None
-    kinds = [s and tuple([part for part in s if not isinstance(part, tuple)]) for s in signatures]
-    along_keys = [
-        a if a is None else (a.shape[:-1], "S" if a.shape[-1:] == k[-2:-1] else a.shape[-1:])
-        for a in (mask, bias)
-    ]
-    fixed = Q.shape, k[:-2], k[-1], v[:-2], v[-1], None if sinks is None else sinks.shape
-    return options, fixed, *along_keys, *kinds
-
-
-def _with_keys(plan: AttentionPlan, options: AttentionOptions, keys: int) -> AttentionPlan:
-    """Of all the rules, only those of the diagonals depend on the number of keys."""
-    backend, call, _ = plan
-    lower, upper = diagonals(backend.library, options, call.queries, keys)
-    call = call._replace(keys=keys, lower_diagonal=lower, diagonal=upper)
-    return AttentionPlan(backend, call, route(backend, call))
+    key: list[Hashable] = ["attention", options, kinds]
+    for array, axis in zip(given[1:], (-2, -2, -1, -1, None), strict=True):
+        signed: Any = None if array is None else signature(Q, array, None)
+        if array is not None and (signed is None or min(Q.ndim, K.ndim) < 2):
+            return None
+        if array is None or axis is None:
+            key.append(signed)
+            continue
+        keys, shape = K.shape[-2], list(array.shape)
+        if type(keys) is not int or type(Q.shape[-2]) is not int:
+            return None
+        if len(shape) >= -axis and shape[axis] == keys and keys not in (0, 1, Q.shape[-2]):
+            shape[axis] = None
+        # A signature's tuples are shapes.
+        key += *[part for part in signed if not isinstance(part, tuple)], tuple(shape)
+    return Q.shape, *key
 
 
 def _describe(

@@ -11,6 +11,7 @@ from .._core.library import Library
 
 # Of a window beside lengths that a tracer may change. Positions may be 32-bit integers.
 _WIDEST_SIDE = 1 << 30
+_MORE_THAN_ANY_KEYS = 1 << 56
 
 
 class AttentionOptions(NamedTuple):
@@ -40,6 +41,18 @@ def diagonals(library: Library, options: AttentionOptions, queries: int, keys: i
     left, right = (None if side is None else min(side, widest) for side in sides)
     lower = None if left is None else -left if position is None else position - left
     return lower, right if position is None else position
+
+
+def band_for_any_keys(
+    library: Library, options: AttentionOptions, queries: int
+) -> tuple[int | None, int | None, bool]:
+    """The diagonals for every number of keys, and whether they count from that number."""
+    ends_at_last_key = isinstance(options.causal, str) and options.causal == "lower_right"
+    # The other alignments ignore the keys, or need as many as there are queries.
+    origin = _MORE_THAN_ANY_KEYS if ends_at_last_key else 0
+    lower, upper = diagonals(library, options, queries, origin or queries)
+    lower, upper = (each if each is None else each - origin for each in (lower, upper))
+    return lower, upper, ends_at_last_key
 
 
 def checked_scale(scale: Any, depth: int) -> float:

@@ -1,30 +1,70 @@
-"""The plan cache. A plan depends only on types, shapes, dtypes and options, and holds no array.
+"""The plan cache, and the fast path through it. Under `torch.compile` nothing is cached.
 
-That keeps the checks complete and a tiny call cheap. Under `torch.compile` nothing is cached.
+A plan holds no array and depends on no values, which keeps the checks complete and a call cheap.
 """
 
+import enum
+import itertools
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .._core import dtypes
-from .._core.routes import Route
+from .._core.plans import PLANS, store
+from .._core.routes import ANY_ROWS, Route
 from .._dispatch import backend_of, signature
 from .._kernel import native
 from .operands import Operands
 
-# A server meets new shapes all day, so the cache must not grow without end.
-_MOST_PLANS = 4096
+_TAGS = itertools.count()
 
-PLANS: dict[Hashable, Any] = {}
-# ``fingerprint(option, option, *operands)`` is the kernel's quicker key for the calls that matter
-# most, or None. Its entries are a route's `run`, and the options, whose addresses are in the key.
-fingerprint: Callable[..., bytes | None] = native.fingerprint if native else lambda *_: None
-# The same, from (causal, grouped, scale, softcap, Q, K, V, mask, bias).
-attention_fingerprint: Callable[..., bytes | None] = (
-    native.attention_fingerprint if native else lambda *_: None
-)
-find_entry = PLANS.get
+
+class Free(enum.IntEnum):
+    """The lengths that a fast path's key leaves out, as in `csrc/python/fingerprints.hpp`."""
+
+    NOTHING = 0
+    ROWS = 1  # of (X, W, b)
+    FROZEN_ROWS = 2  # the same, where an option stands for W
+    KEYS = 3  # of (Q, K, V, mask, bias, sinks)
+
+
+class FastPath:
+    """A public function's way past its plan, for NumPy's arrays and CPU tensors.
+
+    ``repeat(*operands, *options)`` gives the result of a call like one that was kept, or None. The
+    kernel makes the key, of every argument, and gives up at a type that it does not know.
+    """
+
+    def __init__(self, operands: int, free: Free = Free.NOTHING) -> None:
+        self._form = next(_TAGS), operands, int(free)
+        self.repeat: Callable[..., Any] = (
+            native.bind_repeat(PLANS, *self._form) if native else lambda *_: None
+        )
+
+    def keep(self, route: Route, *arguments: Any, rows: int | None = 0) -> None:
+        """For a call whose plan was kept. A route with no shortcut serves only these shapes."""
+        if route.shortcut is None:
+            self.add(arguments, None, route.run, is_exact=True)
+            return
+        run, bind = route.shortcut
+        self.add(arguments, bind and bind(), run, route.rows_like(rows or 0))
+
+    def add(
+        self,
+        arguments: Sequence[Any],
+        in_kernel: Callable[..., Any] | None,
+        in_python: Callable[..., Any] | None,
+        extents: range = ANY_ROWS,
+        *,
+        is_exact: bool = False,
+    ) -> None:
+        """Two functions of the operands, which are tried in turn for a call of these extents."""
+        # The key holds the addresses of texts, so the entry keeps them alive.
+        texts = [sys.intern(each) for each in arguments if type(each) is str]
+        key = native and native.fingerprint(*self._form, is_exact, *arguments)
+        if key is not None:
+            others = [entry for entry in PLANS.get(key, ()) if entry[0] != extents.start]
+            store(key, (*others, (extents.start, extents.stop, in_kernel, in_python, texts)))
 
 
 def find(options: Hashable, X: Any, W: Any, b: Any) -> Any:
@@ -46,54 +86,16 @@ def keep(
 ) -> bool:
     """Let ``find(options, *signed)`` give `plan`, if the `given` operands were `used` unchanged."""
     key = signature(*signed)
-    if key is None or not _is_reusable(used, given):
+    if key is None or not is_reusable(used, given):
         return False
-    if len(PLANS) >= _MOST_PLANS:
-        PLANS.clear()
     try:
-        PLANS[key, options] = plan
+        store((key, options), plan)
     except TypeError:
         return False
     return True
 
 
-def find_kin(family: Hashable) -> Any:
-    """The plan that was last kept for a family of calls that differ in one length, or None."""
-    entry = PLANS.get(family)
-    return None if entry is None else entry[0]
-
-
-def succeed(plan: Any, family: Hashable, options: Hashable, signed: tuple[Any, Any, Any]) -> None:
-    """Let `find` and `find_kin` give `plan`, which takes the place of its family's last one."""
-    key, entry = (signature(*signed), options), PLANS.get(family)
-    if entry is not None:
-        PLANS.pop(entry[1], None)
-    PLANS[key], PLANS[family] = plan, (plan, key)
-
-
-def keep_shortcut(route: Route, options: tuple[str | None, str | None], *operands: Any) -> None:
-    """Add the fingerprint of a call whose plan was kept."""
-    interned = _interned(options)
-    key = fingerprint(*interned, *operands)
-    if key is not None:
-        PLANS[key] = route.run, interned
-
-
-def keep_bound_attention(route: Route, options: Sequence[Any], operands: Sequence[Any]) -> None:
-    """Add the fingerprint of an attention whose plan was kept, if its route needs no Python."""
-    if route.bind is None:
-        return
-    interned = _interned(options)
-    key = attention_fingerprint(*interned, *operands[:5])
-    if key is not None and key not in PLANS and (bound := route.bind(operands)):
-        PLANS[key] = bound, interned
-
-
-def _interned(options: Sequence[Any]) -> list[Any]:
-    return [sys.intern(option) if type(option) is str else option for option in options]
-
-
-def _is_reusable(used: Operands, given: Sequence[Any]) -> bool:
+def is_reusable(used: Operands, given: Sequence[Any]) -> bool:
     if any(array is not passed for array, passed in zip(used.arrays, given, strict=True)):
         return False
     # A signature describes one library's arrays: of a Dask b beside NumPy it holds only the type.

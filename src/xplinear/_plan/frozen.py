@@ -23,6 +23,8 @@ from .operands import Operands, gather, is_python_number
 # The unpickler holds every array until it ends, so a copy of a large one must wait.
 _MOST_BYTES_TO_COPY = 2 << 20
 
+FROZEN = cache.FastPath(3, cache.Free.FROZEN_ROWS)
+
 
 class FrozenState:
     """What a frozen layer is made of."""
@@ -161,7 +163,7 @@ def thawed(weights: Weights, like: Array) -> Array:
 
 def plan_frozen(X: Any, layer: FrozenState) -> tuple[Plan, Array]:
     """The plan for a call, and X in the form that its route takes."""
-    signed = X, layer.like, None
+    signed = X, layer.like, layer.bias
     plan: Plan | None = cache.find(layer.key, *signed)
     if plan is not None:
         return plan, X
@@ -171,6 +173,6 @@ def plan_frozen(X: Any, layer: FrozenState) -> tuple[Plan, Array]:
     call = call._replace(w_dtype=arrangement.decoded_dtype)
     check_inputs(X, layer.labels)
     plan = Plan(operands.backend, call, route(operands.backend, FrozenCall(call, arrangement)))
-    if cache.keep(plan, layer.key, signed, (X, layer.like, layer.bias), operands):
-        cache.keep_shortcut(plan.route, (layer.key, None), X)
+    if cache.keep(plan, layer.key, signed, signed, operands):
+        FROZEN.keep(plan.route, X, layer.weights, layer.bias, layer.key, rows=call.rows)
     return plan, operands.arrays[0]

@@ -14,6 +14,8 @@ from .frozen import FrozenState
 from .linear import assemble, check_activation
 from .operands import Operands, gather, is_python_number, result_dtype
 
+INDEXED = cache.FastPath(4)
+
 
 class IndexedPlan(NamedTuple):
     backend: Backend
@@ -41,7 +43,7 @@ def plan_indexed(
     labels.check(*terms(call, X, W, index, b))
     plan = IndexedPlan(operands.backend, call, route(operands.backend, call))
     if key is not None and cache.keep(plan, key, (X, W, b), (X, W, b, index), operands):
-        cache.keep_shortcut(plan.route, (activation, layout), X, W, index, b)
+        INDEXED.keep(plan.route, X, W, index, b, activation, layout)
     return plan, (inputs, weights, chosen, bias)
 
 

@@ -11,6 +11,8 @@ from .._standard.activations import ACTIVATIONS
 from . import cache, labels, shapes
 from .operands import Operands, gather, is_python_number, result_dtype
 
+LINEAR = cache.FastPath(3, cache.Free.ROWS)
+
 
 class Plan(NamedTuple):
     backend: Backend
@@ -31,7 +33,7 @@ def plan_linear(X: Any, W: Any, b: Any, activation: Any, layout: Any) -> tuple[P
         labels.check(*labels.linear_terms(call, X, W, b))
     plan = Plan(operands.backend, call, route(operands.backend, call))
     if cache.keep(plan, (activation, layout), (X, W, b), (X, W, b), operands):
-        cache.keep_shortcut(plan.route, (activation, layout), X, W, b)
+        LINEAR.keep(plan.route, X, W, b, activation, layout, rows=call.rows)
     return plan, operands.arrays
 
 

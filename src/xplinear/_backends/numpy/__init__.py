@@ -1,6 +1,5 @@
 """NumPy: the compiled kernel where it wins, BLAS elsewhere."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -9,7 +8,7 @@ from ... import _kernel
 from ..._core import calls
 from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend
-from ..._core.typing import Array, Shape
+from ..._core.typing import Array
 from ..._kernel import attention as kernel_attention
 from ..._kernel import frozen, indexed, specs
 from ..._kernel import routes as kernel
@@ -21,10 +20,6 @@ from . import blas
 from .library import NumPyLibrary
 
 _LIBRARY = NumPyLibrary("numpy")
-
-
-def _allocator(shape: Shape, dtype: str) -> Callable[[], Array]:
-    return partial(np.empty, shape, np.dtype(dtype))
 
 
 def _matmul_in_kernel(A: Array, B: Array) -> Array:
@@ -39,7 +34,7 @@ def _matmul_in_kernel(A: Array, B: Array) -> Array:
     return Y
 
 
-ACCESS = Access(_allocator)
+ACCESS = Access()
 # A 512 x 512 block of float32 scores is 1 MiB, about one core's L2 cache.
 BLOCKWISE = Blockwise(np, np.matmul if _kernel.ISA is None else _matmul_in_kernel, side=512)
 

@@ -11,11 +11,12 @@ from ..._core import dtypes
 from ..._core.blocks import blocks
 from ..._core.calls import LinearCall
 from ..._core.library import Library
-from ..._core.routes import Route
+from ..._core.routes import Route, Shortcut
 from ..._core.settings import PORTABLE
 from ..._core.typing import Array
 from ..._kernel import routes as kernel
 from ..._kernel import specs
+from ..._kernel.access import Access
 from ..._standard.activations import ACTIVATIONS
 
 # Elements in a block of the epilogue: its dozen temporaries stay in the L2 cache.
@@ -31,36 +32,37 @@ _EXACT_UP_TO = {"float32": 1 << 24, "float64": 1 << 53}
 
 def floating_route(library: Library, call: LinearCall) -> Route:
     wide = dtypes.accumulator(call.dtype)
-    finish = epilogue(library, call)
+    finish, empty = epilogue(library, call), Access().for_any_rows(call)
 
     def run(X: Array, W: Array, b: Any) -> Array:
-        Y = np.empty(call.shape, call.dtype)
+        Y = empty(X)
         with np.errstate(all="ignore"):
             for index, Z in _products(call, X, W, Y, wide):
-                finish(Z, _bias_block(call, b, index), Y[index])
+                finish(Z, _bias_block(call, b, Y, index), Y[index])
         return Y
 
-    return Route("blas", run)
+    return Route("blas", run, shortcut=Shortcut(run))
 
 
 def integer_route(library: Library, call: LinearCall) -> Route | str:
     if call.dtype not in dtypes.INTEGERS:
         return "the result is not an integer"
+    empty = Access().for_any_rows(call)
 
     def run(X: Array, W: Array, b: Any) -> Array:
         # No partial sum, in any order, can pass this bound.
         bound = call.n * _magnitude(X) * _magnitude(W)
         exact = next((name for name, most in _EXACT_UP_TO.items() if bound <= most), call.dtype)
-        Y = np.empty(call.shape, call.dtype)
+        Y = empty(X)
         for index, Z in _products(call, X, W, Y, exact):
             if exact != call.dtype:
                 Y[index] = Z
         if b is not None:
-            Y += _bias_block(call, b, (...,))
+            Y += _bias_block(call, b, Y, (...,))
         return Y
 
     reason = "integers go through floating BLAS where their magnitudes prove that exact"
-    return Route("integer", run, reason)
+    return Route("integer", run, reason, shortcut=Shortcut(run))
 
 
 def epilogue(library: Library, call: LinearCall) -> Callable[[Array, Any, Array], None]:
@@ -97,7 +99,7 @@ def _products(
     W = W.mT if W.ndim > 1 and call.layout == "out_in" else W
     whole = dtype == call.dtype == call.x_dtype
     rows = _PRODUCT_BLOCK // max(call.n, call.m, 1)
-    for leading in [()] if whole else blocks(call.x_shape[:-1], max(rows, 128)):
+    for leading in [()] if whole else blocks(X.shape[:-1], max(rows, 128)):
         index = (*leading, ...)
         block = X[index].astype(dtype, copy=False)
         out = Y[index]
@@ -125,11 +127,11 @@ def _matmul(A: Array, B: Array, out: Array) -> None:
         np.matmul(A[*batch, rows], B[*batch, :, columns], out=out[*batch, rows, columns])
 
 
-def _bias_block(call: LinearCall, b: Any, index: Any) -> Any:
+def _bias_block(call: LinearCall, b: Any, Y: Array, index: Any) -> Any:
     if call.b_shape is None:
         return b
     if call.bias == "residual":
-        return np.broadcast_to(b, call.shape)[index]
+        return np.broadcast_to(b, Y.shape)[index]
     return b.reshape(call.flat_bias_shape)
 
 

@@ -32,9 +32,8 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route
     if not all(type(length) is int for length in call.x_shape):
         return ""
     wide = dtypes.accumulator(call.dtype)
-    affine = frozen_call._replace(product=call._replace(activation=None, dtype=wide))
-    bare = affine._replace(product=affine.product.without_epilogue())
-    calls = {"affine": affine, "forward": bare, "backward": bare.gradient(wide)}
+    bare = frozen_call._replace(product=call.without_epilogue()._replace(dtype=wide))
+    calls = {"forward": bare, "backward": bare.gradient(wide)}
     # Found when first needed, since this very offer is among theirs.
     runner = functools.cache(lambda name: find(calls[name]).run)
     activation = call.activation and ActivationCall(call.activation, wide, wide, call.device)
@@ -47,7 +46,8 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route
         def backward(dZ: Array) -> Array:
             return runner("backward")(library.astype(dZ, wide), weights)
 
-        Z = _Affine.apply(X, lambda X: runner("affine")(X, weights, b), forward, backward)
+        Z = _Linear.apply(X, forward, backward)
+        Z = Z if b is None else Z + b  # outside, since b may have a gradient or a batch too
         Y = Z if activate is None else activate(Z)
         return library.astype(Y, library.product_dtype(call.dtype, call.device))
 
@@ -55,7 +55,7 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route
 
 
 def _recomputing(definition: Route) -> Route | str:
-    """A compiler cannot follow `_Affine`, but it can be told to decode again on the way back."""
+    """A compiler cannot follow `_Linear`, but it can be told to decode again on the way back."""
     is_exporting = getattr(torch.compiler, "is_exporting", lambda: True)()
     if is_exporting or torch._C._are_functorch_transforms_active():
         return ""
@@ -73,32 +73,27 @@ def _obstacle(X: Array, weights: Weights, b: Any) -> str | None:
     return None if is_plain and not torch.jit.is_tracing() else ""
 
 
-class _Affine(torch.autograd.Function):  # type: ignore[misc]
-    """``function(X)``, which is the map `linear` plus a constant. It saves no tensor."""
+class _Linear(torch.autograd.Function):  # type: ignore[misc]
+    """``linear(X)``, for a map whose transpose is known. It saves no tensor."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(
-        X: Array,
-        function: Callable[[Array], Array],
-        linear: Callable[[Array], Array],
-        transposed: Callable[[Array], Array],
-    ) -> Array:
-        Y = function(X)
+    def forward(X: Array, linear: Callable[[Array], Array], transposed: Any) -> Array:
+        Y = linear(X)
         return Y.clone() if Y._is_view() else Y  # autograd forbids changing a returned view
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Array) -> None:
-        context.linear, context.transposed = inputs[2:]
+        context.linear, context.transposed = inputs[1:]
         context.dtypes = inputs[0].dtype, output.dtype
 
     @staticmethod
     def backward(context: Any, dY: Array) -> tuple[Any, ...]:
-        dX = _Affine.apply(dY, context.transposed, context.transposed, context.linear)
-        return dX.to(context.dtypes[0]), None, None, None
+        dX = _Linear.apply(dY, context.transposed, context.linear)
+        return dX.to(context.dtypes[0]), None, None
 
     @staticmethod
     def jvp(context: Any, dX: Array, *constants: None) -> Array:
-        dY = _Affine.apply(dX, context.linear, context.linear, context.transposed)
+        dY = _Linear.apply(dX, context.linear, context.transposed)
         return dY.to(context.dtypes[1])

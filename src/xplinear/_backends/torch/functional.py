@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from ..._core import dtypes
 from ..._core.calls import ActivationCall, LinearCall
 from ..._core.library import Library
-from ..._core.routes import Route
+from ..._core.routes import Route, Shortcut
 from ..._core.typing import Array
 from ..._standard.activations import ACTIVATIONS
-from .access import values_are_at_hand
 from .library import PLAIN
+from .states import values_are_at_hand
 
 _OWN_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": torch.relu,
@@ -44,9 +44,8 @@ def linear_route(library: Library, call: LinearCall) -> Route:
 
     plain_bias = call.bias == "none" or (call.bias == "vector" and len(call.b_shape or ()) == 1)
     if uniform and plain_bias and not (transposes or flattens or call.batch_ndim):
-        if call.activation is None:
-            return Route(name, F.linear)
-        return Route(name, lambda X, W, b: activate(F.linear(X, W, b)))
+        plain = (lambda X, W, b: activate(F.linear(X, W, b))) if call.activation else F.linear
+        return Route(name, plain, shortcut=Shortcut(plain))
 
     def run(X: Array, W: Array, b: Any) -> Array:
         if not uniform:
@@ -68,7 +67,7 @@ def linear_route(library: Library, call: LinearCall) -> Route:
         Y = activate(Y)
         return Y if uniform or Y.dtype != work else library.astype(Y, call.dtype)
 
-    return Route(name, run)
+    return Route(name, run, shortcut=Shortcut(run))
 
 
 def activation_route(library: Library, call: ActivationCall) -> Route:

@@ -6,34 +6,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._core import dtypes
+from ..._core import dtypes, thresholds
 from ..._core.calls import LinearCall
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array
 from .. import numpy as numpy_backend
 from ..numpy import blas
-from .access import obstacle
-
-_LEAST_WORK = 1 << 24  # multiplications; torch takes some tens of milliseconds for them
+from . import states
+from .access import ACCESS
 
 
 def linear_route(library: Library, call: LinearCall) -> Route | str:
-    if (
-        call.dtype not in dtypes.INTEGERS
-        or call.device.type != "cpu"
-        or torch.compiler.is_compiling()
-    ):
-        return ""
+    """It may decline by the rows, since no plan for integer tensors is kept."""
     lengths = (*call.x_shape, call.m)
-    if any(type(length) is not int for length in lengths) or math.prod(lengths) < _LEAST_WORK:
+    if call.dtype not in dtypes.INTEGERS or states.is_compiling():
+        return ""
+    if states.why_not(call.device, lengths):
         return ""
     route = blas.integer_route(numpy_backend.BACKEND.library, call)
-    if isinstance(route, str):
-        return route
+    if isinstance(route, str) or math.prod(lengths) < thresholds.LEAST_INTEGER_TENSOR_WORK:
+        return ""
 
     def run(*operands: Any) -> Array:
         arrays = [np.from_dlpack(a) if isinstance(a, torch.Tensor) else a for a in operands]
         return torch.from_numpy(route.run(*arrays)).clone()  # whose storage is torch's own
 
-    return route._replace(run=run, obstacle=obstacle)
+    return Route(route.name, run, route.reason, ACCESS.obstacle)

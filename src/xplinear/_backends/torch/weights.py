@@ -17,8 +17,9 @@ from ..._core.weights import Arrangement, Parts, Weights
 from ..._kernel import encode, specs
 from ..._kernel.packed import PackedWeights, format_name, parameters, why_not_packed
 from ..._standard.routes import arrange_route
-from .access import ACCESS, values_are_at_hand
+from .access import ACCESS
 from .library import PLAIN
+from .states import values_are_at_hand
 
 # By the address of their memory, which some are still to be packed into.
 _PACKED: "weakref.WeakValueDictionary[int, PackedTensors]" = weakref.WeakValueDictionary()

@@ -1,5 +1,4 @@
-"""The kernel as `torch.library` operators, and the routes that serve what a bare call cannot.
+"""The one way from torch to the kernel: for each operation, its route and its operators.
 
-That is torch.compile, the profiler, autograd, autocast and a default device. Only the first two
-need the dispatcher, which costs microseconds: the others call an operator's function directly.
+A route calls the kernel bare in torch's usual state, and an operator in the others that it serves.
 """

@@ -1,86 +1,134 @@
 """``xplinear::attention`` and its backward pass, whose memory is linear in the lengths."""
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from .... import _kernel
 from ...._core import dtypes
-from ...._core.calls import AttentionCall, AttentionGradientCall, AttentionOperands
+from ...._core.calls import (
+    AttentionCall,
+    AttentionGradientCall,
+    AttentionOperands,
+    SavingAttentionCall,
+)
 from ...._core.library import Library
 from ...._core.routes import Route
 from ...._core.typing import Array, Shape
 from ...._kernel import attention as kernel
 from ...._standard import routes as standard
-from .. import cpu_attention
-from ..access import ACCESS, is_profiling
+from ...blockwise import Blockwise
+from .. import cpu_flash, states, worth
+from ..access import ACCESS
 from ..library import LIBRARY
-from . import states, worth
-from .registration import autocast_tensor, check_readable, define, looped
+from .registration import accepted, autocast_tensor, define, may_continue, without_autocast
+from .routes import joined
 
+_AS_NUMPY = SimpleNamespace(
+    **{name: getattr(torch, name) for name in ("amax", "broadcast_to", "exp", "isfinite")},
+    **{name: getattr(torch, name) for name in ("maximum", "tanh", "where", "zeros_like")},
+    arange=partial(torch.arange, device="cpu"),
+    copyto=lambda array, value, where: array.masked_fill_(where, value),
+)
+# What the operators compute with where the kernel declines. A block of float32 scores is 4 MiB:
+# smaller ones do not repay starting torch's threads.
+_BLOCKWISE = Blockwise(_AS_NUMPY, torch.matmul, side=1024)
+_SERVED = ("gradient", "autocast", "profiler", "compiler")
 _NAMES = AttentionOperands._fields
 _OPERANDS = "Tensor Q, Tensor K, Tensor V, Tensor? mask, Tensor? bias, Tensor? sinks"
 # As in an `AttentionCall`; a `scale` of None is the default.
 _OPTIONS = "SymInt group, SymInt? lower_diagonal, SymInt? diagonal, float? scale, float? softcap"
-_REASON = "the kernel runs as a torch operator, forward and backward"
 
 
 def route(library: Library, call: AttentionCall) -> Route | str:
-    if states.why_not(call.device, (*call.shape, call.keys, call.depth)):
-        return ""
-    if declined := kernel.why_declined(call):
+    if declined := _why_not(call):
         return declined
-    if not states.is_compiling():
-        if call.keys == 0 or 0 in call.shape:
-            return ""
-        return states.route(functools.partial(_eager, call), _REASON, _eager_obstacle)
+    without_kernel = kernel.why_declined(call)
+    if states.is_compiling():
+        is_aligned = call.diagonal is None or worth.surely(call.diagonal == 0)
+        needs_no_mask = is_aligned and not call.beyond(("causal", "scale", "grouped"))
+        dtype = library.product_dtype(call.dtype, call.device)
+        if without_kernel or (needs_no_mask and worth.torch_attends_faster(dtype, call.queries)):
+            return without_kernel or worth.BFLOAT16_WINS
+        return joined(None, partial(_through_operator, call), _SERVED, _itself)
 
-    def obstacle(operands: AttentionOperands) -> str | None:
-        if _torch_is_faster(library.product_dtype(call.dtype, call.device), call):
-            return "torch uses this CPU's bfloat16 instructions, which win with many queries"
-        return states.obstacle(*operands)
+    def eagerly(operands: AttentionOperands) -> Array:
+        cast = call._replace(dtype=library.product_dtype(call.dtype, call.device))
+        operands = _floating(cast, operands, is_cast=states.is_casting())
+        prefers_flash = without_kernel or worth.torch_attends_faster(cast.dtype, call.queries)
+        with without_autocast():
+            Y = cpu_flash.attempt(library, cast, operands) if prefers_flash else None
+            return _through_operator(cast, operands) if Y is None else Y
 
-    return Route("kernel", functools.partial(_through_operator, call), _REASON, obstacle)
-
-
-def _torch_is_faster(dtype: str, call: AttentionCall) -> bool:
-    """And needs no mask of its own."""
-    if dtype != "bfloat16" or not _kernel.CPU_MULTIPLIES_BFLOAT16:
-        return False
-    is_aligned = call.diagonal is None or worth.surely(call.diagonal == 0)
-    is_plain = is_aligned and not call.beyond(("causal", "scale", "grouped"))
-    return is_plain and not worth.surely(call.queries <= 32)
-
-
-def _eager_obstacle(operands: AttentionOperands) -> str | None:
-    """The next routes serve every other state that the kernel can."""
-    return states.obstacle(*operands) if is_profiling() or states.has_function_modes() else ""
+    if without_kernel or worth.torch_attends_faster(call.dtype, call.queries):
+        return joined(None, eagerly, _SERVED, _itself)
+    return joined(accepted(kernel.forward(ACCESS, library, call)), eagerly, _SERVED, _itself)
 
 
-def _eager(call: AttentionCall, operands: AttentionOperands) -> Array:
-    cast = call._replace(dtype=LIBRARY.product_dtype(call.dtype, call.device))
-    if is_profiling() and isinstance(cpu_attention.kernel_route(LIBRARY, cast), Route):
-        return _through_operator(call, operands)
-    usual: Any = cpu_attention.route(LIBRARY, call)
-    return usual.run(operands)
+def saving_route(library: Library, saving_call: SavingAttentionCall) -> Route | str:
+    call = saving_call.forward
+    if states.is_compiling() or _why_not(call):
+        return ""
+    if worth.torch_attends_faster(call.dtype, call.queries):
+        return worth.BFLOAT16_WINS
+    return kernel.saving(ACCESS, library, saving_call)
+
+
+def gradient_route(library: Library, gradient_call: AttentionGradientCall) -> Route | str:
+    call, wanted = gradient_call
+    if states.is_compiling() or _why_not(call):
+        return ""
+
+    def through_operator(operands: AttentionOperands, dY: Array, saved: Array = None) -> Any:
+        saved = dY.new_empty(0) if saved is None else saved
+        found = _pull_back(dY, saved, *_floating(call, operands), *_options(call), " ".join(wanted))
+        return {name: found[_NAMES.index(name)] for name in wanted}
+
+    found = kernel.backward(ACCESS, library, gradient_call)
+    bare = None if isinstance(found, str) else found
+    return joined(bare, through_operator, _SERVED, lambda operands, dY, *_: (dY, *operands))
+
+
+def _why_not(call: AttentionCall) -> str:
+    if declined := states.why_not(call.device, (*call.shape, call.keys, call.depth)):
+        return declined
+    is_empty = not states.is_compiling() and 0 in (*call.shape, call.keys)
+    return "there is nothing to compute" if is_empty else call.beyond(kernel.KEYWORDS)
+
+
+def _itself(operands: AttentionOperands) -> AttentionOperands:
+    return operands
+
+
+def _floating(call: AttentionCall, given: AttentionOperands, is_cast: bool = False) -> Any:
+    dtype = call.dtype if is_cast else dtypes.accumulator(call.dtype)
+    cast = [
+        LIBRARY.astype(t, dtype) if is_cast or not t.is_floating_point() else t for t in given[:3]
+    ]
+    return AttentionOperands._make([*cast, *given[3:]])
+
+
+def _options(call: AttentionCall) -> tuple[Any, ...]:
+    scale = call.scale if "scale" in call.keywords else None
+    return call.group, call.lower_diagonal, call.diagonal, scale, call.softcap
 
 
 def _through_operator(call: AttentionCall, operands: AttentionOperands) -> Array:
-    Q, K, V = (
-        each if each.is_floating_point() else LIBRARY.astype(each, dtypes.accumulator(call.dtype))
-        for each in operands[:3]
-    )
-    scale = call.scale if "scale" in call.keywords else None
-    options = call.group, call.lower_diagonal, call.diagonal, scale, call.softcap
-    Y, _ = ATTENTION(Q, K, V, *operands[3:], *options, states.needs_gradient(*operands))
+    # For few queries, saving would cost the forward pass its faster path.
+    is_few = kernel.why_declined(call) or worth.surely(call.queries <= _kernel.native.FEW_QUERIES)
+    saves = states.needs_gradient(*operands) and not is_few
+    Y, _ = _attend(*_floating(call, operands), *_options(call), saves)
     return LIBRARY.astype(Y, LIBRARY.product_dtype(call.dtype, call.device))
 
 
-def _described(q: Shape, k: Shape, v: Shape, dtype: torch.dtype, *options: Any) -> AttentionCall:
-    group, lower, upper, scale, softcap = options
+def _described(Q: Array, K: Array, V: Array, *rest: Any) -> AttentionCall:
+    """The call of an operator's operands and options."""
+    (q, k, v), (group, lower, upper, scale, softcap) = (Q.shape, K.shape, V.shape), rest[3:8]
+    dtype = torch.promote_types(torch.promote_types(Q.dtype, K.dtype), V.dtype)
     shared = [(*each[:-3], 1) if group > 1 else each[:-2] for each in (k, v)]
     return AttentionCall(
         leading=tuple(torch.broadcast_shapes(q[:-2], *shared)),
@@ -99,52 +147,44 @@ def _described(q: Shape, k: Shape, v: Shape, dtype: torch.dtype, *options: Any) 
     )
 
 
-def _signature(Q: Array, K: Array, V: Array) -> tuple[Shape, Shape, Shape, torch.dtype]:
-    dtype = Q.dtype
-    if not dtype == K.dtype == V.dtype:
-        dtype = torch.promote_types(torch.promote_types(dtype, K.dtype), V.dtype)
-    return Q.shape, K.shape, V.shape, dtype
-
-
-@functools.lru_cache(maxsize=256)
-def _planned(*description: Any) -> tuple[AttentionCall, Callable[..., Array]]:
-    call = _described(*description)
-    found = kernel.forward(ACCESS, LIBRARY, call)
-    if isinstance(found, str):
-        raise TypeError(f"xplinear::attention cannot take this call: {found}.")
-    return call, found.run
-
-
 def _room_to_save(Q: Array, call: AttentionCall, saves: bool) -> Array:
     shape = (*call.shape[:-1], call.value_depth + 2) if saves else (0,)
     return Q.new_empty(shape, dtype=LIBRARY.dtype(dtypes.accumulator(call.dtype)))
 
 
-def _compute(*arguments: Any) -> tuple[Array, Array]:
-    operands, saves = AttentionOperands(*arguments[:6]), arguments[-1]
-    check_readable(*operands)
-    call, attend = _planned(*_signature(*operands[:3]), *arguments[6:-1])
-    saved = _room_to_save(operands.Q, call, saves)
-    if call.keys == 0 or 0 in call.shape:
-        return saved.new_zeros(call.shape, dtype=LIBRARY.dtype(call.dtype)), saved.zero_()
-    return attend(operands, saved if saves else None), saved
+def _plan(*arguments: Any) -> Callable[..., tuple[Array, Array]]:
+    call, saves = _described(*arguments), arguments[-1]
+    found = kernel.forward(ACCESS, LIBRARY, call)
+
+    def run(*tensors: Array) -> tuple[Array, Array]:
+        operands, saved = AttentionOperands(*tensors), _room_to_save(tensors[0], call, saves)
+        if 0 in (*call.shape, call.keys):
+            return saved.new_zeros(call.shape, dtype=LIBRARY.dtype(call.dtype)), saved.zero_()
+        if isinstance(found, str):
+            return accepted(_BLOCKWISE.attention(LIBRARY, call)).run(operands), saved
+        return found.run(operands, saved if saves else None), saved
+
+    return run
 
 
 def _fake(*arguments: Any) -> tuple[Array, Array]:
-    Q, call = arguments[0], _described(*_signature(*arguments[:3]), *arguments[6:9], 1.0, None)
+    Q, call = arguments[0], _described(*arguments[:9], 1.0, None)
     Y = Q.new_empty(call.shape, dtype=LIBRARY.dtype(call.dtype))
     return Y, _room_to_save(Q, call, arguments[-1])
 
 
-def _compute_backward(dY: Array, saved: Array, *arguments: Any) -> tuple[Array, ...]:
-    operands, wanted = AttentionOperands(*arguments[:6]), tuple(arguments[-1].split())
-    check_readable(dY, saved, *operands)
-    call, _ = _planned(*_signature(*operands[:3]), *arguments[6:-1])
-    chosen = kernel.backward(ACCESS, LIBRARY, AttentionGradientCall(call, wanted))
-    if isinstance(chosen, str):  # there is nothing to attend
-        return tuple(each.zero_() for each in _fake_backward(dY, saved, *arguments))
-    found = chosen.run(operands, dY, saved.contiguous() if saved.numel() else None)
-    return tuple(found[name] if name in found else dY.new_empty(0) for name in _NAMES)
+def _plan_backward(dY: Array, saved: Array, *arguments: Any) -> Callable[..., tuple[Array, ...]]:
+    call = AttentionGradientCall(_described(*arguments), tuple(arguments[-1].split()))
+    found = kernel.backward(ACCESS, LIBRARY, call)
+    chosen = accepted(_BLOCKWISE.gradients(LIBRARY, call)) if isinstance(found, str) else found
+
+    def run(dY: Array, saved: Array, *tensors: Array) -> tuple[Array, ...]:
+        kept = saved.contiguous() if saved.numel() else None
+        with without_autocast():
+            results = chosen.run(AttentionOperands(*tensors), dY, kept)
+        return tuple(results[name] if name in results else dY.new_empty(0) for name in _NAMES)
+
+    return run
 
 
 def _fake_backward(dY: Array, saved: Array, *arguments: Any) -> tuple[Array, ...]:
@@ -166,16 +206,41 @@ def _backward(ctx: Any, dY: Array, _: Array) -> tuple[Any, ...]:
     wanted = [name for name, need in zip(_NAMES, ctx.needs_input_grad, strict=False) if need]
     if dY is None:
         found = {}
-    elif torch.is_grad_enabled():  # only second derivatives hold all the scores
-        call = _described(*_signature(*operands[:3]), *ctx.options)
-        definition = standard.attention_gradient_route(
-            LIBRARY, AttentionGradientCall(call, tuple(wanted))
-        )
-        found = definition.run(AttentionOperands(*operands), dY)
-    else:
-        results = BACKWARD(dY, saved, *operands, *ctx.options, " ".join(wanted))
+    elif may_continue(ctx, _SERVED, dY, *operands):
+        results = _pull_back(dY, saved, *operands, *ctx.options, " ".join(wanted))
         found = dict(zip(_NAMES, results, strict=True))
+    else:  # such as a batch of dY
+        found = _defined(dY, operands, ctx.options, wanted)
     return *(found.get(name) if name in wanted else None for name in _NAMES), *[None] * 6
+
+
+def _defined(dY: Array, operands: Any, options: Any, wanted: list[str]) -> Any:
+    """The gradients in torch's own functions, which hold all the scores."""
+    call = AttentionGradientCall(_described(*operands, *options), tuple(wanted))
+    return standard.attention_gradient_route(LIBRARY, call).run(AttentionOperands(*operands), dY)
+
+
+def _setup_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.options, ctx.wanted = inputs[8:-1], inputs[-1].split()
+    ctx.save_for_backward(inputs[0], *inputs[2:8])
+
+
+def _backward_of_backward(ctx: Any, *seeds: Array) -> tuple[Any, ...]:
+    needs = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2:8]]
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), without_autocast():
+        # Views, so that a tensor that was passed twice gets each gradient once.
+        dY, *operands = inputs = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
+        found = _defined(dY, operands, ctx.options, ctx.wanted)
+    reached = {name: result for name, result in found.items() if result.requires_grad}
+    needed = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+    if not (reached and needed):
+        return (None,) * len(ctx.needs_input_grad)
+    outputs, cotangents = [*reached.values()], [seeds[_NAMES.index(name)] for name in reached]
+    options = {"create_graph": keeps_graph, "allow_unused": True}
+    gradients = iter(torch.autograd.grad(outputs, needed, cotangents, **options))
+    of_dy, *of_operands = (next(gradients) if need else None for need in needs)
+    return of_dy, None, *of_operands, *[None] * 6
 
 
 def _vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
@@ -204,9 +269,9 @@ def _backward_flops(dy: Shape, saved: Shape, q: Shape, k: Shape, *_: Any, **__: 
 
 
 # The second result is what spares the backward pass work. It is empty unless `saves`.
-ATTENTION = define(
+ATTENTION, _attend = define(
     f"attention({_OPERANDS}, {_OPTIONS}, bool saves) -> (Tensor, Tensor)",
-    _compute,
+    _plan,
     fake=_fake,
     vmap=_vmap,
     flops=_forward_flops,
@@ -214,11 +279,11 @@ ATTENTION = define(
     autocast=lambda *arguments: (*map(autocast_tensor, arguments[:3]), *arguments[3:]),
 )
 # A result for each operand, which is empty unless `wanted` names it.
-BACKWARD: Any = define(
+BACKWARD, _pull_back = define(
     f"attention_backward(Tensor dY, Tensor saved, {_OPERANDS}, {_OPTIONS}, str wanted) -> "
     f"({', '.join(['Tensor'] * len(_NAMES))})",
-    _compute_backward,
+    _plan_backward,
     fake=_fake_backward,
-    vmap=lambda info, axes, *arguments: looped(BACKWARD, info.batch_size, axes, *arguments),
     flops=_backward_flops,
+    autograd=(_setup_backward, _backward_of_backward),
 )

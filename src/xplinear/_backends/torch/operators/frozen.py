@@ -3,8 +3,8 @@
 The weights are an argument, not a constant, so one compiled graph serves all layers of a shape.
 """
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,26 +14,20 @@ from ...._core import dtypes
 from ...._core.calls import FrozenCall, FrozenGradientCall, LinearCall, RowsCall
 from ...._core.library import Library
 from ...._core.routes import Route
-from ...._core.typing import Array, Shape
+from ...._core.typing import Array
 from ...._core.weights import Arrangement
-from ...._kernel import packed as packing
-from ...._kernel import routes, specs
+from ...._kernel import frozen, routes, specs
+from ...._kernel.packed import why_unreadable
+from .. import states
 from ..access import ACCESS
 from ..library import LIBRARY
 from ..weights import PackedTensors, Packing, memory_of
-from . import activations, states
-from .registration import (
-    autocast_dtype,
-    autograd_function,
-    check_readable,
-    define,
-    product_flops,
-    vmap_as_rows,
-    without_transforms,
-)
+from . import activations
+from .registration import autocast_dtype, define, may_continue, product_flops, vmap_as_rows
+from .routes import joined
 
 _REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_REASON = "the kernel runs as a torch operator, which expands no weights, forward or backward"
+_SERVED = ("gradient", "autocast", "profiler", "vmap", "compiler")
 
 
 def route(library: Library, frozen_call: FrozenCall) -> Route | str:
@@ -44,29 +38,23 @@ def route(library: Library, frozen_call: FrozenCall) -> Route | str:
     dtype, wide = library.dtype(call.dtype), library.dtype(dtypes.accumulator(call.dtype))
     casts_x, casts_b = call.x_dtype in dtypes.INTEGERS, call.b_dtype in dtypes.INTEGERS
 
-    def run(X: Array, weights: PackedTensors, b: Array) -> Array:
+    def through_operator(X: Array, weights: PackedTensors, b: Array) -> Array:
         operands = X.to(wide) if casts_x else X, weights.tensor, b.to(wide) if casts_b else b
         result = autocast_dtype(dtype) if torch.is_autocast_enabled("cpu") else dtype
-        is_seen = states.needs_dispatcher()
-        if not (X.requires_grad and torch.is_grad_enabled()):
-            return (FROZEN if is_seen else _multiply)(*operands, weights.packing, name, result)
-        if name is None:
-            return (FROZEN if is_seen else _recorded)(*operands, weights.packing, None, result)
-        Z = (FROZEN if is_seen else _recorded)(*operands, weights.packing, None, wide)
-        return activate(Z).to(result)
+        if name is None or not states.needs_gradient(X, b):
+            return _frozen(*operands, weights.packing, name, result)
+        return activate(_frozen(*operands, weights.packing, None, wide)).to(result)
 
-    return states.route(run, _REASON, _obstacle)
+    return _joined(routes.frozen, frozen_call, through_operator, lambda X, weights, b: (X, b))
 
 
 def compiled_layer(
     X: Any, weights: PackedTensors, b: Array, activation: str | None, dtype: str
 ) -> Array:
     """The usual call under torch.compile, with little for it to trace and to guard."""
-    if not states.is_compiling_plainly(X) or not X.is_cpu or X.dtype not in _REALS:
+    if X is None or states.traced_obstacle(X, b) or not X.is_cpu or X.dtype not in _REALS:
         return None
-    if X.shape[-1:] != weights.row_shape:
-        return None
-    if activation is not None and X.requires_grad and torch.is_grad_enabled():
+    if X.shape[-1:] != weights.row_shape or (activation and states.needs_gradient(X, b)):
         return None
     result = torch.promote_types(X.dtype, getattr(torch, dtype))
     return FROZEN(X, weights.tensor, b, weights.packing, activation, result)
@@ -76,91 +64,47 @@ def gradient_route(library: Library, gradient_call: FrozenGradientCall) -> Route
     call, held = gradient_call
     if declined := _why_not(call, held) or routes.why_not(call.x_dtype):
         return declined
-    dtype = library.dtype(call.dtype)
 
-    def run(dZ: Array, weights: PackedTensors) -> Array:
-        return BACKWARD(dZ, weights.tensor, weights.packing, dtype)
+    def through_operator(dZ: Array, weights: PackedTensors) -> Array:
+        return _frozen_backward(dZ, weights.tensor, weights.packing, library.dtype(call.dtype))
 
-    return states.route(run, _REASON, _obstacle)
+    return _joined(frozen.gradient, gradient_call, through_operator, lambda dZ, weights: (dZ,))
 
 
 def rows_route(library: Library, call: RowsCall) -> Route | str:
-    held = call.weights
-    declined = states.why_not(held.device, ()) or routes.why_not(call.dtype)
-    if declined := declined or packing.why_unreadable(held):
+    declined = states.why_not(call.weights.device, ()) or routes.why_not(call.dtype)
+    if declined := declined or why_unreadable(call.weights):
         return declined
-    dtype = library.dtype(call.dtype)
 
-    def run(weights: PackedTensors, indices: Array) -> Array:
-        return ROWS(indices, weights.tensor, weights.packing, dtype)
+    def through_operator(weights: PackedTensors, indices: Array) -> Array:
+        return ROWS(indices, weights.tensor, weights.packing, library.dtype(call.dtype))
 
-    return states.route(run, _REASON, lambda weights, indices: _obstacle(indices))
+    return _joined(frozen.rows, call, through_operator, lambda weights, indices: (indices,))
 
 
 def _why_not(call: LinearCall, held: Arrangement) -> str:
     declined = states.why_not(call.device, call.x_shape)
-    return declined or routes.why_not(call.dtype, call.activation) or packing.why_unreadable(held)
+    return declined or routes.why_not(call.dtype, call.activation) or why_unreadable(held)
 
 
-def _obstacle(X: Array, *own: Any) -> str | None:
-    return states.obstacle(X, may_map=True)
+def _joined(offer: Any, call: Any, operator: Callable[..., Array], tensors: Any) -> Route:
+    bare = None if states.is_compiling() else offer(ACCESS, LIBRARY, call)
+    return joined(bare, operator, _SERVED, tensors)
 
 
-def _compute(X: Array, packed: Array, b: Array, *options: Any) -> Array:
-    check_readable(X, b)
-    return _multiply(X, packed, b, *options)
-
-
-def _multiply(
-    X: Array, packed: Array, b: Array, weights: str, activation: str | None, dtype: torch.dtype
-) -> Array:
-    b_dtype = b is not None and b.dtype
-    return _product(X.shape, weights, X.dtype, b_dtype, activation, dtype)(X, packed, b)
-
-
-def _compute_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dtype) -> Array:
-    check_readable(dZ)
-    return _product(dZ.shape, weights, dZ.dtype, False, None, dtype, True)(dZ, packed, None)
-
-
-@functools.lru_cache(maxsize=4096)
-def _product(
-    x_shape: Shape,
-    weights: str,
-    x_dtype: torch.dtype,
-    b_dtype: Any,
-    activation: str | None,
-    dtype: torch.dtype,
-    *options: bool,
-) -> Callable[[Array, Array, Array], Array]:
-    spec, length = planned(weights, x_dtype, b_dtype, activation, dtype, *options)
-    empty = ACCESS.allocator((*x_shape[:-1], length), _name(dtype))
-    multiply = ACCESS.adapt(_kernel.native.multiply_packed)
-
-    def product(X: Array, packed: Array, b: Array) -> Array:
-        Y = empty()
-        multiply(spec, X, memory_of(packed), b, Y)
-        return Y
-
-    return product
-
-
-@functools.lru_cache(maxsize=4096)
-def planned(
-    weights: str,
-    x_dtype: torch.dtype,
-    b_dtype: Any,
-    activation: str | None,
-    dtype: torch.dtype,
-    is_transposed: bool = False,
-) -> tuple[bytes, int]:
-    """The kernel's spec, and the length of the result's rows."""
+def spec_of(
+    X: Array, b: Array, weights: str, activation: str | None, dtype: Any, is_transposed: bool
+) -> bytes:
     held = Packing.parsed(weights)
-    x, b, y = (_name(each, activation) for each in (x_dtype, b_dtype or dtype, dtype))
-    spec = specs.spec(x, None, b, y, activation, packed_as=held.format)
+    x, y = _name(X.dtype), _name(dtype, activation)
+    spec = specs.spec(
+        x, None, y if b is None else _name(b.dtype), y, activation, packed_as=held.format
+    )
     rounds = held.rounds_inputs and not is_transposed
-    spec += specs.packed_options(held.parameters, rounds_inputs=rounds, is_transposed=is_transposed)
-    return spec, held.n if is_transposed else held.m
+    options = specs.packed_options(
+        held.parameters, rounds_inputs=rounds, is_transposed=is_transposed
+    )
+    return spec + options
 
 
 def _name(dtype: torch.dtype, activation: str | None = None) -> str:
@@ -170,13 +114,35 @@ def _name(dtype: torch.dtype, activation: str | None = None) -> str:
     return name
 
 
-def _compute_rows(indices: Array, packed: Array, weights: str, dtype: torch.dtype) -> Array:
-    held, flat = Packing.parsed(weights), ACCESS.buffer(indices.reshape(-1).long())
-    Y = packed.new_empty((*indices.shape, held.n), dtype=dtype)
-    types, rows = bytes(specs.types(_name(dtype))), Y.view(-1, held.n)
+def _plan(X: Array, packed: Array, b: Array, weights: str, *options: Any) -> Any:
+    (activation, dtype, *turned), held = options, Packing.parsed(weights)
+    spec = spec_of(X, b, weights, activation, dtype, bool(turned))
+    empty = ACCESS.allocator((*X.shape[:-1], held.n if turned else held.m), _name(dtype))
+    multiply = partial(ACCESS.adapt(_kernel.native.multiply_packed), spec)
+
+    def run(X: Array, packed: Array, b: Array = None) -> Array:
+        Y = empty()
+        multiply(X, memory_of(packed), b, Y)
+        return Y
+
+    return run
+
+
+def _plan_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dtype) -> Any:
+    return _plan(dZ, packed, None, weights, None, dtype, True)
+
+
+def _plan_rows(indices: Array, packed: Array, weights: str, dtype: torch.dtype) -> Any:
+    held, types = Packing.parsed(weights), bytes(specs.types(_name(dtype)))
     look_up = ACCESS.adapt(_kernel.native.look_up)
-    look_up(held.code, memory_of(packed), held.m, held.n, flat, types, rows)
-    return Y
+
+    def run(indices: Array, packed: Array) -> Array:
+        Y, flat = _fake_rows(indices, packed, weights, dtype), indices.reshape(-1).long()
+        rows = Y.view(-1, held.n)
+        look_up(held.code, memory_of(packed), held.m, held.n, ACCESS.buffer(flat), types, rows)
+        return Y
+
+    return run
 
 
 def _fake(X: Array, packed: Array, b: Array, weights: str, activation: Any, dtype: Any) -> Array:
@@ -199,25 +165,20 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
         ctx.save_for_backward(X, b)
 
 
-def _backward(ctx: Any, dZ: Array, product: Callable[..., Array] | None = None) -> Any:
+def _backward(ctx: Any, dZ: Array) -> Any:
     wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(dZ)))
     if ctx.activation is not None:
         X, b = ctx.saved_tensors
         Z = FROZEN(X, ctx.packed, b, ctx.weights, None, wide)
         dZ = activations.pulled_back(ctx.activation, Z, dZ.to(Z.dtype))
-    dX = db = None
+    dX = None
     if ctx.needs_input_grad[0]:
-        dX = (product or BACKWARD)(dZ, ctx.packed, ctx.weights, wide).to(ctx.x_dtype)
-    if ctx.b_shape is not None and ctx.needs_input_grad[2]:
-        db = dZ.sum_to_size(ctx.b_shape)
+        product = _frozen_backward if may_continue(ctx, _SERVED, dZ) else _expanding_backward
+        dX = product(dZ.contiguous(), ctx.packed, ctx.weights, wide).to(ctx.x_dtype)
+    db = (
+        dZ.sum_to_size(ctx.b_shape) if ctx.b_shape is not None and ctx.needs_input_grad[2] else None
+    )
     return dX, None, db, None, None, None
-
-
-def _eager_backward(ctx: Any, dY: Array) -> Any:
-    if states.is_plain_backward(dY) and not states.needs_dispatcher():
-        return _backward(ctx, dY.contiguous(), _compute_backward)
-    is_unknown_to_operators = not states.is_compiling() and states.obstacle(dY, may_map=True)
-    return _backward(ctx, dY, _expanding_backward if is_unknown_to_operators else None)
 
 
 def _expanding_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dtype) -> Array:
@@ -238,35 +199,28 @@ def _backward_of_backward(ctx: Any, dX: Array) -> Any:
     return FROZEN(dX, ctx.packed, None, ctx.weights, None, dX.dtype).to(ctx.dz_dtype), *[None] * 3
 
 
-def _autocast(*arguments: Any) -> tuple[Any, ...]:
-    """Only the result is narrowed: the kernel would widen X again."""
-    return *arguments[:-1], autocast_dtype(arguments[-1])
-
-
-FROZEN = define(
+FROZEN, _frozen = define(
     "frozen_linear(Tensor X, Tensor packed, Tensor? b, str weights, str? activation, "
     "ScalarType dtype) -> Tensor",
-    _compute,
+    _plan,
     fake=_fake,
     vmap=vmap_as_rows("frozen_linear"),
     flops=product_flops,
     autograd=(_setup, _backward),
-    autocast=_autocast,
+    # Only the result is narrowed: the kernel would widen X again.
+    autocast=lambda *arguments: (*arguments[:-1], autocast_dtype(arguments[-1])),
 )
-BACKWARD = define(
+BACKWARD, _frozen_backward = define(
     "frozen_linear_backward(Tensor dZ, Tensor packed, str weights, ScalarType dtype) -> Tensor",
-    _compute_backward,
+    _plan_backward,
     fake=_fake_backward,
     vmap=vmap_as_rows("frozen_linear_backward"),
     flops=product_flops,
     autograd=(_setup_backward, _backward_of_backward),
 )
-ROWS = define(
+ROWS, _ = define(
     "frozen_rows(Tensor indices, Tensor packed, str weights, ScalarType dtype) -> Tensor",
-    _compute_rows,
+    _plan_rows,
     fake=_fake_rows,
     vmap=vmap_as_rows("frozen_rows"),
-)
-_recorded = without_transforms(
-    autograd_function("FrozenLinear", _multiply, _setup, _eager_backward)
 )

@@ -3,52 +3,54 @@
 Eager calls that need a gradient stay with the route that calls `linear` for each expert.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from .... import _kernel
 from ...._core import dtypes
-from ...._core.indexed import IndexedCall, check_index
+from ...._core.indexed import ExpertGradientCall, IndexedCall, check_index
 from ...._core.library import Library
 from ...._core.routes import Route
 from ...._core.typing import Array, Shape
-from ...._kernel import indexed, routes, specs
+from ...._kernel import indexed
 from ... import accelerate
-from .. import kernel
-from ..access import ACCESS, is_profiling
+from .. import states, worth
+from ..access import ACCESS
 from ..library import LIBRARY
 from ..weights import Packing, memory_of
-from . import activations, frozen, states
+from . import activations, frozen, linear
 from .registration import (
     TURNED,
+    accepted,
     autocast_dtype,
     autocast_tensor,
-    check_readable,
     define,
     looped,
+    product_call,
     product_flops,
 )
+from .routes import joined
 
-_REASON = "the kernel runs as a torch operator, and reads each chosen expert once"
-
-_bare_route = accelerate.leaving_large_groups(kernel.indexed_route)
+_kernels = accelerate.leaving_large_groups(partial(indexed.product, ACCESS))
 
 
 def route(library: Library, call: IndexedCall) -> Route | str:
     plain = call.product
-    if states.why_not(plain.device, (*plain.shape, *plain.w_shape)):
-        return ""
-    if call.frozen is None and not kernel.suits_the_operator(plain):
-        return ""
-    if states.is_compiling():
-        if declined := indexed.why_not(call):
-            return declined
-    elif isinstance(_bare_route(library, call), str):
-        return ""
+    if declined := _why_not(call):
+        return declined
+    bare = None if states.is_compiling() else _kernels(library, call)
+    if isinstance(bare, str):
+        return bare
+    if bare is not None and call.frozen is None:
+        for rows, reason in worth.left_to_bfloat16_instructions(plain):
+            if call.rows // call.experts in rows:
+                return reason
+    if call.frozen is None and not linear.has_operator(plain):
+        return "" if bare is None else joined(bare, bare.run, ("profiler",))
     activate, dtype = activations.activation(plain.activation), library.dtype(plain.dtype)
 
     def product(X: Array, W: Any, index: Array, b: Any, name: str | None) -> Array:
@@ -57,7 +59,7 @@ def route(library: Library, call: IndexedCall) -> Route | str:
         packed, described = [each.tensor for each in W], ",".join([each.packing for each in W])
         return LISTED(X, packed, index, list(b), described, name, dtype, plain.layout == "in_out")
 
-    def run(X: Array, W: Any, index: Array, b: Any) -> Array:
+    def through_operator(X: Array, W: Any, index: Array, b: Any) -> Array:
         if not states.is_compiling():
             return product(X, W, index, b, plain.activation)
         # As under every tracer, an index out of range gives a row of NaN.
@@ -70,50 +72,37 @@ def route(library: Library, call: IndexedCall) -> Route | str:
             Y = product(X, W, index, b, plain.activation)
         return torch.where(is_inside[..., None], Y, math.nan)
 
-    def obstacle(X: Array, W: Any, index: Array, b: Any) -> str | None:
-        tensors = (X, index) if call.frozen else (X, W, index, b)
-        if not states.is_compiling():
-            is_watched = is_profiling() or states.has_function_modes()
-            is_cast = torch.is_autocast_enabled("cpu")
-            if not is_watched or is_cast or states.needs_gradient(*tensors):
-                return ""
-        return states.obstacle(*tensors)
+    def tensors(X: Array, W: Any, index: Array, b: Any) -> tuple[Array, ...]:
+        return (X, index) if call.frozen else (X, W, index, b)
 
-    return states.route(run, _REASON, obstacle)
+    return joined(bare, through_operator, ("profiler", "compiler"), tensors)
+
+
+def gradient_route(library: Library, call: ExpertGradientCall) -> Route | str:
+    if states.is_compiling():
+        return "the kernel sums by expert only in eager mode, or in an operator's backward pass"
+    return _why_not(call.forward) or indexed.gradients(ACCESS, library, call)
+
+
+def _why_not(call: IndexedCall) -> str:
+    plain = call.product
+    return states.why_not(plain.device, (*plain.shape, *plain.w_shape)) or indexed.why_not(call)
 
 
 def _shape(X: Array, index: Array, m: Any) -> Shape:
     return (*torch.broadcast_shapes(X.shape[:-1], index.shape), m)
 
 
-def _name(tensor: Array) -> str:
-    if declined := routes.why_not(name := LIBRARY.dtype_name(tensor)):
-        raise TypeError(f"An operator of indexed_linear cannot take this call: {declined}.")
-    return name
-
-
-def _run(function: Callable[..., Any], experts: int, index: Array, *arguments: Any) -> None:
-    """`index` is among the `arguments`, and the kernel gives False if it is out of range."""
-    chosen = ACCESS.buffer(index.long())
-    while not ACCESS.adapt(function)(*(chosen if each is index else each for each in arguments)):
-        check_index(LIBRARY, index, experts)
-
-
 def _fake(X: Array, W: Array, index: Array, b: Array, activation: Any, layout: str) -> Array:
     return X.new_empty(_shape(X, index, W.shape[1 if layout == "out_in" else 2]))
 
 
-def _compute(X: Array, W: Array, index: Array, b: Array, activation: Any, layout: str) -> Array:
-    check_readable(X, W, b)
-    Y, x, bias = (
-        _fake(X, W, index, b, activation, layout),
-        _name(X),
-        None if b is None else _name(b),
-    )
-    spec = specs.spec(x, _name(W), bias, x, activation, layout=layout, may_pair=True)
-    if Y.numel():
-        _run(_kernel.native.multiply_stacked, len(W), index, spec, X, W, index, b, Y)
-    return Y
+def _plan(X: Array, W: Array, index: Array, b: Array, activation: Any, layout: str) -> Any:
+    shape = tuple(_fake(X, W, index, b, activation, layout).shape)
+    if 0 in shape:
+        return lambda X, *_: X.new_empty(shape)
+    call = product_call(X, W, None if b is None else b[0], shape, activation, layout)
+    return accepted(indexed.product(ACCESS, LIBRARY, IndexedCall(call, len(W)))).run
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
@@ -139,14 +128,14 @@ def _fake_sums(X: Array, dZ: Array, index: Array, experts: int, layout: str) -> 
     return X.new_empty(shape), X.new_empty((experts, m))
 
 
-def _compute_sums(X: Array, dZ: Array, index: Array, experts: int, layout: str) -> Any:
-    check_readable(X, dZ)
-    dW, db = _fake_sums(X, dZ, index, experts, layout)
+def _plan_sums(X: Array, dZ: Array, index: Array, experts: int, layout: str) -> Any:
     if not dZ.numel():
-        return dW.zero_(), db.zero_()
-    spec = specs.spec(_name(X), _name(dW), _name(db), _name(dZ), None, layout=layout)
-    _run(_kernel.native.sum_by_expert, experts, index, spec, X, dZ, index, dW, db)
-    return dW, db
+        return lambda X, dZ, _: tuple(e.zero_() for e in _fake_sums(X, dZ, None, experts, layout))
+    dW, _ = _fake_sums(X, dZ, index, 0, layout)
+    forward = IndexedCall(product_call(X, dW, None, tuple(dZ.shape), None, layout), experts)
+    dtype = forward.product.dtype
+    call = ExpertGradientCall(forward, LIBRARY.dtype_name(dZ), dtype, dtype)
+    return accepted(indexed.gradients(ACCESS, LIBRARY, call)).run
 
 
 def _setup_sums(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -165,22 +154,20 @@ def _fake_listed(X: Array, packed: Any, index: Array, b: Any, weights: str, *opt
     return X.new_empty(_shape(X, index, held.n if is_transposed else held.m), dtype=dtype)
 
 
-def _compute_listed(
-    X: Array, packed: Any, index: Array, b: Any, weights: str, *options: Any
-) -> Any:
-    check_readable(X, *b)
-    Y = _fake_listed(X, packed, index, b, weights, *options)
-    spec = _listed_specs(weights, X.dtype, tuple([e is not None and e.dtype for e in b]), *options)
-    if Y.numel():
-        memory, biases = tuple(map(memory_of, packed)), ACCESS.each(tuple(b))
-        _run(_kernel.native.multiply_listed, len(packed), index, spec, X, memory, index, biases, Y)
-    return Y
+def _plan_listed(X: Array, packed: Any, index: Array, b: Any, weights: str, *options: Any) -> Any:
+    pairs = zip(b, weights.split(","), strict=True)
+    spec = tuple(frozen.spec_of(X, bias, each, *options) for bias, each in pairs)
+    shape = _fake_listed(X, packed, index, b, weights, *options).shape
+    multiply = ACCESS.adapt(_kernel.native.multiply_listed)
 
+    def run(X: Array, packed: Any, index: Array, b: Any) -> Array:
+        Y, memory = X.new_empty(shape, dtype=options[1]), tuple(map(memory_of, packed))
+        chosen, biases = ACCESS.buffer(index.long()), ACCESS.each(tuple(b))
+        while Y.numel() and not multiply(spec, X, memory, chosen, biases, Y):
+            check_index(LIBRARY, index, len(packed))
+        return Y
 
-@functools.lru_cache(maxsize=256)
-def _listed_specs(weights: str, x_dtype: Any, b_dtypes: Any, *options: Any) -> tuple[bytes, ...]:
-    pairs = zip(weights.split(","), b_dtypes, strict=True)
-    return tuple(frozen.planned(each, x_dtype, b_dtype, *options)[0] for each, b_dtype in pairs)
+    return run
 
 
 def _setup_listed(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
@@ -218,10 +205,10 @@ def _autocast(X: Array, W: Array, index: Array, b: Array, *options: Any) -> tupl
     return autocast_tensor(X), autocast_tensor(W), index, autocast_tensor(b), *options
 
 
-STACKED = define(
+STACKED, _ = define(
     "indexed_linear(Tensor X, Tensor W, Tensor index, Tensor? b, str? activation, str layout) "
     "-> Tensor",
-    _compute,
+    _plan,
     fake=_fake,
     vmap=_vmap("indexed_linear"),
     flops=product_flops,
@@ -229,20 +216,19 @@ STACKED = define(
     autocast=_autocast,
 )
 # dW and db.
-SUMS: Any = define(
+SUMS, _ = define(
     "indexed_linear_backward(Tensor X, Tensor dZ, Tensor index, SymInt experts, str layout) "
     "-> (Tensor, Tensor)",
-    _compute_sums,
+    _plan_sums,
     fake=_fake_sums,
-    vmap=lambda info, axes, *arguments: looped(SUMS, info.batch_size, axes, *arguments),
     flops=lambda x_shape, dz_shape, *_, **__: 2 * x_shape[-1] * math.prod(dz_shape),
     autograd=(_setup_sums, _backward_of_sums),
 )
 # `weights` describes each expert, with commas between. The biases are constants.
-LISTED = define(
+LISTED, _ = define(
     "frozen_indexed_linear(Tensor X, Tensor[] packed, Tensor index, Tensor?[] b, str weights, "
     "str? activation, ScalarType dtype, bool is_transposed) -> Tensor",
-    _compute_listed,
+    _plan_listed,
     fake=_fake_listed,
     vmap=_vmap("frozen_indexed_linear"),
     flops=product_flops,

@@ -1,15 +1,18 @@
 """Defining an operator with all its rules, and the pieces that those rules share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from .... import _kernel
+from ...._core.calls import LinearCall
+from ...._core.plans import PLANS, store
+from ...._core.routes import Route
 from ...._core.typing import Array, Shape
-from .. import access
+from .. import states
+from ..library import LIBRARY, PLAIN
 
 TURNED = {"out_in": "in_out", "in_out": "out_in"}
 _LIBRARY = torch.library.Library("xplinear", "FRAGMENT")
@@ -21,68 +24,92 @@ _ONLY_CPU_FOLLOWS: dict[int, bool] = {}
 
 def define(
     schema: str,
-    compute: Callable[..., Any],
+    plan: Callable[..., Callable[..., Any]],
     *,
     fake: Callable[..., Any],
-    vmap: Callable[..., Any],
+    vmap: Callable[..., Any] | None = None,
     flops: Callable[..., int] | None = None,
     autograd: tuple[Callable[..., None], Callable[..., Any]] | None = None,
     autocast: Callable[..., tuple[Any, ...]] | None = None,
-) -> Any:
-    """`autograd` is (setup_context, backward). `autocast` gives the arguments to go on with."""
+) -> tuple[Any, Callable[..., Any]]:
+    """The operator, and a function that spares it torch's dispatcher where nothing needs that.
+
+    The tensors come first in `schema`. `plan` takes all arguments, and gives a function of the
+    tensors that serves every call like this one. `autograd` is (setup_context, backward), for both
+    results. `autocast` gives the arguments to go on with, and is the operator's alone.
+    """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     packet, qualified = getattr(torch.ops.xplinear, name), f"xplinear::{name}"
     operator = packet.default
-    checked = compute if _kernel.ISA else _refuse
-    _LIBRARY.impl(name, checked, "CPU")
+    count = schema.partition("->")[0].count("Tensor")
+    compute = _planning(plan, count, has_lists="[]" in schema)
+    _LIBRARY.impl(name, compute, "CPU")
     torch.library.register_fake(qualified, fake, lib=_LIBRARY)
+    vmap = vmap or (lambda info, axes, *given: looped(operator, info.batch_size, axes, *given))
     torch.library.register_vmap(qualified, vmap, lib=_LIBRARY)
+    recorded = compute
     if autograd is not None:
-        rule = _autograd_kernel(name, operator, checked, *autograd)
+        rule = _autograd_kernel(name, operator, compute, *autograd)
         _LIBRARY.impl(name, rule, "Autograd", with_keyset=True)
+        recorded = recording(f"Xplinear_{name}", compute, *autograd)
     if autocast is not None:
         # `register_autocast` casts to one fixed dtype, whichever the user chose.
         def with_autocast(*arguments: Any) -> Any:
-            with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+            with without_autocast():
                 return operator(*autocast(*arguments))
 
         _LIBRARY.impl(name, with_autocast, "AutocastCPU")
-    if flops is not None and _kernel.ISA:
+    if flops is not None:
         from torch.utils.flop_counter import register_flop_formula  # may import Triton
 
         register_flop_formula(packet)(flops)
-    return operator
+
+    def call(*arguments: Any) -> Any:
+        if states.needs_dispatcher():
+            return operator(*arguments)
+        return (recorded if states.needs_gradient(*arguments[:count]) else compute)(*arguments)
+
+    return operator, call
 
 
-def autograd_function(
-    name: str,
-    forward: Callable[..., Any],
-    setup: Callable[..., None],
-    backward: Callable[..., Any],
-) -> Any:
-    """An operator's autograd rule around `forward`, as a `torch.autograd.Function`."""
+def _planning(plan: Callable[..., Any], count: int, has_lists: bool) -> Callable[..., Any]:
+    def compute(*arguments: Any) -> Any:
+        tensors = flat = arguments[:count]
+        if has_lists:
+            flat = tuple(t for each in tensors for t in (each if type(each) is list else [each]))
+        states.check_memory(*flat)
+        key = plan, arguments[count:], *[t if t is None else (t.shape, t.dtype) for t in flat]
+        if (run := PLANS.get(key)) is None:
+            store(key, run := plan(*arguments))
+        return run(*tensors)
 
-    def recording(context: Any, *inputs: Any) -> Any:
+    return compute
+
+
+def recording(
+    name: str, forward: Callable[..., Any], setup: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`forward` under an autograd rule, for where no torch.func transform is active."""
+
+    def recorded(context: Any, *inputs: Any) -> Any:
         output = forward(*inputs)
+        context.is_traced = type(inputs[0]) not in PLAIN
         setup(context, inputs, output)
         return output
 
-    methods = {"forward": staticmethod(recording), "backward": staticmethod(backward)}
-    return type(name, (torch.autograd.Function,), methods)
-
-
-def without_transforms(function: Any) -> Callable[..., Any]:
-    """An autograd function's `apply`, for where no torch.func transform is active: less Python."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    methods = {"forward": staticmethod(recorded), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # less Python
     return apply
 
 
+def may_continue(context: Any, served: Collection[str], *tensors: Array) -> bool:
+    """Whether a backward pass may use operators: no state that they cannot serve has begun."""
+    return context.is_traced or states.obstacle(served, *tensors) is None
+
+
 def _autograd_kernel(
-    name: str,
-    operator: Any,
-    compute: Callable[..., Any],
-    setup: Callable[..., None],
-    backward: Callable[..., Any],
+    name: str, operator: Any, compute: Callable[..., Any], *rule: Callable[..., Any]
 ) -> Callable[..., Any]:
     """`register_autograd`'s would enter Python twice for each call, and drop tangents silently."""
 
@@ -90,14 +117,14 @@ def _autograd_kernel(
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
-    recorded = autograd_function(f"Xplinear_{name}", below_autograd, setup, backward).apply
+    recorded = recording(f"Xplinear_{name}", below_autograd, *rule)
 
     def kernel(keys: Any, *arguments: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+        if forward_ad._current_level >= 0 and any(map(states.has_tangent, arguments)):
             raise NotImplementedError(
                 f"xplinear::{name} has no forward mode. Call xplinear's functions, which have."
             )
-        if torch.is_grad_enabled() and any(map(_requires_grad, arguments)):
+        if states.needs_gradient(*arguments):
             return recorded(*arguments)
         if (raw := keys.raw_repr()) not in _ONLY_CPU_FOLLOWS:
             _ONLY_CPU_FOLLOWS[raw] = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() == _CPU
@@ -106,13 +133,26 @@ def _autograd_kernel(
     return kernel
 
 
-def _requires_grad(argument: Any) -> bool:
-    return getattr(argument, "requires_grad", False)
+def accepted(found: Route | str) -> Route:
+    """The route that an eager call would get, which an operator cannot pass on."""
+    if isinstance(found, str):
+        raise TypeError(f"xplinear's operators cannot take this call: {found}.")
+    return found
 
 
-def _has_tangent(argument: Any) -> bool:
-    is_tensor = isinstance(argument, torch.Tensor)
-    return is_tensor and forward_ad.unpack_dual(argument).tangent is not None
+def product_call(
+    X: Array, W: Array, b: Array, shape: Shape, activation: str | None, layout: str
+) -> LinearCall:
+    """For W's last two axes."""
+    dtype, w_dtype = LIBRARY.dtype_name(X), LIBRARY.dtype_name(W)
+    b_shape, b_dtype = (None, None) if b is None else (tuple(b.shape), LIBRARY.dtype_name(b))
+    form = "none" if b is None else "vector" if b_shape == shape[-1:] else "residual"
+    operands = tuple(X.shape), tuple(W.shape[-2:]), b_shape, dtype, w_dtype, b_dtype, form
+    return LinearCall(*operands, activation, layout, X.shape[-1], shape[-1], shape, dtype, X.device)
+
+
+def without_autocast() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 
 def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -158,16 +198,3 @@ def looped(operator: Any, count: int, axes: tuple[Any, ...], *arguments: Any) ->
     if isinstance(results[0], torch.Tensor):
         return torch.stack(results)[:count], 0
     return tuple(torch.stack(each)[:count] for each in zip(*results, strict=True)), 0
-
-
-def check_readable(*tensors: Array) -> None:
-    """A compiled graph's guards do not notice that storage has been freed."""
-    if access.are_surely_readable(*tensors):
-        return
-    for tensor in tensors:
-        if tensor is not None and tensor.numel() and not access.has_its_memory(tensor):
-            raise RuntimeError("An operand's storage is smaller than its shape needs.")
-
-
-def _refuse(*arguments: Any) -> None:
-    raise RuntimeError(f"xplinear's operators need its CPU kernel, but {_kernel.ABSENCE}.")

@@ -1,0 +1,97 @@
+"""Which of a backend's routes takes a call."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from .._core import calls
+from .._core.routes import Backend, Composed, Offer, Route
+from .._core.settings import PORTABLE
+from .._core.typing import Array
+from .._core.weights import Weights
+from .._standard import frozen, indexed
+from .._standard import routes as standard
+
+_COMPOSED_DEFINITIONS = frozen.COMPOSED_DEFINITIONS | indexed.COMPOSED_DEFINITIONS
+
+
+def route(backend: Backend, call: Any) -> Route:
+    """The first of the backend's routes that takes `call`, or else the definition."""
+    offers = backend.offers.get(type(call), ())
+    if not (PORTABLE and backend.library.is_dense_in_memory):
+        return _first(backend, call, offers)
+    definition = _definition(backend, call)._replace(reason="XPLINEAR_PORTABLE=1 asks for it")
+    if not isinstance(call, calls.LinearCall):
+        return definition
+
+    def obstacle(*operands: Any) -> str | None:
+        return None if all(map(backend.library.is_dense, operands)) else "an operand is not dense"
+
+    return _guarded(definition._replace(obstacle=obstacle), _first(backend, call, offers))
+
+
+def resolve(route: Route, *operands: Any) -> Route:
+    """The route that `route.run` would end up on with these operands, now, and its full reason."""
+    while route.obstacle is not None and route.otherwise is not None:
+        obstacle = route.obstacle(*operands)
+        if obstacle is None:
+            break
+        route = route.otherwise._replace(reason=obstacle or route.reason or route.otherwise.reason)
+    if route.details is None:
+        return route
+    return route._replace(reason=f"{route.reason} ({route.details(*operands)})")
+
+
+def decoded(weights: Weights, rows: slice | None = None) -> Array:
+    """The values that a frozen layer computes with. Not to be changed: they may be no copy."""
+    arrangement = weights.arrangement
+    return route(arrangement.backend, calls.DecodeCall(arrangement)).run(**weights.parts(rows))
+
+
+def _first(backend: Backend, call: Any, offers: Sequence[Offer | Composed]) -> Route:
+    declined = ""
+    unsuited: tuple[Any, ...] = ()
+    for position, offer in enumerate(offers):
+        if isinstance(offer, Composed):
+            found = offer.offer(backend.library, call, partial(_part, backend))
+        else:
+            found = offer(backend.library, call)
+        if not isinstance(found, str) and found.unsuited:
+            unsuited += found.unsuited
+            found = found.why_unsuited(call.rows) or found
+        if isinstance(found, str):
+            declined = found or declined
+            continue
+        if found.obstacle is not None:
+            otherwise = _first(backend, call, offers[position + 1 :])
+            found, unsuited = _guarded(found, otherwise), unsuited + otherwise.unsuited
+        return found._replace(reason=found.reason or declined, unsuited=unsuited)
+    last = _definition(backend, call)
+    return last._replace(reason=declined or last.reason, unsuited=unsuited)
+
+
+def _guarded(first: Route, otherwise: Route) -> Route:
+    def either(usual: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *operands: (usual if obstacle(*operands) is None else fallback)(*operands)
+
+    obstacle: Any = first.obstacle
+    shortcut = first.shortcut
+    if shortcut is not None and shortcut.run is not None:
+        fallback = otherwise.shortcut and otherwise.shortcut.run
+        shortcut = shortcut._replace(run=either(shortcut.run, fallback or (lambda *_: None)))
+    run = either(first.run, otherwise.run)
+    return first._replace(run=run, otherwise=otherwise, shortcut=shortcut)
+
+
+def _part(backend: Backend, call: Any) -> Route:
+    """A route for another to be made of, which must not inherit what serves only this call."""
+    return route(backend, call)._replace(shortcut=None, unsuited=())
+
+
+def _definition(backend: Backend, call: Any) -> Route:
+    if isinstance(call, calls.SavingAttentionCall):
+        forward = route(backend, call.forward)
+        return Route(forward.name, lambda operands: (forward.run(operands), None))
+    if type(call) in _COMPOSED_DEFINITIONS:
+        return _COMPOSED_DEFINITIONS[type(call)](backend.library, call, partial(_part, backend))
+    return standard.DEFINITIONS[type(call)](backend.library, call)
