@@ -156,7 +156,7 @@ def _kernels(session: nox.Session) -> list[str]:
 
 def _run_native_test(session: nox.Session, folder: Path, cases: int, *options: str) -> None:
     """Build and run the kernel's own test program."""
-    standalone = ["-Dpython_package=false", "-Dkernel=enabled", WARNINGS_AS_ERRORS]
+    standalone = ["-Dpython_package=false", "-Dkernel=enabled"]
     session.run("meson", "setup", "--reconfigure", folder, *standalone, *options, silent=True)
     session.run("meson", "test", "-C", folder, "--verbose", f"--test-args={cases}")
 
@@ -190,11 +190,12 @@ def sanitize(session: nox.Session, part: str) -> None:
     folder = _build_folder(session)
     if part == "thread":
         _install(session, *MESON)
-        _run_native_test(session, folder, 400, "-Db_sanitize=thread", "-Doptimization=1")
+        checked = ["-Db_sanitize=thread", "-Doptimization=1", WARNINGS_AS_ERRORS]
+        _run_native_test(session, folder, 400, *checked)
         return
     # One build serves the package and the test program.
     _install(session, *MESON, "meson-python", *PYTEST)
-    checked = ["-Db_sanitize=address,undefined", "-Doptimization=1", WARNINGS_AS_ERRORS]
+    checked = ["-Db_sanitize=address,undefined", "-Doptimization=1", "-Db_ndebug=false"]
     checked += ["-Dcpp_args=-fno-sanitize-recover=all"]  # which also compiles sooner
     options = [f"-Cbuild-dir={folder}", *(f"-Csetup-args={option}" for option in checked)]
     _install(session, "--no-build-isolation", *options, ".")
@@ -235,7 +236,7 @@ def tracers(session: nox.Session) -> None:
 @nox.session(requires=WITH_TORCH, **THOROUGH)
 def torch_models(session: nox.Session) -> None:
     """xplinear.torch under transformers, peft and sentence-transformers. Downloads two models."""
-    users = "transformers", "accelerate", "peft", "sentence-transformers"
+    users = "transformers", "accelerate", "peft", "sentence-transformers", "torchao"
     _install(session, *users, over=WITH_TORCH)
     _pytest(session, "tests/torch_models")
 
@@ -320,7 +321,7 @@ def gpu_tests_left_out(session: nox.Session) -> None:
 @nox.session(requires=BASE, default=False)
 def ndonnx(session: nox.Session) -> None:
     """Models that are built with ndonnx and run with ONNX Runtime. Building them takes minutes."""
-    _install(session, "ndonnx", "onnxruntime", over=BASE)
+    _install(session, "ndonnx", "onnxruntime", "onnx-ir", over=BASE)
     _pytest(session, "--minimal", "tests/onnx_models")
 
 
@@ -362,13 +363,14 @@ def neon(session: nox.Session) -> None:
     """The NEON kernel's test program, under qemu-user where this machine is not Arm."""
     _install(session, *MESON)
     if platform.machine() in ("aarch64", "arm64"):
-        _run_native_test(session, _build_folder(session), 2000)
+        _run_native_test(session, _build_folder(session), 2000, WARNINGS_AS_ERRORS)
         return
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         session.error(
             "Install a cross compiler and qemu: apt install g++-aarch64-linux-gnu qemu-user"
         )
-    _run_native_test(session, _build_folder(session), 1000, "--cross-file=tests/kernel/aarch64.ini")
+    options = [WARNINGS_AS_ERRORS, "--cross-file=tests/kernel/aarch64.ini"]
+    _run_native_test(session, _build_folder(session), 1000, *options)
 
 
 @nox.session(python=PYTHONS[0], requires=BASE, default=False)

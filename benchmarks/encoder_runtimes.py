@@ -14,7 +14,7 @@ from .formulas import Array
 from .models import pretrained
 
 Encode = Callable[[Array], Array]
-_CALIBRATION_BATCHES = 8
+_FEWEST_CALIBRATION_BATCHES, _FEWEST_CALIBRATION_TOKENS = 8, 2048
 
 
 def _plain_attention(module: Any, Q: Any, K: Any, V: Any, *_: Any, **__: Any) -> Any:
@@ -93,7 +93,8 @@ def _quantize_openvino(case: Encoding, folder: Path) -> None:
     import openvino
     import torch
 
-    batches = case.batches(_CALIBRATION_BATCHES, seed=1)
+    enough = math.ceil(_FEWEST_CALIBRATION_TOKENS / (case.count * case.tokens))
+    batches = case.batches(max(enough, _FEWEST_CALIBRATION_BATCHES), seed=1)
     example = torch.from_numpy(batches[0])
     with torch.no_grad():
         model = openvino.convert_model(case.network(), example_input=example, input=example.shape)

@@ -52,6 +52,7 @@ ROWS = {
     "attention-torch": Row(
         "`attention` on torch", "torch-attention-lengths", "torch's fused attention"
     ),
+    "attention-masks": Row("`attention` with a mask", "attention-masks", "torch's fused attention"),
     "experts": Row("`indexed_linear` on NumPy", "experts-*", "a NumPy loop"),
     "accelerate": Row("Models under `accelerate`", "accelerate-inference", "the plain model"),
     "encoders-float32": Row(*_ENCODERS, "float32"),
