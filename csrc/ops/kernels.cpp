@@ -24,6 +24,7 @@ extern const Kernels XPLINEAR_KERNELS = {
     by_precision<Attention, attend<float>, attend<double>>,
     by_precision<AttentionGradients, attend_backward<float>, attend_backward<double>>,
     by_precision<Lookup, look_up_rows<float>, look_up_rows<double>>,
+    encode_rotated,
     Formats::infos,
     Formats::count,
     Activations::infos,

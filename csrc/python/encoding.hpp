@@ -11,6 +11,7 @@ namespace {
 decltype(FormatInfo::encode_row) encoder_of(Index known_code, const Kernels& kernels) {
   const Index kind = known_code - kernels.format_count;
   if (kind < 0) return kernels.formats[known_code].encode_row;
+  if (kQuantizedKinds[kind].layout.is_rotated) return kernels.encode_rotated;
   return std::strcmp(kQuantizedKinds[kind].name, "q4_0") == 0 ? encode_int4 : nullptr;
 }
 

@@ -36,7 +36,7 @@ struct PackedShape {
 
   int part_count() const {
     if (panels) return panels->part_count;
-    return is_affine(*quantized.kind) ? 2 + quantized.layout.has_offsets : 1;
+    return has_part_of_scales(*quantized.kind) ? 2 + quantized.layout.has_offsets : 1;
   }
 
   // A part as the caller holds it.

@@ -16,6 +16,8 @@ constexpr Index kBand = 32, kChunk = 256;
 constexpr Index kWordRowBytes = 4 * kBand;
 // Scales change only after a multiple of kStep inputs. Levels are padded to whole blocks.
 constexpr Index kStep = 16, kBlock = 32;
+// The inputs that a rotated format mixes, which are then its block.
+constexpr Index kRotated = 64;
 
 // How levels lie in words. Those of the small codings stay below 64. A byte of `nibbles` holds two
 // consecutive inputs, which suits float tiles, so its quads are 8 inputs' even and odd ones.
@@ -79,7 +81,12 @@ struct Quantization {
   int zero;
   bool has_offsets;
   const std::uint8_t* table;  // the 16 levels that nibbles stand for
+  bool is_rotated = false;    // whether the weights are those above after `rotate_back`
 };
+
+static constexpr Index whole_blocks(const Quantization& q, Index inputs) {
+  return (inputs + (q.is_rotated ? kRotated : kBlock) - 1) & -(q.is_rotated ? kRotated : kBlock);
+}
 
 // A header is rows with an item for each output: any float16 of the whole chunk, then each span's
 // scales, each followed by its offsets if there are any.
@@ -102,7 +109,7 @@ static constexpr Index level_bytes(Coding coding, Index inputs) {
   return inputs * bits_of(coding) * (kBand / 8);
 }
 static constexpr Index chunk_bytes(const Quantization& q, Index inputs) {
-  return header_bytes(q, inputs) + level_bytes(q.coding, round_up(inputs, kBlock));
+  return header_bytes(q, inputs) + level_bytes(q.coding, whole_blocks(q, inputs));
 }
 static constexpr Index band_bytes(const Quantization& q, Index n) {
   return n / kChunk * chunk_bytes(q, kChunk) + (n % kChunk ? chunk_bytes(q, n % kChunk) : 0);

@@ -18,6 +18,7 @@ struct Kernels {
   Outcome (*attend)(const Attention&, const Control&);
   Outcome (*attend_backward)(const AttentionGradients&, const Control&);
   Outcome (*look_up)(const Lookup&, const Control&);
+  decltype(FormatInfo::encode_row) encode_rotated;
   const FormatInfo* formats;
   int format_count;
   const ActivationInfo* activations;

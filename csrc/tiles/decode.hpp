@@ -10,11 +10,11 @@ namespace xplinear {
 namespace {
 
 // Rows beyond a block's depth that `decode_block` may overwrite.
-constexpr Index kDecodingSlack = kBlock;
+constexpr Index kDecodingSlack = kRotated;
 // What a block's first output is a multiple of, on every instruction set.
 constexpr Index kDecodingUnit = 16;
 
-// Writes a row for each of `depth` inputs from k on, where k is a multiple of kBlock. A row holds
+// Writes a row for each of `depth` inputs from k on, where k is a multiple of kRotated. A row holds
 // `width` outputs from `first` on, all in one panel, and is rounded up to whole vectors.
 template <class T>
 XPLINEAR_ONE_COPY void decode_block(const PackedMatrix& w, Index first, Index width, Index k,
@@ -30,10 +30,10 @@ XPLINEAR_ONE_COPY void decode_block(const PackedMatrix& w, Index first, Index wi
   } else if constexpr (sizeof(T) == 4) {
     expand_quantized(*w.quantization, w.data, w.n, first, width, k, depth, to, stride);
   } else {
-    alignas(64) float singles[kBlock * kPanel];
+    alignas(64) float singles[kRotated * kPanel];
     const Block decoded{reinterpret_cast<char*>(singles), Type::f32, 4 * kPanel, 4};
-    for (Index done = 0; done < depth; done += kBlock) {
-      const Index rows = smaller(kBlock, depth - done);
+    for (Index done = 0; done < depth; done += kRotated) {
+      const Index rows = smaller(kRotated, depth - done);
       expand_quantized(*w.quantization, w.data, w.n, first, width, k + done, rows, singles, kPanel);
       gather(decoded, rows, width, to + done * stride, stride);
     }

@@ -27,15 +27,19 @@ class QuantizedWeights {
         packed_(Type::i8, {packed_bytes(format.layout, m, n)}),
         parts_(new_parts(generator() % 4 == 0)) {
     for (const auto& part : parts_) tame ? part->fill() : part->fill_with_any_bytes();
+    if (kind.layout.is_rotated) shorten_scales();
     for (Index output = 0; output < m; ++output)
-      for (Index k = 0; k < n; k += kChunk) read_chunk(output, k, tame && !is_affine(kind));
+      for (Index k = 0; k < n; k += kChunk)
+        read_chunk(output, k, tame && !has_part_of_scales(kind));
     const Index cut = generator() % (m + 1);
     pack_quantized(format, transfer(parts_, cut, m), {3, nullptr, nullptr});
     pack_quantized(format, transfer(parts_, 0, cut), {1, nullptr, nullptr});
   }
 
   PackedMatrix matrix() const { return {packed_.view.data, &format.layout, {}, m, n}; }
-  float at(Index output, Index k) const { return weights_[output * n + k]; }
+  // Random bytes give weights to a rotated block's padding too, which the rounding of X reaches.
+  Index width() const { return format.layout.is_rotated ? round_up(n, kRotated) : n; }
+  float at(Index output, Index k) const { return weights_[output * width() + k]; }
 
   bool unpacks_to_its_parts() const {
     const Parts again = new_parts(false);
@@ -69,7 +73,7 @@ class QuantizedWeights {
   Parts new_parts(bool transposed) const {
     const QuantizedKind& kind = *format.kind;
     Parts parts;
-    for (int i = 0; i < (is_affine(kind) ? 2 + format.layout.has_offsets : 1); ++i) {
+    for (int i = 0; i < (has_part_of_scales(kind) ? 2 + format.layout.has_offsets : 1); ++i) {
       const Index items =
           i ? ceil_div(n, format.group) : ceil_div(n, kind.block_inputs) * kind.block_bytes;
       parts.push_back(std::make_unique<Array>(i ? Type::f32 : Type::i8,
@@ -98,6 +102,25 @@ class QuantizedWeights {
     }
   }
 
+  // To the 11 bits under which rotating is exact, and to a size at which it cannot overflow.
+  void shorten_scales() const {
+    for (Index output = 0; output < m; ++output)
+      for (Index run = 0; run < ceil_div(n, kChunk); ++run) {
+        char* scale = item_of(*parts_[1], output, run);
+        const auto bits = read<std::uint32_t>(scale);
+        write(scale, bits & (std::isfinite(read<float>(scale)) ? 0xbfffe000 : 0x3f000000));
+      }
+  }
+
+  // By the transform's matrix, whose entries' signs are the parities of row & column.
+  static float rotated_back(const Piece& piece, Index k) {
+    const int first = k / 64 * 64, i = k % 64;
+    int sum = 0;
+    for (int j = 0; j < 64; ++j)
+      sum += (__builtin_parity(i & j) ? -1 : 1) * (piece.levels[first + j] - 128);
+    return __builtin_parity(i % 8 & i / 8) ? -sum : sum;
+  }
+
   // The scale, or if i is 1 the offset, of input k.
   double factor(const Piece& piece, int i, Index output, Index k) const {
     const Quantization& q = format.layout;
@@ -112,7 +135,7 @@ class QuantizedWeights {
 
   void read_chunk(Index output, Index k, bool tame) {
     const QuantizedKind& kind = *format.kind;
-    const Index inputs = smaller(kChunk, n - k), blocks = ceil_div(inputs, kind.block_inputs);
+    const Index inputs = smaller(kChunk, width() - k), blocks = ceil_div(inputs, kind.block_inputs);
     const Index first = k / kind.block_inputs * kind.block_bytes;
     std::vector<std::uint8_t> raw(blocks * kind.block_bytes);
     for (std::size_t i = 0; i < raw.size(); ++i) raw[i] = *item_of(*parts_[0], output, first + i);
@@ -127,7 +150,9 @@ class QuantizedWeights {
     }
     const Quantization& q = format.layout;
     for (Index i = 0; i < inputs; ++i) {
-      const float level = (q.table ? q.table[piece.levels[i]] : piece.levels[i]) - q.zero;
+      const float level = q.is_rotated
+                              ? rotated_back(piece, i)
+                              : (q.table ? q.table[piece.levels[i]] : piece.levels[i]) - q.zero;
       weights_.push_back(
           std::fmaf(level, factor(piece, 0, output, k + i), factor(piece, 1, output, k + i)));
     }
@@ -164,7 +189,7 @@ bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Ar
                         Index rows, bool tame) {
   const Index length = one_of({1, 17, 32, 96, 256, 300, 544, rows < 6 ? 1056 : 64});
   const QuantizedWeights w(kind, one_of({1, 7, 32, 45, 70, 140}),
-                           kind.block_inputs > kBlock ? round_up(length, kChunk) : length, tame);
+                           kind.block_inputs > kRotated ? round_up(length, kChunk) : length, tame);
   if (!w.unpacks_to_its_parts() || !rows_are_right(*set.kernels, w)) return false;
 
   Product call;
@@ -177,7 +202,8 @@ bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Ar
   call.packed = w.matrix().data, call.format = {}, call.quantization = &w.format.layout;
   call.activation = {}, call.pairs = false;
   call.integer_tiles = rounds ? set.integer_tiles : nullptr;
-  const bool streams = arithmetic == Arithmetic::floats && rows <= 4 && n % 32 == 0;
+  const bool streams =
+      arithmetic == Arithmetic::floats && rows <= 4 && n % 32 == 0 && !kind.layout.is_rotated;
   const char* path = rounds ? "integer" : streams ? "levels" : "staged";
   if (!describe_inputs(x.fill().view, b.fill().view, y.view, 0, call)) return false;
   // Any bytes give NaNs, whose bits may depend on the tile.
@@ -194,8 +220,11 @@ bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Ar
         sum += inputs[k] * weight, magnitude += std::fabs(inputs[k] * weight),
             squares += weight * weight;
       }
+      for (Index k = n; rounds && k < w.width(); ++k) squares += std::pow(w.at(column, k), 2);
       // Inputs below 1 are rounded by at most 1/127, and independently: this is 7 deviations.
-      const double got = y.at({row, column}), allowed = rounds * 4 * std::sqrt(squares) / 127;
+      // Rotated, they are near normal, and the largest is about twice as large.
+      const double steps = kind.layout.is_rotated ? 8 : 4;
+      const double got = y.at({row, column}), allowed = rounds * steps * std::sqrt(squares) / 127;
       if (!is_close(got, sum, magnitude, y.view.type) && !(std::fabs(got - sum) <= allowed))
         return false;
     }
@@ -205,7 +234,7 @@ bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Ar
 
 // Consecutive numbers give every kind with every count of rows that has a tile of its own.
 bool quantized_case_is_right(const InstructionSet& set, int number) {
-  constexpr Index kRows[] = {1, 2, 4, 3, 15, 50};
+  constexpr Index kRows[] = {1, 2, 4, 3, 17, 50};
   constexpr Arithmetic kCovered[] = {Arithmetic::integers, Arithmetic::floats};
   const QuantizedKind& kind = kQuantizedKinds[number % kQuantizedKindCount];
   number /= kQuantizedKindCount;

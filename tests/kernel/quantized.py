@@ -6,6 +6,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 from binding import DTYPES, aligned_zeros, spec
+from scipy.linalg import hadamard
 
 from xplinear._kernel import native
 
@@ -21,7 +22,10 @@ AFFINE = [
     ("affine8", 16, -128, 1), ("affine8", 32, 0, 0), ("affine8", 512, 5, 0),
     ("affine8", None, 0, 1),
 ]  # fmt: skip
-KINDS = [*HALVES, *AFFINE]
+GROUPED = [*HALVES, *AFFINE]
+KINDS = [*GROUPED, "int8_rotated"]
+# The signs are the entries of the smaller Hadamard matrix, row after row.
+ROTATION = hadamard(8).reshape(64, 1) * hadamard(64)
 
 
 class Quantized(NamedTuple):
@@ -54,7 +58,9 @@ def quantized(kind, m, n, rng=None, *, fill=None, sane=True):
         random = rng.integers(0, 256, shape, dtype=np.uint8)
         return random if fill is None else np.full_like(random, fill)
 
-    if isinstance(kind, str):
+    if kind == "int8_rotated":
+        parameters, (parts, W) = (0, 0, 0), _rotated(m, n, rng, draw, sane)
+    elif isinstance(kind, str):
         parameters, (parts, W) = (0, 0, 0), _blocks(kind, m, n, rng, draw, sane)
     else:
         kind, group, *others = kind
@@ -80,6 +86,17 @@ def _blocks(kind, m, n, rng, draw, sane):
     with np.errstate(all="ignore"):
         W = gguf.dequantize(values, ggml_type)
     return [values], W[:, :n] if inputs == 32 else W
+
+
+def _rotated(m, n, rng, draw, sane):
+    blocks = -(-n // 64)
+    values = draw(m, 64 * blocks).view(np.int8)
+    shape = m, -(-n // 256)
+    scales = rng.normal(0, 0.01, shape).astype(np.float16).astype(np.float32)
+    if not sane:  # any sign and size under which no sum overflows, in 11 bits
+        scales = (draw(*shape, 4).view(np.uint32)[..., 0] & 0xBFFFE000).view(np.float32)
+    W = values.reshape(m, blocks, 64) @ ROTATION.T * scales[:, np.arange(blocks) // 4, None]
+    return [values, scales], W.reshape(m, -1)[:, :n].astype(np.float32)
 
 
 def _affine(kind, group, zero, has_offsets, m, n, rng, draw, sane):

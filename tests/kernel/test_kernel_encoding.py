@@ -46,11 +46,35 @@ def test_int4_over_the_whole_range(n):
         assert not native.encode(native.FORMATS.index("q4_0"), W, found)
 
 
+@pytest.mark.parametrize("n", [1, 63, 64, 200, 256, 577])
+def test_int8_rotated_over_the_whole_range(n):
+    rng, code = np.random.default_rng(n), native.FORMATS.index("int8_rotated")
+    sizes = np.geomspace(1e-46, 3e37, 400)[:, None]
+    ties, largest = rng.integers(-254, 255, (50, n)) / 2, rng.choice([-1, 1], (9, n)) * 2.0**127
+    W = np.concatenate([rng.standard_normal((400, n)) * sizes, ties, largest]).astype("f4")
+    with np.errstate(all="ignore"):
+        wanted = FORMATS["int8_rotated"].encode(NUMPY.library, W)
+        decoded = FORMATS["int8_rotated"].decode(NUMPY.library, n, **wanted)
+    found = {name: np.empty(part.shape, part.dtype) for name, part in wanted.items()}
+    assert native.encode(code, W, found["values"], found["scales"])
+    frozen = Linear(np.asfortranarray(W)).freeze("int8_rotated")
+    for name, part in wanted.items():
+        np.testing.assert_array_equal(found[name], part)
+        np.testing.assert_array_equal(frozen.__getstate__()[name], part)
+    np.testing.assert_array_equal(frozen.thaw().weight, decoded)
+    assert np.isfinite(decoded).all()
+    for unfit in np.nan, np.inf, -1.8e38:
+        W[-1, -1] = unfit
+        assert not native.encode(code, W, found["values"], found["scales"])
+
+
 def test_the_other_formats_have_no_encoder():
     names = [name for code, name in enumerate(native.FORMATS) if native.can_encode(code)]
-    assert names == ["int8", "q4_0"]
+    assert names == ["int8", "q4_0", "int8_rotated"]
     with pytest.raises(ValueError, match="no encoder"):
-        native.encode(len(native.FORMATS) - 1, np.ones((1, 32), "f4"), np.empty((1, 32), "i1"))
+        native.encode(
+            native.FORMATS.index("affine8"), np.ones((1, 32), "f4"), np.empty((1, 32), "i1")
+        )
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from binding import DTYPES, FLOATING, PANEL_FORMATS, aligned_zeros, packed, random_parts
-from quantized import KINDS, Quantized, quantized
+from quantized import GROUPED, KINDS, ROTATION, Quantized, quantized
 
+from xplinear import Linear
 from xplinear._kernel import ISA, native
 
 pytestmark = pytest.mark.numerical
@@ -84,7 +85,8 @@ def test_float_arithmetic_has_the_bits_of_the_decoded_weights(kind, n):
     expected = in_float32(decoded).multiply(X, b, activation="silu")
     for rows in 1, 2, 3, 4, 5, 50:
         assert np.array_equal(w.multiply(X[:rows], b, activation="silu"), expected[:rows])
-        assert native.last_path() == ("levels" if rows <= 4 and n % 32 == 0 else "staged")
+        streams = rows <= 4 and n % 32 == 0 and kind in GROUPED
+        assert native.last_path() == ("levels" if streams else "staged")
     exact = X.astype(np.float64) @ decoded.T.astype(np.float64)
     assert error(w.multiply(X.astype(np.float64), y="float64", rounds=1), exact) < 1e-14
 
@@ -92,19 +94,19 @@ def test_float_arithmetic_has_the_bits_of_the_decoded_weights(kind, n):
 @every_kind
 @pytest.mark.parametrize("n", [608, 77])
 @pytest.mark.usefixtures("every_integer_set")
-def test_rounded_inputs_add_under_one_percent_whatever_the_batch(kind, n, threads):
+def test_rounded_inputs_add_about_one_percent_whatever_the_batch(kind, n, threads):
     w = quantized(kind, 109, n)
     X = normal(301, w.W.shape[1])
     threads(1)
     whole = w.multiply(X, rounds=1)
     assert native.last_path() == "integer"
-    assert 1e-3 < error(whole, X.astype(np.float64) @ w.W.T) < 8e-3
+    assert 1e-3 < error(whole, X.astype(np.float64) @ w.W.T) < (8e-3 if kind in GROUPED else 0.012)
     threads(3)
     for rows in *range(1, 14), 150, 301:
         assert np.array_equal(w.multiply(X[-rows:], rounds=1), whole[-rows:])
 
 
-@every_kind
+@pytest.mark.parametrize("kind", GROUPED, ids=str)
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 @pytest.mark.usefixtures("every_integer_set")
 def test_the_largest_levels_and_inputs_do_not_saturate(kind, fill):
@@ -116,7 +118,31 @@ def test_the_largest_levels_and_inputs_do_not_saturate(kind, fill):
     assert (np.abs(w.multiply(X[:7], rounds=1) - exact[:7]) <= bound).all()
 
 
-@pytest.mark.parametrize("kind", ["q4_0", "q4_k", "q6_k", "q8_0"])
+@pytest.mark.parametrize("fill", [0x7F, 0x80])
+@pytest.mark.usefixtures("every_integer_set")
+def test_nor_do_those_that_rotate_into_the_largest(fill):
+    w = quantized("int8_rotated", 33, 66_560, fill=fill)  # a whole row's sum would overflow int32
+    patterns = [[1], [-1], [1, -1], [1, 0], [0, -1], [1, 1, -1, -1], [1, -1, -1, -1]]
+    X = np.array([np.tile(ROTATION @ np.resize(p, 64), 1040) for p in patterns], np.float32)
+    exact = X.astype(np.float64) @ w.W.T
+    bound = 0.01 * np.abs(X).max() * np.abs(w.W).sum(axis=1)
+    assert (np.abs(w.multiply(X, rounds=1) - exact) <= bound).all()
+    assert error(w.multiply(X[:2], rounds=1), exact[:2]) < 0.01
+
+
+@pytest.mark.parametrize("n", [64, 384, 1000, 4096])
+@pytest.mark.usefixtures("every_integer_set")
+def test_rotating_spreads_outliers(n):
+    layer = Linear(normal(96, n)).freeze("int8_rotated", quantize_inputs=True)
+    W, X = layer.thaw().weight.astype(np.float64), normal(200, n)
+    assert 1e-3 < error(layer(X), X @ W.T) < 0.012
+    scattered = np.where(np.random.default_rng(n).random(X.shape) < 0.01, 20 * X, X)
+    X[:, ::100] *= 20
+    for each in X, scattered, np.ones_like(X), 10 + normal(200, n):
+        assert error(layer(each), each @ W.T) < 0.02
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k", "q6_k", "q8_0", "int8_rotated"])
 @pytest.mark.parametrize("rounds", [0, 1])
 @pytest.mark.usefixtures("every_integer_set")
 def test_special_rows_stay_to_themselves(kind, rounds):
@@ -135,8 +161,9 @@ def test_special_rows_stay_to_themselves(kind, rounds):
 @pytest.mark.parametrize("dtype", FLOATING)
 @pytest.mark.parametrize("rounds", [0, 1])
 @pytest.mark.parametrize("rows", [1, 2, 30])
-def test_dtypes_strides_bias_and_activation(dtype, rounds, rows):
-    w = quantized("q4_1", 70, 96)
+@pytest.mark.parametrize("kind", ["q4_1", "int8_rotated"])
+def test_dtypes_strides_bias_and_activation(kind, dtype, rounds, rows):
+    w = quantized(kind, 70, 96)
     X, b = normal(192, 2, rows).astype(DTYPES[dtype]).T[:, ::-1, ::2], normal(rows, 2, 70)
     Z = w.multiply(np.ascontiguousarray(X, np.float32), rounds=rounds)
     y = "float32" if dtype == "float64" else dtype
@@ -146,8 +173,9 @@ def test_dtypes_strides_bias_and_activation(dtype, rounds, rows):
 
 
 @pytest.mark.parametrize("rounds", [0, 1])
-def test_rows_longer_than_a_fold(rounds):
-    w = quantized("q4_k", 35, 67 * 256)
+@pytest.mark.parametrize("kind", ["q4_k", "int8_rotated"])
+def test_rows_longer_than_a_fold(kind, rounds):
+    w = quantized(kind, 35, 67 * 256)
     X = normal(30, 67 * 256)
     Y = w.multiply(X, rounds=rounds)
     assert error(Y, X.astype(np.float64) @ w.W.T) < (8e-3 if rounds else 1e-6)

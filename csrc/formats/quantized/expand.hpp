@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/quantized/factors.hpp"
+#include "formats/quantized/rotation.hpp"
 
 namespace xplinear {
 namespace {
@@ -28,13 +29,14 @@ XPLINEAR_ONE_COPY void expand_vector(const Quantization& q, const ChunkPart& par
   }
 }
 
-// Writes a row for each of `depth` inputs from k on, and up to kBlock - 1 more. It holds `width`
-// outputs from `first` on, in whole vectors. `first` starts a vector, and k a block.
+// Writes a row for each of `depth` inputs from k on, and up to the end of their block. It holds
+// `width` outputs from `first` on, in whole vectors. `first` starts a vector, and k a block.
 XPLINEAR_ONE_COPY void expand_quantized(const Quantization& q, const char* packed, Index n,
                                         Index first, Index width, Index k, Index depth, float* to,
                                         Index stride) {
   // The rows that a band's vectors write in turn should stay in the L1 cache.
-  constexpr Index kMostInputs = 64;
+  constexpr Index kMostInputs = kRotated;
+  if (q.is_rotated) depth = round_up(depth, kRotated);
   const bool are_nibbles = q.coding == Coding::nibbles;
   const auto expand = are_nibbles ? expand_vector<4> : expand_vector<8>;
   Factors factors;
@@ -48,8 +50,11 @@ XPLINEAR_ONE_COPY void expand_quantized(const Quantization& q, const char* packe
         part.end = smaller(part.begin + kMostInputs, chunk.end);
         part.words = chunk.words + level_bytes(q.coding, part.begin - chunk.begin);
         if (!are_nibbles) part.words = widen_levels(q, part.words, part.end - part.begin, wide);
-        for (Index i = output; i < next; i += kLanes<float>)
-          expand(q, part, factors, i % kBand, to + (at - k) * stride + i - first, stride);
+        for (Index i = output; i < next; i += kLanes<float>) {
+          float* rows = to + (at - k) * stride + i - first;
+          expand(q, part, factors, i % kBand, rows, stride);
+          if (q.is_rotated) rotate_back(rows, stride);
+        }
         at += part.end - part.begin;
       }
     }

@@ -167,6 +167,14 @@ struct Affine8 {
   }
 };
 
+struct Rotated {
+  static constexpr Index inputs = kRotated, bytes = kRotated;
+  template <bool In>
+  static XPLINEAR_INLINE void move(Byte* raw, Index b, Piece& piece) {
+    for (Index i = 0; i < inputs; ++i) Affine8::move<In>(raw + i, b * inputs + i, piece);
+  }
+};
+
 template <class Block, bool In>
 void move_blocks(Byte* __restrict raw, Index count, Piece& __restrict piece) {
   for (Index b = 0; b < count; ++b) Block::template move<In>(raw + b * Block::bytes, b, piece);
@@ -176,7 +184,7 @@ template <class Block>
 constexpr QuantizedKind kind(const char* name, Coding coding, Scaling scaling, Index span, int zero,
                              bool has_offsets, const Byte* table = nullptr) {
   return {name,
-          {coding, scaling, span, zero, has_offsets, table},
+          {coding, scaling, span, zero, has_offsets, table, std::is_same_v<Block, Rotated>},
           Block::inputs,
           Block::bytes,
           move_blocks<Block, true>,
@@ -211,13 +219,15 @@ const QuantizedKind kQuantizedKinds[] = {
                               kFloat4),
     kind<Affine4>("affine4", Coding::nibbles, Scaling::single, kChunk, 0, false),
     kind<Affine8>("affine8", Coding::bytes, Scaling::single, kChunk, 128, false),
+    kind<Rotated>("int8_rotated", Coding::bytes, Scaling::single, kChunk, 128, false),
 };
 
 bool resolve(const QuantizedKind& kind, const AffineParameters& given, Index n,
              QuantizedFormat& format) {
-  format = {&kind, kind.layout, smaller(given.group, larger(n, 1))};
-  // The layout pads rows only to kBlock, so it could not keep the rest of a longer block.
-  if (kind.block_inputs > kBlock && n % kind.block_inputs) return false;
+  format = {&kind, kind.layout,
+            kind.layout.is_rotated ? kChunk : smaller(given.group, larger(n, 1))};
+  // The layout pads rows only to its own blocks, so it could not keep the rest of a longer one.
+  if (kind.block_inputs > whole_blocks(kind.layout, 1) && n % kind.block_inputs) return false;
   if (!is_affine(kind)) return !given.group && !given.zero && !given.has_offsets;
   if (given.group < 1 || (given.group < n && given.group % kStep) || given.zero < -kMostZero ||
       given.zero > kMostZero || (given.has_offsets != 0 && given.has_offsets != 1))

@@ -17,10 +17,15 @@ struct QuantizedKind {
   void (*unpack)(std::uint8_t* blocks, Index count, Piece&);
 };
 
-constexpr int kQuantizedKindCount = 15;
+constexpr int kQuantizedKindCount = 16;
 extern const QuantizedKind kQuantizedKinds[kQuantizedKindCount];
 
 static constexpr bool is_affine(const QuantizedKind& kind) {
+  return kind.layout.scaling == Scaling::single && !kind.layout.is_rotated;
+}
+
+// Whether the caller holds the scales in a part of their own, and not in blocks.
+static constexpr bool has_part_of_scales(const QuantizedKind& kind) {
   return kind.layout.scaling == Scaling::single;
 }
 
@@ -38,7 +43,7 @@ struct QuantizedFormat {
 // False if the parameters do not suit the kind and rows of n inputs.
 bool resolve(const QuantizedKind&, const AffineParameters&, Index n, QuantizedFormat&);
 
-// The parts are the values in bytes and, if it is affine, float32 scales and any offsets.
+// The parts are the values in bytes and, where they have a part, float32 scales and any offsets.
 Status pack_quantized(const QuantizedFormat&, const Transfer&, const Control&);
 Status unpack_quantized(const QuantizedFormat&, const Transfer&, const Control&);
 

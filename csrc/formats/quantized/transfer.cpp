@@ -61,9 +61,9 @@ void move_piece(const Quantization& q, Piece& piece, char* chunk, Index column, 
   }
   char* words = chunk + header_bytes(q, inputs) + 4 * column;
   if (q.coding == Coding::nibbles)
-    return move_nibbles<Packing>(piece, words, round_up(inputs, kBlock));
+    return move_nibbles<Packing>(piece, words, whole_blocks(q, inputs));
   with_constant<4, 5, 6, 8>(bits_of(q.coding), [&](auto bits) {
-    move_levels<Packing, bits>(piece, words, round_up(inputs, kBlock));
+    move_levels<Packing, bits>(piece, words, whole_blocks(q, inputs));
   });
 }
 
@@ -109,11 +109,11 @@ struct Mover {
           for (Index i = 0; raw == copy && i < bytes; ++i)
             copy[i] = outside[i * values.item_stride];
           kind.pack(raw, blocks, piece);
-          if (is_affine(kind)) move_factors(piece, row, k, inputs);
+          if (has_part_of_scales(kind)) move_factors(piece, row, k, inputs);
           move_piece<true>(format.layout, piece, chunk, output % kBand, inputs);
         } else {
           move_piece<false>(format.layout, piece, chunk, output % kBand, inputs);
-          if (is_affine(kind)) move_factors(piece, row, k, inputs);
+          if (has_part_of_scales(kind)) move_factors(piece, row, k, inputs);
           std::memset(raw, 0, bytes);
           kind.unpack(raw, blocks, piece);
         }

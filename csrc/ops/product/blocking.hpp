@@ -18,7 +18,7 @@ struct Blocking {
 // The sizes between which a path's blocks are efficient.
 struct BlockLimits {
   Index least_rows, most_rows, column_unit, most_columns, depth;
-  Index most_tasks_each = 8;  // for a thread; several even out their speeds
+  Index most_tasks_each = kTasksEach;  // for a thread
 };
 
 template <class T>

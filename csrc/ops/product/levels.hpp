@@ -13,7 +13,8 @@ class LevelsPath : public PathBase<float> {
   static constexpr bool kSumsAcrossLanes = false;
 
   static bool serves(const Product& p) {
-    return p.quantization && !p.is_transposed && p.rows <= kMostLevelRows && p.n % kBlock == 0;
+    return p.quantization && !p.quantization->is_rotated && !p.is_transposed &&
+           p.rows <= kMostLevelRows && p.n % kBlock == 0;
   }
 
   static BlockLimits limits(const Product& p, Distance) {

@@ -2,8 +2,9 @@
 // group's sum is exact, and the groups are added in order, so bits do not depend on the tile.
 #pragma once
 
-#include "tiles/integer/rounding.hpp"
-#include "tiles/tile.hpp"
+#include "runtime/thresholds.hpp"
+#include "tiles/integer/grouped_inputs.hpp"
+#include "tiles/integer/products.hpp"
 
 namespace xplinear {
 namespace {
@@ -18,47 +19,6 @@ struct IntegerTile {
   float* sums;
   Lookahead ahead;  // advances at each group
 };
-
-XPLINEAR_INLINE U32 add_16_bits(U32 a, U32 b) {
-  // Or GCC regroups the additions, and spills the products.
-  return in_register((U32)((Vec<std::uint16_t>)a + (Vec<std::uint16_t>)b));
-}
-
-// The quads that are multiplied together.
-constexpr int quads_at_once(Coding coding) { return centres_levels(coding) ? 2 : 1; }
-
-// Adds to one row's sums the products of quad number `quad` from `step` on, or of two.
-template <Coding C, int V>
-XPLINEAR_INLINE void add_products(U32* sums, const U32* levels, const RoundedChunk& x, Index step,
-                                  int quad) {
-  const auto inputs = [&](int i) {
-    return splat(read<std::uint32_t>(x.levels + step * kStep + 4 * (quad + i)));
-  };
-  if constexpr (centres_levels(C)) {
-    U32 halves[V];
-    XPLINEAR_UNROLL
-    for (int v = 0; v < V; ++v) halves[v] = in_register(dot_pairs(levels[v], inputs(0)));
-    XPLINEAR_UNROLL
-    for (int v = 0; v < V; ++v)
-      halves[v] = add_16_bits(halves[v], splat(x.centres[2 * step + quad / 2]));
-    XPLINEAR_UNROLL
-    for (int v = 0; v < V; ++v) {
-      halves[v] = add_16_bits(halves[v], dot_pairs(levels[V + v], inputs(1)));
-      sums[v] = in_register(sums[v] + add_halves(halves[v]));
-    }
-  } else {
-    const U32 four = inputs(0);
-    XPLINEAR_UNROLL
-    for (int v = 0; v < V; ++v) {
-      if constexpr (kDotsQuads)
-        dot_quads(sums[v], levels[v], four);
-      else
-        sums[v] = add_16_bits(sums[v], dot_pairs(levels[v], four));
-    }
-  }
-}
-
-constexpr int kBandVectors = kBand / kLanes<float>;
 
 constexpr int integer_vectors(int rows) {
   return static_cast<int>(smaller(rows == 1 || kRegisters > 16 ? 4 : 2, kBandVectors));
@@ -94,7 +54,7 @@ void integer_tile(IntegerTile& tile) {
     F32 kept[R * V];
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i)
-      if constexpr (keeps_totals) kept[i] = load<float>(totals + i / V * kBand + i % V * lanes);
+      if constexpr (keeps_totals) kept[i] = load<float>(totals + i / V * kPair + i % V * lanes);
     for (Index step = 0; step < steps;) {
       ahead.advance();
       const Index first = step;
@@ -105,18 +65,7 @@ void integer_tile(IntegerTile& tile) {
       do {
         constexpr int Q = quads_at_once(C);
         unrolled<U::quads / Q>([&](auto turn) __attribute__((always_inline)) {
-          constexpr int quad = turn * Q;
-          U32 levels[Q * V];
-          XPLINEAR_UNROLL
-          for (int i = 0; i < Q * V; ++i) {
-            const char* word = words + i % V * kVectorBytes;
-            levels[i] =
-                i < V ? load_quad<C, quad>(word, table) : load_quad<C, quad + Q - 1>(word, table);
-            if constexpr (flips_levels(C)) levels[i] ^= 0x80808080;
-            if constexpr (R > 1) levels[i] = in_register(levels[i]);
-          }
-          XPLINEAR_UNROLL
-          for (int r = 0; r < R; ++r) add_products<C, V>(sums[r], levels, x[r], step, quad);
+          add_quads<C, R, V, turn * Q>(sums, words, 0, table, x, step);
         });
         step += 4 * U::quads / kStep, words += U::words * kWordRowBytes;
       } while (C != Coding::fives && C != Coding::sixes && (step & within_group));
@@ -132,7 +81,7 @@ void integer_tile(IntegerTile& tile) {
         for (int v = 0; v < V; ++v) {
           U32 sum = sums[r][v];
           if constexpr (sums_in_16_bits(C)) sum = add_halves(sum);
-          float* total = totals + r * kBand + v * lanes;
+          float* total = totals + r * kPair + v * lanes;
           F32& held = kept[r * V + v];
           held = fma(__builtin_convertvector((I32)sum, F32), scale[v] * x_scale,
                      keeps_totals ? held : load<float>(total));
@@ -142,7 +91,7 @@ void integer_tile(IntegerTile& tile) {
     }
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i)
-      if constexpr (keeps_totals) write(totals + i / V * kBand + i % V * lanes, kept[i]);
+      if constexpr (keeps_totals) write(totals + i / V * kPair + i % V * lanes, kept[i]);
   }
   tile.ahead = ahead;
 }
@@ -166,6 +115,77 @@ inline const IntegerTileFunction* integer_tiles_for(Coding coding) {
                 Coding::small_table, Coding::table>(
       coding, [&](auto chosen) { tiles = kIntegerTiles<chosen, 0, 1, 2, 3, 4, 5>; });
   return tiles;
+}
+
+// The offsets' share is a small product of its own, which keeps it out of every tile.
+template <int R = 8 / kBandVectors>
+void add_offsets(const IntegerTile& tile, Index row, Index end) {
+  constexpr int lanes = kLanes<float>, V = kBandVectors;
+  const Index stride = group_of(tile.q) / kStep;
+  for (; row + R <= end; row += R) {
+    float* totals = tile.sums + row * kPair;
+    const RoundedChunk* x = tile.x + row;
+    F32 sums[R * V];
+    XPLINEAR_UNROLL
+    for (int i = 0; i < R * V; ++i) sums[i] = load<float>(totals + i / V * kPair + i % V * lanes);
+    for (Index step = 0; step < tile.steps; step += stride) {
+      XPLINEAR_UNROLL
+      for (int i = 0; i < R * V; ++i)
+        sums[i] = fma(splat(x[i / V].sums[step]),
+                      load<float>(tile.factors.offsets[step] + i % V * lanes), sums[i]);
+    }
+    XPLINEAR_UNROLL
+    for (int i = 0; i < R * V; ++i) write(totals + i / V * kPair + i % V * lanes, sums[i]);
+  }
+  if constexpr (R > 1) add_offsets<1>(tile, row, end);
+}
+
+// The band at `header`, whose sums start at `sums`.
+XPLINEAR_INLINE void multiply_band(const BandProduct& p, const char* header, float* sums,
+                                   const Fetch& fetch) {
+  const Quantization& q = p.q;
+  const Index n = p.n, rows = p.rows;
+  const bool widens = rows >= (has_table(q.coding) ? 2 : kLeastRowsToWiden);
+  const Coding coding = !widens              ? q.coding
+                        : is_small(q.coding) ? Coding::small_bytes
+                                             : Coding::bytes;
+  const IntegerTileFunction* tiles = integer_tiles_for(coding);
+  const Index most = most_integer_rows(coding), whole_chunk = chunk_bytes(q, kChunk);
+  const Index passes = ceil_div(rows, most) * (kBandVectors / integer_vectors(rows == 1 ? 1 : 2));
+  // While a chunk is multiplied, the next is fetched at an even pace.
+  const Index pace = spread(0, whole_chunk, passes * (kChunk / group_of(q))).step;
+  const Index turns = ceil_div(rows, most) * larger(ceil_div(n, kChunk), 1);
+  Pace other(fetch, turns);
+  std::uintptr_t result = p.result + (sums - p.sums) * 4;
+  const Index each = ceil_div(rows, turns);
+  Index unfetched = rows;
+
+  Factors factors;
+  WideLevels wide;
+  for (Index row = 0; row < rows; ++row)
+    for (Index i = 0; i < kBand; i += kLanes<float>) write(sums + row * kPair + i, F32{});
+  for (Index k = 0; k < n; k += kChunk, header += whole_chunk) {
+    const Index inputs = round_up(smaller(kChunk, n - k), kBlock);
+    const RoundedChunk* rounded = reinterpret_cast<const RoundedChunk*>(p.x) + k / kChunk * rows;
+    IntegerTile tile{q,       factors, header + header_bytes(q, inputs),        inputs / kStep,
+                     rounded, sums,    {address_of(header) + whole_chunk, pace}};
+    expand_factors(q, header, 0, inputs, factors);
+    if (q.has_offsets) add_offsets(tile, 0, rows);
+    if (widens) tile.words = widen_levels(q, tile.words, inputs, wide);
+    for (Index left = rows, height; left > 0; left -= height) {
+      height = next_integer_height(left, most);
+      other.advance();
+      for (Index i = 0; i < each && unfetched > 0; ++i, --unfetched, result += p.result_stride)
+        fetch_to_l2(result), fetch_to_l2(result + kCacheLine);
+      tiles[height - 1](tile);
+      tile.x += height, tile.sums += height * kPair;
+    }
+  }
+}
+
+void multiply_grouped(const BandProduct& p) {
+  for (Index band = 0; band < (p.next_band ? 2 : 1); ++band)
+    multiply_band(p, p.band + band * p.next_band, p.sums + band * kBand, band ? p.second : p.first);
 }
 
 }  // namespace
