@@ -3,6 +3,7 @@
 Sessions run side by side, and the longest come first in this file.
 """
 
+import os
 import platform
 import re
 import shutil
@@ -18,7 +19,8 @@ import nox
 nox.needs_version = ">=2026.10.20"
 nox.options.default_venv_backend = "virtualenv"
 nox.options.allow_parallel = True
-nox.options.parallel = "auto"
+# With one more than the CPUs, the long sessions end at about the same time.
+nox.options.parallel = (os.cpu_count() or 1) + 1
 
 ROOT = Path(__file__).parent.resolve()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
