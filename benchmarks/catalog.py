@@ -15,6 +15,7 @@ from . import (
     models,
     new_lengths,
     quantized,
+    rotated,
     stack,
     torch_accelerated,
     torch_frozen,
@@ -32,7 +33,7 @@ SETS = {
     "*-new-* *-alternating idle",
     "rest": "numpy-gelu_tanh *-float16 torch-bfloat16 frozen-few-rows frozen-bandwidth "
     "frozen-*-storage memory numpy-einlinear training-step models-* cluster",
-    "quantized": "quantized-* chat-*",
+    "quantized": "quantized-* rotated-* chat-*",
     "attention": "numpy-attention attention-* torch-attention-* experts-* gpt-step",
     "torch-models": "torch-frozen-states torch-training torch-compiled freeze-* accelerate-* "
     "encoders-*",
@@ -200,7 +201,7 @@ def on_backend(backend: str) -> list[Comparison]:
 def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> list[Comparison]:
     """What these names, patterns or sets stand for; by default among everything for a CPU."""
     large = [*models.COMPARISONS, *cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
-    large += [*attention.COMPARISONS, *experts.COMPARISONS, *gpt.COMPARISONS]
+    large += [*attention.COMPARISONS, *experts.COMPARISONS, *gpt.COMPARISONS, *rotated.COMPARISONS]
     large += [*torch_frozen.COMPARISONS, *torch_accelerated.COMPARISONS, *encoders.COMPARISONS]
     found = {}
     offered = offered or [*on_backend("numpy"), *on_backend("torch"), *large]

@@ -39,6 +39,37 @@ double flops_a_second(double seconds) {
   return flops / elapsed;
 }
 
+// The CPU's quickest way to add four products of bytes to each lane.
+static inline Bits add_quads(Bits sum, Bits a, Bits b) {
+#if defined(__AVX512VNNI__)
+  __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__)
+  __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#elif defined(__x86_64__)
+  // Only the products: a real one must also add and widen them.
+  __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(sum) : "v"(a), "v"(b));
+#else
+  __asm__ volatile(".arch armv8.2-a+dotprod\nsdot %0.4s, %1.16b, %2.16b"
+                   : "+w"(sum)
+                   : "w"(a), "w"(b));
+#endif
+  return sum;
+}
+
+double integer_operations_a_second(double seconds) {
+  Bits sums[SUMS] = {0};
+  const Bits bytes = (Bits){0} + 0x01234567;
+  double start = now(), operations = 0, elapsed;
+  do {
+    for (int step = 0; step < STEPS; step++) {
+#pragma GCC unroll 24
+      for (int i = 0; i < SUMS; i++) sums[i] = add_quads(sums[i], bytes, bytes);
+    }
+    operations += 2.0 * STEPS * SUMS * BYTES;
+  } while ((elapsed = now() - start) < seconds);
+  return operations / elapsed;
+}
+
 // Reads `memory` in whole passes, as `streams` parts side by side, prefetching `ahead` bytes.
 static inline double read_passes(double seconds, const char* memory, size_t size, size_t streams,
                                  size_t ahead) {

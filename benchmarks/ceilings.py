@@ -1,5 +1,5 @@
-"""The CPU's limits, as contenders: the time that a case would take at the FMA peak, or if it only
-had to read its bytes.
+"""The CPU's limits, as contenders: the time that a case would take at the FMA or integer peak,
+or if it only had to read its bytes.
 
 Each thread is pinned to a CPU and keeps its own clock, and their rates are added, so neither
 starting threads nor waiting for the slowest counts against the limit.
@@ -45,9 +45,10 @@ def _probes() -> ctypes.CDLL:
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
         subprocess.run(["cc", *flags, source, "-o", binary], check=True)
         probes = ctypes.CDLL(str(binary))
-    probes.flops_a_second.argtypes = [ctypes.c_double]
+    for probe in probes.flops_a_second, probes.integer_operations_a_second:
+        probe.argtypes, probe.restype = [ctypes.c_double], ctypes.c_double
     probes.bytes_a_second.argtypes = [ctypes.c_double, ctypes.c_void_p, *[ctypes.c_size_t] * 3]
-    probes.flops_a_second.restype = probes.bytes_a_second.restype = ctypes.c_double
+    probes.bytes_a_second.restype = ctypes.c_double
     return probes
 
 
@@ -63,11 +64,18 @@ def _total_rate(rate_of_thread: Callable[[int], float]) -> float:
         return sum(pool.map(pinned, range(machine.THREADS)))
 
 
-def _multiply(work: Work, library: Library) -> Call:
-    probe, flops = _probes().flops_a_second, work.of.flops
+def _at_the_rate_of(probe: Callable[[float], float], work: Work) -> Call:
     return Reporting(
-        lambda: ([], {"seconds": flops / _total_rate(lambda _: probe(_PROBE_SECONDS))})
+        lambda: ([], {"seconds": work.of.flops / _total_rate(lambda _: probe(_PROBE_SECONDS))})
     )
+
+
+def _multiply(work: Work, library: Library) -> Call:
+    return _at_the_rate_of(_probes().flops_a_second, work)
+
+
+def _multiply_bytes(work: Work, library: Library) -> Call:
+    return _at_the_rate_of(_probes().integer_operations_a_second, work)
 
 
 def _read(work: Work, library: Library) -> Call:
@@ -92,4 +100,5 @@ def _read(work: Work, library: Library) -> Call:
 
 
 FMA_PEAK = Contender("the FMA peak", _multiply, variant=Work)
+INTEGER_PEAK = Contender("the integer peak", _multiply_bytes, variant=Work)
 READ_BANDWIDTH = Contender("the read bandwidth", _read, variant=Work)

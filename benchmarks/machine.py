@@ -56,9 +56,10 @@ def _cache_sizes() -> list[str]:
     return [cache.read_text().strip() for cache in caches]
 
 
-def largest_cache() -> int:
-    """In bytes; 0 if Linux does not tell."""
-    return max((int(size.removesuffix("K")) << 10 for size in _cache_sizes()), default=0)
+def uncached_bytes() -> int:
+    """Enough to come from main memory when they are read again and again."""
+    largest = max((int(size.removesuffix("K")) << 10 for size in _cache_sizes()), default=0)
+    return min(max(2 * largest, 128 << 20), 512 << 20)
 
 
 def has_vnni() -> bool:

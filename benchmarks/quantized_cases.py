@@ -55,7 +55,7 @@ class Quantized(Linear):
         """Those that one call passes through."""
         if self.rows > _MOST_ROWS_FROM_MEMORY:
             return 1
-        return -(-min(max(2 * machine.largest_cache(), 128 << 20), 512 << 20) // self.file_bytes)
+        return -(-machine.uncached_bytes() // self.file_bytes)
 
     @property
     def flops(self) -> int:
