@@ -1,6 +1,7 @@
 """`accelerate`, `freeze` and `thaw` on models of torch's own modules."""
 
 import copy
+import re
 import subprocess
 import sys
 import weakref
@@ -129,7 +130,7 @@ def test_modules_keep_their_identity_class_and_hooks(model, X, how):
     assert seen == ["before", "after", "before"]
     assert model[0] is first
     assert isinstance(first, nn.Linear)
-    assert repr(model) == text
+    assert re.sub(r", frozen[^)]*", "", repr(model)) == text
     thaw(model)
     assert type(first) is nn.Linear
 
@@ -180,6 +181,12 @@ def test_freezing_frees_the_dense_weights_and_reports_it(model):
         "Left 1 module: it is in skip",
         "  3",
     ]
+
+
+def test_printing_shows_the_storage(model):
+    freeze(model, "int4", quantize_inputs=True, skip="3")
+    assert repr(model[0]).endswith("bias=True, frozen as int4 with 8-bit inputs)")
+    assert "frozen" not in repr(model[3])
 
 
 def test_dense_weights_go_while_others_are_still_to_be_frozen(monkeypatch):

@@ -108,6 +108,7 @@ WRITINGS = {
     "out": lambda W: torch.neg(torch.ones(W.shape), out=W),
     "foreach": lambda W: torch._foreach_add_([W], 1),
     "init": nn.init.xavier_uniform_,
+    "each element": lambda W: W.apply_(abs),
     "training": lambda W: W.requires_grad_(),
 }
 
@@ -116,7 +117,7 @@ WRITINGS = {
 @pytest.mark.parametrize("writing", WRITINGS)
 def test_writing_is_an_error(frozen, writing, mode):
     before = frozen(TOKENS)
-    with mode(), pytest.raises(RuntimeError, match=r"frozen weight cannot.*thaw"):
+    with mode(), pytest.raises(RuntimeError, match=r"^1\.weight: .*cannot.*thaw"):
         WRITINGS[writing](frozen[1].weight)
     assert torch.equal(frozen(TOKENS), before)
 
@@ -249,6 +250,7 @@ class ReadsItsWeights(nn.Module):
 
 @pytest.mark.one_graph
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch's own, at any break in a graph
+@pytest.mark.filterwarnings("ignore:second.weight is frozen")
 def test_compiled_code_may_read_a_frozen_weight():
     torch.compiler.reset()
     model, X = converted(ReadsItsWeights(), "int8"), torch.randn(3, 64)

@@ -8,9 +8,11 @@ import peft
 import pytest
 import torch
 from conversions import assert_near, converted, thawed
+from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from tiny_models import build, inputs, logits
 
+from xplinear import FrozenLinear
 from xplinear.torch import freeze, thaw
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -60,6 +62,50 @@ def test_lora_with_gradient_checkpointing():
     ours.activation_checkpointing_enable()
     ours, plain = (with_lora(each, "llama").train() for each in (ours, plain))
     assert train(ours, "llama") == pytest.approx(train(plain, "llama"), rel=1e-4)
+
+
+def test_preparing_and_saving_an_adapter_expand_nothing(tmp_path, monkeypatch):
+    base = converted(build("llama").bfloat16(), "int4")
+    monkeypatch.setattr(FrozenLinear, "thaw", lambda _: pytest.fail("a weight was expanded"))
+    model = with_lora(peft.prepare_model_for_kbit_training(base), "llama")
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+    train(model, "llama")
+    model.save_pretrained(tmp_path)
+    other = converted(build("llama").bfloat16(), "int4").float()
+    other.load_adapter(tmp_path)
+    assert_near(logits(other, "llama"), logits(model, "llama"))
+    other.save_pretrained(tmp_path / "again")
+
+
+@pytest.mark.filterwarnings("ignore:Model with `tie_word_embeddings=True`")
+def test_an_adapter_that_saves_the_table_has_its_values(tmp_path):
+    base = converted(build("llama"), "int8")
+    with_lora(base, "llama").save_pretrained(tmp_path, save_embedding_layers=True)
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    assert torch.equal(tensors["base_model.model.model.embed_tokens.weight"], base.lm_head.weight)
+
+
+def test_dora_says_that_it_expands_the_weights():
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj"], use_dora=True)
+    model = peft.get_peft_model(converted(build("llama"), "int8"), settings)
+    with pytest.warns(UserWarning, match=r"layers\.0\.self_attn\.q_proj\.weight is") as caught:
+        logits(model, "llama")
+    assert len(caught) == 1
+
+
+def test_trainer_with_checkpoints_on_two_ranks(tmp_path):
+    script = Path(__file__).with_name("train_on_ranks.py")
+    ranks = [subprocess.Popen([sys.executable, script, tmp_path, rank]) for rank in "01"]
+    try:
+        assert [rank.wait(900) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in "01")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    saved = load_file(tmp_path / "checkpoint-3/adapter_model.safetensors")
+    torch.testing.assert_close(saved, first, rtol=0, atol=0)
+    assert all(value.any() for key, value in saved.items() if "lora_B" in key)
 
 
 def test_sentence_transformers(tmp_path):

@@ -20,7 +20,7 @@ from conversions import (
 from tiny_models import DECODERS, MODELS, VOCABULARY, build, inputs, logits
 
 from xplinear import FrozenLinear
-from xplinear._models import attention
+from xplinear._models import attention, modules
 from xplinear.torch import accelerate, freeze
 
 each_model = pytest.mark.parametrize("name", MODELS)
@@ -141,6 +141,7 @@ def test_the_private_names_in_saved_models_stay():
     assert {word.removeprefix("xplinear._models.") for word in named if "xplinear." in word} == {
         "attention ConfigView",
         "compact Compact",
+        "fusion _blank",
         "modules _blank",
         *(f"modules Converted{kind}" for kind in ("Linear", "Conv1D", "Table", "Experts")),
         "weight _restored",
@@ -204,3 +205,41 @@ def test_a_name_for_attention_is_one_for_masks_too():
 
     config = converted(build("llama"), "accelerate").model.layers[0].self_attn.config
     assert AttentionMaskInterface()[config._attn_implementation] is AttentionMaskInterface()["sdpa"]
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("llama", ["silu"] * 2),
+        ("gpt2", ["gelu_tanh"] * 2),
+        ("bert", ["gelu"] * 3),
+        ("t5", ["relu"] * 4),
+        ("vit", ["gelu"] * 2),
+        ("whisper", ["gelu"] * 2),
+        ("gemma2", ["gelu_tanh"] * 2),
+    ],
+)
+@torch.no_grad()
+def test_the_kernel_applies_the_activations_of_mlps(name, wanted, monkeypatch):
+    names, original = [], modules._activated
+    monkeypatch.setattr(modules, "_activated", lambda *a: names.append(a[2]) or original(*a))
+    logits(converted(build(name), "int8"), name)
+    assert names == wanted
+
+
+@pytest.mark.parametrize("name", ["bert", "vit", "llama", "mixtral"])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # the tracer reads deprecated properties
+@torch.no_grad()
+def test_an_accelerated_model_traces(name):
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = converted(build(name, use_cache=False), "accelerate")
+
+        def forward(self, first):
+            return self.model(first).logits
+
+    first = next(iter(inputs(name).values()))
+    traced = torch.jit.trace(Logits(), first, check_trace=False)
+    assert_near(traced(first.flip(0)), build(name)(first.flip(0)).logits)

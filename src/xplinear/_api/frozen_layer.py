@@ -14,7 +14,7 @@ from .._plan.gradients import planned_vjp
 from .._plan.pullbacks import refuse_complex
 from .._plan.rows import rows_of
 from .._standard.activations import Activation
-from . import state_dicts, stored
+from . import processes, state_dicts, stored
 from .explain import Explanation, explanation
 from .layer import Linear
 
@@ -204,3 +204,5 @@ class FrozenLinear:
         object.__setattr__(self, "_state", state)
         for name in ("bias", "key", "weights"):
             object.__setattr__(self, f"_{name}", getattr(state, name))
+        if not is_dynamo_tracing():
+            processes.send_by_value(FrozenLinear)

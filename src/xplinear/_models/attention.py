@@ -144,6 +144,7 @@ def _suits(query: torch.Tensor, mask: torch.Tensor | None, options: dict[str, An
     bias = options.get("position_bias")
     return (
         query.is_cpu
+        and not torch.jit.is_tracing()  # whose lengths are tensors
         and query.ndim == 4
         and (mask is None or mask.ndim == 4)
         and (bias is None or bias.ndim == 4)

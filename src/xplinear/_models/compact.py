@@ -5,6 +5,8 @@ from typing import Any, Self
 import torch
 
 from .. import FrozenLinear, Linear, indexed_linear
+from .._api.lending import call_with
+from .read_only import refusal
 
 
 class Compact:
@@ -29,21 +31,39 @@ class Compact:
         return self.layers[0].storage, self.layers[0].quantize_inputs
 
     @property
+    def description(self) -> str:
+        storage, quantize_inputs = self.options
+        return "frozen" + f" as {storage}" * bool(storage) + " with 8-bit inputs" * quantize_inputs
+
+    @property
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
 
     def product(self, X: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
         if X.is_nested:  # as nn.TransformerEncoder makes of a padded batch
             return self._nested_product(X, b)
+        Y = self.fused_product(X, b, None)
+        if Y is not None:
+            return Y
+        _refuse_tracing()
         return self._finished(self.layers[0](X), b)
+
+    def fused_product(self, X: torch.Tensor, b: torch.Tensor | None, activation: Any) -> Any:
+        """With the bias and the activation in the kernel's pass; None if the bias is not for it."""
+        if b is not None and b.dtype is not self.dtype:  # which would change the result's
+            return None
+        Y = call_with(self.layers[0], X, b, activation)
+        return Y if self.dtype is self.frozen_dtype or Y is None else self._finished(Y, None)
 
     def indexed_product(
         self, X: torch.Tensor, index: torch.Tensor, b: torch.Tensor | None
     ) -> torch.Tensor:
+        _refuse_tracing()
         Y = indexed_linear(X, self.layers, index)
         return self._finished(Y, None if b is None else b[index])
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        _refuse_tracing()
         return self.layers[0].rows(indices).to(self.dtype)
 
     def dense(self) -> torch.Tensor:
@@ -62,12 +82,23 @@ class Compact:
             Y = Y.to(self.dtype)
         if b is None:
             return Y
-        return Y + b.to(Y.dtype) if torch.is_grad_enabled() else Y.add_(b)
+        return Y + b.to(Y.dtype)
 
     def _nested_product(self, X: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
         if X.layout == torch.jagged:
             Y = self.product(X.values(), b)
-            return torch.nested.nested_tensor_from_jagged(Y, X.offsets(), X.lengths())
+            return torch.nested.nested_tensor_from_jagged(
+                Y, X.offsets(), X.lengths(), X._ragged_idx, X._maybe_min_seqlen, X._maybe_max_seqlen
+            )
         pieces = X.unbind()
-        Y = self.product(torch.cat(pieces), b)
-        return torch.nested.as_nested_tensor(list(Y.split([len(piece) for piece in pieces])))
+        rows = [piece.reshape(-1, piece.shape[-1]) for piece in pieces]
+        Y = self.product(torch.cat(rows), b)
+        results = zip(Y.split([len(each) for each in rows]), pieces, strict=True)
+        return torch.nested.as_nested_tensor(
+            [result.reshape(*piece.shape[:-1], Y.shape[-1]) for result, piece in results]
+        )
+
+
+def _refuse_tracing() -> None:
+    if torch.jit.is_tracing():
+        raise refusal("be traced by torch.jit")

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from . import attention, freezing, modules
-from .modules import Converted, ConvertedTable
+from . import attention, freezing, fusion, modules
+from .modules import Converted, ConvertedTable, Replaced
 from .report import Report
 from .survey import Site, check_model, survey
 from .weight import FrozenWeight
@@ -53,11 +53,11 @@ def thaw(model: nn.Module) -> Report:
         for module, attribute in tie:
             module._parameters[attribute] = parameter
     for module in model.modules():
-        if isinstance(module, Converted):
+        if isinstance(module, Replaced):
             modules.restore(module)
-        elif attention.is_converted(module):
+        if attention.is_converted(module):
             attention.restore(module)
-        elif _FUSION in vars(module):
+        if _FUSION in vars(module):
             module.activation_relu_or_gelu = vars(module).pop(_FUSION)
     return Report("thaw", restored, {}, before, _nbytes(model))
 
@@ -69,6 +69,7 @@ def _convert(model: nn.Module, sites: list[Site]) -> None:
         elif not site.obstacle:
             attention.convert(site.module)
     for module in model.modules():
+        fusion.convert(module)
         # Its fused path reads the weights and calls no layer. Torch asks this flag for no more.
         is_fusable = isinstance(module, nn.TransformerEncoderLayer) and _FUSION not in vars(module)
         if is_fusable and any(isinstance(child, Converted) for child in module.children()):
@@ -89,9 +90,7 @@ def _report(action: str, model: nn.Module, sites: list[Site], before: int) -> Re
 def _description(module: nn.Module) -> str:
     if not (names := _frozen_names(module)):
         return type(module).__name__
-    storage, quantize_inputs = module._parameters[names[0]].compact.options
-    how = f" as {storage}" * bool(storage) + " with 8-bit inputs" * quantize_inputs
-    return f"{type(module).__name__}, frozen{how}"
+    return f"{type(module).__name__}, {module._parameters[names[0]].compact.description}"
 
 
 def _nbytes(model: nn.Module) -> int:

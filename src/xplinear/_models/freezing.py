@@ -75,11 +75,12 @@ def freeze_all(every: list[Tie], options: tuple[Any, bool]) -> None:
     # If memory runs out, it does so at the first, when nothing has changed.
     waiting.sort(key=lambda tie: -_weight(tie).nbytes)
     pending: list[tuple[Tie, FrozenWeight]] = []
+    warned: set[str] = set()
     for tie in waiting:
         pending.append((tie, _frozen(tie, options)))
         if tie is waiting[-1] or sum(W.compact.nbytes for _, W in pending) > _MOST_PENDING_BYTES:
             while pending:
-                _install(*pending.pop())
+                install(*pending.pop(), warned)
             _return_free_memory()
 
 
@@ -105,11 +106,12 @@ def _frozen(tie: Tie, options: tuple[Any, bool]) -> FrozenWeight:
     try:
         return FrozenWeight.of(_weight(tie), site.is_in_out, *options)
     except ValueError as error:
-        name = f"{site.name}.{attribute}".lstrip(".")
-        raise ValueError(f"{name}: {error} Or name its module in `skip`.") from None
+        key = site.key(attribute)
+        raise ValueError(f"{key}: {error} Or name its module in `skip`.") from None
 
 
-def _install(tie: Tie, weight: FrozenWeight) -> None:
+def install(tie: Tie, weight: FrozenWeight, warned: set[str]) -> None:
+    weight.key, weight.warned = tie[0][0].key(tie[0][1]), warned
     for site, attribute in tie:
         modules.convert(site.module, site.kind)
         site.module._parameters[attribute] = weight

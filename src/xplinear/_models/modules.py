@@ -2,19 +2,42 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from .. import indexed_linear, linear
+from . import callers, replicas
 from .weight import FrozenWeight
 
+replicas.watch()
 
-class Converted(nn.Module):  # type: ignore[misc]
-    """Each `forward` serves dense and frozen weights, so a weight may be replaced at any time."""
+
+class Replaced(nn.Module):  # type: ignore[misc]
+    """A base of the classes that `subclass` makes."""
 
     _original_class: type
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile a converted {type(self).__name__}. Call "
+            "xplinear.torch.thaw(model) first."
+        )
+
+
+class Converted(Replaced):
+    """Each `forward` serves dense and frozen weights, so a weight may be replaced at any time."""
+
+    def extra_repr(self) -> str:
+        frozen = [weight.compact.description for weight in self._frozen_weights().values()]
+        return ", ".join(filter(None, [super().extra_repr(), *frozen[:1]]))
+
+    def __repr__(self) -> str:
+        """For a class with a text of its own, such as `Conv1D`."""
+        text: str = super().__repr__()
+        extra = self.extra_repr()
+        return text if extra in text or not self._frozen_weights() else f"{text[:-1]}, {extra})"
 
     def _frozen_weights(self) -> dict[str, FrozenWeight]:
         return {name: W for name, W in self._parameters.items() if type(W) is FrozenWeight}
@@ -32,9 +55,12 @@ class Converted(nn.Module):  # type: ignore[misc]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars:
-            for name, weight in self._frozen_weights().items():
-                destination[prefix + name] = weight.saved(destination, prefix + name)
+        frozen = self._frozen_weights()
+        if frozen and not keep_vars:
+            # peft takes the whole state dict, and keeps only its adapters.
+            may_wait = callers.is_within("peft", "transformers.integrations.peft")
+            for name, weight in frozen.items():
+                destination[prefix + name] = weight.saved(destination, prefix + name, may_wait)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         frozen = self._frozen_weights().values()
@@ -62,6 +88,9 @@ class ConvertedLinear(Converted):
             return W.compact.product(input, b)
         return linear(input, W, b)
 
+    def _activated(self, X: Any, activation: Any) -> Any:
+        return _activated(self._parameters, X, activation, "out_in")
+
 
 class ConvertedConv1D(Converted):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -69,6 +98,23 @@ class ConvertedConv1D(Converted):
         if type(W) is FrozenWeight:
             return W.compact.product(x, self.bias)
         return linear(x, W, self.bias, layout="in_out")
+
+    def _activated(self, X: Any, activation: Any) -> Any:
+        return _activated(self._parameters, X, activation, "in_out")
+
+
+def _activated(held: dict[str, Any], X: Any, activation: Any, layout: Any) -> Any:
+    """A layer and its activation in one pass; None where autograd or a tracer must see both."""
+    W, b = held.get("weight"), held.get("bias", False)
+    if type(X) is not torch.Tensor or X.is_nested or b is False or torch._C._is_tracing():
+        return None
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", 0) for each in (X, W, b)):
+        return None
+    if type(W) is FrozenWeight:
+        return W.compact.fused_product(X, b, activation)
+    if type(W) is nn.Parameter and X.is_cpu:
+        return linear(X, W, b, activation=activation, layout=layout)
+    return None
 
 
 class ConvertedTable(Converted, nn.Embedding):  # type: ignore[misc]
@@ -121,11 +167,12 @@ def convert(module: nn.Module, kind: Any) -> None:
         module.__class__ = _converted_class(kind, module.__class__)
 
 
-def restore(module: Converted) -> None:
+def restore(module: Replaced) -> None:
     if "_original_class" in vars(type(module)):
         module.__class__ = module._original_class
-    else:  # it was parametrized later, which gave this one module a subclass
-        type(module).__bases__ = (module._original_class,)
+    else:  # it was parametrized or sharded later, which gave this one module a subclass
+        bases = type(module).__bases__
+        type(module).__bases__ = tuple(vars(base).get("_original_class", base) for base in bases)
 
 
 @functools.cache
@@ -133,9 +180,13 @@ def _converted_class(kind: Any, original: Any) -> Any:
     # Tables often scale what `super().forward` gives, so their own `forward` stays in front.
     stays_in_front = kind is ConvertedTable and original is not nn.Embedding
     bases = (original, kind) if stays_in_front else (kind, original)
+    return subclass(original, bases)
+
+
+def subclass(original: Any, bases: tuple[type, ...], **attributes: Any) -> Any:
     # torch.fx and transformers tell modules by these names.
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    return type(original)(original.__name__, bases, names | {"_original_class": original})
+    attributes.update(__module__=original.__module__, __qualname__=original.__qualname__)
+    return type(original)(original.__name__, bases, attributes | {"_original_class": original})
 
 
 def _blank(kind: Any, original: Any) -> Any:

@@ -1,16 +1,20 @@
 """Tensors that any operation may read, and none may write."""
 
 import sys
-from typing import Any, Self
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
-def refusal(action: str) -> RuntimeError:
+def refusal(action: str, key: str = "") -> RuntimeError:
+    """`key` is the weight's name in its model, if that is known."""
+    module = key.rpartition(".")[0]
+    skip = f"freeze with skip=[{module!r}]" if module else "name its module in freeze's `skip`"
     return RuntimeError(
-        f"A frozen weight cannot {action}. Call xplinear.torch.thaw(model) first, or name its "
-        "module in freeze's `skip`."
+        f"{key}: " * bool(key)
+        + f"A frozen weight cannot {action}. Call xplinear.torch.thaw(model) first, or {skip}."
     )
 
 
@@ -18,6 +22,7 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
     """It has a shape and a dtype but no memory. Operations get the values of `dense`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
+    key = ""  # the name of the weight whose values these are
 
     @classmethod
     def _blank(cls, shape: Any, dtype: torch.dtype, strides: Any = None) -> Self:
@@ -46,12 +51,25 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
         if (result := kind.shortcut(func, *args, **kwargs)) is not NotImplemented:
             return result
         # Inference mode hands over `linear` or `to` whole, where other modes hand over their steps.
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        has_steps = not any(tensor.is_nested for tensor in tensors)
+        if has_steps and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
+        key = next(tensor.key for tensor in tensors if isinstance(tensor, ReadOnly))
         args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor.dense(), (args, kwargs))
         result = func(*args, **kwargs)
         # Writing to a view of a temporary would be lost without a word.
-        return tree_map_only(torch.Tensor, _View, result) if func.is_view else result
+        as_view = partial(_View, key=key)
+        return tree_map_only(torch.Tensor, as_view, result) if func.is_view else result
+
+    def apply_(self, *args: Any) -> NoReturn:
+        raise refusal("be written to", self.key)
+
+    map_ = map2_ = apply_
+
+    def share_memory_(self) -> Self:
+        """Nothing writes to it, so another process loses nothing by having a copy."""
+        return self
 
     # These read memory without an operation.
     def numpy(self, *, force: bool = False) -> Any:
@@ -78,9 +96,9 @@ _untraced_dispatch = torch._disable_dynamo(ReadOnly._dispatch)
 class _View(ReadOnly):
     _values: torch.Tensor
 
-    def __new__(cls, values: torch.Tensor) -> Self:
+    def __new__(cls, values: torch.Tensor, key: str) -> Self:
         view = cls._blank(values.shape, values.dtype, values.stride())
-        view._values = values
+        view._values, view.key = values, key
         return view
 
     def dense(self) -> torch.Tensor:
@@ -93,9 +111,22 @@ class _View(ReadOnly):
         return self.dense()
 
 
+def _check_assignment(tensor: torch.Tensor, data: torch.Tensor) -> Any:
+    """``tensor.data = weight`` would give an ordinary tensor a null pointer."""
+    if isinstance(data, ReadOnly) and not isinstance(tensor, ReadOnly):
+        raise refusal("be another tensor's `.data`, though its `.clone()` can", data.key)
+    return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(tensor, data)
+
+
+# torch asks this one question before it assigns. Only calls on tensor subclasses have this key.
+_ATEN = torch.library.Library("aten", "IMPL")
+_ATEN.impl("_has_compatible_shallow_copy_type", _check_assignment, "PythonTLSSnapshot")
+
+
 def _refuse_writing(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     for position, formal in enumerate(func._schema.arguments):
         if formal.alias_info is not None and formal.alias_info.is_write:
             given = args[position] if position < len(args) else kwargs.get(formal.name)
-            if any(isinstance(leaf, ReadOnly) for leaf in tree_leaves(given)):
-                raise refusal("be written to")
+            for leaf in tree_leaves(given):
+                if isinstance(leaf, ReadOnly):
+                    raise refusal("be written to", leaf.key)

@@ -31,6 +31,9 @@ class Site:
         is_stack = self.kind is ConvertedExperts
         self.weights = modules.expert_weights(self.module) if is_stack else ("weight",)
 
+    def key(self, attribute: str) -> str:
+        return f"{self.name}.{attribute}".lstrip(".")
+
     @property
     def is_in_out(self) -> bool:
         if self.kind is ConvertedExperts:

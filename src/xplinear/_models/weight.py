@@ -1,6 +1,8 @@
 """The parameter that a frozen module has in place of its dense one."""
 
 import copy
+import re
+import warnings
 import weakref
 from typing import Any, NoReturn, Self, cast
 
@@ -9,12 +11,19 @@ from torch import nn
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils._pytree import tree_leaves
 
+from . import callers
 from .compact import Compact
+from .deferred import Deferred
 from .read_only import ReadOnly, refusal
 
 aten = torch.ops.aten
 DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _EMPTY = {dtype: torch.frombuffer(bytearray(8), dtype=dtype)[:0] for dtype in DTYPES}
+_PLACE_OF_WEIGHT = {aten.mm.default: 1, aten.addmm.default: 2, aten.linear.default: 1}
+# These would cut dense pieces from every weight, and put them in its place.
+_SHARDERS = tuple(
+    f"torch.distributed.{name}" for name in ("fsdp", "_composable.fsdp", "tensor.parallel")
+)
 
 
 class FrozenWeight(ReadOnly):
@@ -24,10 +33,19 @@ class FrozenWeight(ReadOnly):
     is_in_out: bool  # whether its last two axes are (n, m)
     trains_when_thawed = False
     is_loading = False  # the one time that `copy_` may write
+    warned: set[str] | None = None  # the modules that a warning has named; one set for a model
     _traced_inner: torch.Tensor | None = None
     _last_saved: "tuple[str, weakref.ref[torch.Tensor]] | None" = None
 
-    def __new__(cls, compact: Compact, shape: tuple[int, ...], is_in_out: bool) -> Self:
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True, **marks: Any) -> Any:
+        """For libraries that rebuild a parameter as ``type(old)(data, requires_grad)``."""
+        return nn.Parameter(data, requires_grad)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def over(cls, compact: Compact, shape: tuple[int, ...], is_in_out: bool) -> Self:
         weight = cls._blank(shape, compact.dtype)
         weight.compact, weight.is_in_out = compact, is_in_out
         return weight
@@ -38,14 +56,23 @@ class FrozenWeight(ReadOnly):
         is_frozen = isinstance(parameter, FrozenWeight)
         values = parameter.dense() if is_frozen else parameter.detach()
         compact = Compact.of(values.mT if is_in_out else values, *options)
-        weight = cls(compact, values.shape, is_in_out)
+        weight = cls.over(compact, values.shape, is_in_out)
         weight.__dict__.update(_marks(parameter), _is_param=True)
         weight.trains_when_thawed = (
             parameter.trains_when_thawed if is_frozen else parameter.requires_grad
         )
         return weight
 
+    def alias(self, is_transposed: bool = False) -> Self:
+        """The present values, whatever becomes of this parameter."""
+        shape = self.shape[::-1] if is_transposed else self.shape
+        alias = self.over(self.compact, shape, self.is_in_out != is_transposed)
+        alias.key, alias.warned = self.key, self.warned
+        alias.trains_when_thawed = self.trains_when_thawed
+        return alias
+
     def dense(self) -> torch.Tensor:
+        self._check_expanding()
         stack = self.compact.dense()
         values = stack if self.ndim == 3 else stack[0]
         return values.mT.contiguous() if self.is_in_out else values
@@ -58,8 +85,11 @@ class FrozenWeight(ReadOnly):
         vars(parameter).update(_marks(self))
         return parameter
 
-    def saved(self, state_dict: dict[str, Any], key: str) -> torch.Tensor:
+    def saved(self, state_dict: dict[str, Any], key: str, may_wait: bool) -> torch.Tensor:
         """Dense values for `key`. Tied keys share them, which is how savers tell a tie."""
+        if may_wait:
+            waiting = (each for each in state_dict.values() if type(each) is Deferred)
+            return next(filter(self._is_source_of, waiting), Deferred(self.alias(), self.dtype))
         if self._last_saved is not None:
             earlier_key, reference = self._last_saved
             earlier = reference()
@@ -72,9 +102,10 @@ class FrozenWeight(ReadOnly):
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         """`Module.to`. Off the CPU no kernel reads the layers, so it becomes a dense parameter."""
         if device.type != "cpu" or not dtype.is_floating_point:
-            self.data = self.dense().to(device, dtype)
+            self._become(self.dense().to(device, dtype))
         elif dtype != self.dtype:
-            if self.compact.options[0] is None:
+            is_wider = torch.promote_types(self.compact.frozen_dtype, dtype) == dtype
+            if self.compact.options[0] is None and not is_wider:
                 self._hold(self.dense().to(dtype))
             else:
                 self.compact = copy.copy(self.compact)
@@ -83,12 +114,15 @@ class FrozenWeight(ReadOnly):
 
     def copy_(self, values: torch.Tensor, non_blocking: bool = False) -> Self:
         if not self.is_loading:
-            raise refusal("be written to")
-        values = values.dense() if isinstance(values, ReadOnly) else values
-        values = values.to("cpu", self.dtype)
-        # Rounding its own values again could move them.
-        if not torch.equal(values, self.dense()):
-            self._hold(values)
+            raise refusal("be written to", self.key)
+        if self._is_source_of(values):
+            return self
+        values = (values.dense() if isinstance(values, ReadOnly) else values).cpu()
+        if self.compact.options[0] is None or not values.is_floating_point():
+            values = values.to(self.dtype)
+        # Rounding its own values again could move them, the more so after a cast.
+        if not torch.equal(values.to(self.dtype), self.dense().to(values.dtype).to(self.dtype)):
+            self._hold(values.to(self.dtype))
         return self
 
     @property
@@ -97,13 +131,23 @@ class FrozenWeight(ReadOnly):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        """Another shape, dtype or device makes it dense, as `resize_token_embeddings` needs."""
-        if isinstance(values, FrozenWeight) and values.compact is self.compact:
+        """Its own values in another dtype are a cast, as `prepare_model_for_kbit_training` means.
+
+        Another shape or device makes it dense, as `resize_token_embeddings` needs.
+        """
+        if self._is_source_of(values):
+            self.move(self.device, values.dtype)
             return
-        if (values.shape, values.dtype, values.device) == (self.shape, self.dtype, self.device):
-            raise refusal("be written to")
         values = values.dense() if isinstance(values, ReadOnly) else values
-        torch.utils.swap_tensors(self, self.thawed(values))
+        if (values.shape, values.device) != (self.shape, self.device):
+            self._become(values)
+        elif values.dtype in DTYPES and torch.equal(values, self.dense().to(values.dtype)):
+            self.move(self.device, values.dtype)
+        elif values.dtype == self.dtype:
+            raise refusal("be written to", self.key)
+        else:
+            self._warn("was given other values in another dtype, so it is dense again", 2)
+            self._become(values)
 
     @property
     def requires_grad(self) -> bool:
@@ -112,7 +156,7 @@ class FrozenWeight(ReadOnly):
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if wanted:
-            raise refusal("be trained")
+            raise refusal("be trained", self.key)
         self.trains_when_thawed = False
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -126,19 +170,23 @@ class FrozenWeight(ReadOnly):
             if isinstance(each, FrozenWeight) and each._traced_inner is not None:
                 # At this error torch.compile ends its graph, and runs the operation eagerly.
                 raise _NotTraceableError(func)
-        weight = args[-1] if func in (aten.mm.default, aten.addmm.default) else args[0]
+        weight = args[_PLACE_OF_WEIGHT.get(func, 0)]
         if not isinstance(weight, FrozenWeight):
             return NotImplemented
         compact, is_in_out = weight.compact, weight.is_in_out
         if func in (aten.detach.default, aten.alias.default):
-            return cls(compact, weight.shape, is_in_out)
+            return weight.alias()
+        if func is aten._to_copy.default and _is_cast_to_be_assigned(kwargs):
+            return Deferred(weight.alias(), kwargs["dtype"])
         if weight.ndim != 2 or kwargs:
             return NotImplemented
         if _is_transposition(func, args):
-            return cls(compact, weight.shape[::-1], not is_in_out)
+            return weight.alias(is_transposed=True)
         with torch.no_grad():  # autograd has recorded the operation already
             if func is aten.embedding.default and not is_in_out:
                 return compact.rows(args[1])
+            if func is aten.linear.default and not is_in_out and args[0].is_nested:
+                return compact.product(args[0], args[2] if len(args) > 2 else None)
             if func is aten.mm.default and is_in_out:
                 return compact.product(args[0], None)
             if func is aten.addmm.default and is_in_out:
@@ -176,6 +224,33 @@ class FrozenWeight(ReadOnly):
         """The layers are immutable, so copies share them."""
         return _restored(*self.__reduce_ex__(None)[1])
 
+    def _is_source_of(self, values: Any) -> bool:
+        """Whether `values` are known to be its own, without a look at any."""
+        source = values.source if type(values) is Deferred else values
+        is_alias = type(source) is FrozenWeight and source.compact is self.compact
+        return is_alias and source.is_in_out == self.is_in_out
+
+    def _check_expanding(self) -> None:
+        if level := callers.level_of_forward():
+            cost = "is frozen, but the model's own code reads it, which expands it at every call"
+            self._warn(cost, level)
+        elif callers.is_within(*_SHARDERS) and not callers.is_running("state_dict"):
+            raise refusal("be sharded", self.key)
+
+    def _warn(self, problem: str, level: int) -> None:
+        """Once for all the modules whose names differ only in their blocks' numbers."""
+        pattern = re.sub(r"(?<![^.])\d+(?=\.)", "*", self.key.rpartition(".")[0])
+        if self.warned is None:
+            self.warned = set()
+        if pattern not in self.warned:
+            self.warned.add(pattern)
+            skip = f"skip=[{pattern!r}]" if pattern else "its module in `skip`"
+            mend = f"To keep it dense from the start, freeze with {skip}."
+            warnings.warn(f"{self.key or 'A weight'} {problem}. {mend}", stacklevel=level + 1)
+
+    def _become(self, values: torch.Tensor) -> None:
+        torch.utils.swap_tensors(self, self.thawed(values))
+
     def _hold(self, values: torch.Tensor) -> None:
         self.compact = Compact.of(values.mT if self.is_in_out else values, *self.compact.options)
 
@@ -191,7 +266,7 @@ class _NoValues:
 
 
 def _restored(shape: tuple[int, ...], state: dict[str, Any]) -> FrozenWeight:
-    weight = FrozenWeight(state["compact"], shape, state["is_in_out"])
+    weight = FrozenWeight.over(state["compact"], shape, state["is_in_out"])
     weight.__dict__.update(state)
     return weight
 
@@ -201,10 +276,16 @@ def _marks(parameter: torch.Tensor) -> dict[str, Any]:
     own = {
         *FrozenWeight.__annotations__,
         *vars(FrozenWeight),
+        "key",
         "_is_param",
         "_dynamo_static_input_type",
     }
     return {name: value for name, value in vars(parameter).items() if name not in own}
+
+
+def _is_cast_to_be_assigned(options: dict[str, Any]) -> bool:
+    """Then no value is needed, and a large table's would take more memory than the model."""
+    return options.get("dtype") in DTYPES and callers.is_running("prepare_model_for_kbit_training")
 
 
 def _is_transposition(func: Any, args: Any) -> bool:
