@@ -1,7 +1,9 @@
 """Convert a transformers model with one line, and compare its speed, memory and results.
 
-python examples/accelerate.py HuggingFaceTB/SmolLM2-360M-Instruct
-python examples/accelerate.py sentence-transformers/all-MiniLM-L6-v2 --storage dense
+python examples/accelerate.py sentence-transformers/all-MiniLM-L6-v2
+python examples/accelerate.py HuggingFaceTB/SmolLM2-360M-Instruct --storage int4
+
+The default, freeze(model, "int8_rotated", quantize_inputs=True), is the one to try first.
 """
 
 import argparse
@@ -32,11 +34,13 @@ TEXT = (
     "keeps a kettle on the bridge for anyone who feels the cold. Nobody remembers a day when "
     "it did not sail, although the oldest islanders still talk about the year the sea froze."
 )
+BATCH = 16
 
 
 class Measurement(NamedTuple):
     seconds: dict[str, float]  # by task
     output: torch.Tensor  # logits, or the last hidden state
+    embeddings: torch.Tensor | None = None  # a sentence encoder's, of a batch
 
 
 def load(source: str, dtype: str) -> tuple[Any, dict[str, torch.Tensor]]:
@@ -80,6 +84,17 @@ def is_language_model(model: Any, inputs: dict[str, torch.Tensor]) -> bool:
     return model.can_generate() and list(inputs) == ["input_ids"]
 
 
+def is_sentence_encoder(model: Any, inputs: dict[str, torch.Tensor]) -> bool:
+    return model.base_model is model and list(inputs) == ["input_ids"]
+
+
+def passages(ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A padded batch of the text's beginnings, from half of it to all."""
+    lengths = torch.linspace(ids.shape[1] / 2, ids.shape[1], BATCH)[:, None]
+    mask = (torch.arange(ids.shape[1]) < lengths).long()
+    return {"input_ids": ids.repeat(BATCH, 1), "attention_mask": mask}
+
+
 def median_seconds(task: Callable[[], Any], repeats: int) -> float:
     def once() -> float:
         start = time.perf_counter()
@@ -99,7 +114,12 @@ def measure(model: Any, inputs: dict[str, torch.Tensor], count: int, repeats: in
         options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
         whole = median_seconds(lambda: model.generate(first, **options), repeats)
         seconds["a generated token"] = whole / count
-    return Measurement(seconds, output)
+    if not is_sentence_encoder(model, inputs):
+        return Measurement(seconds, output)
+    batch = passages(inputs["input_ids"])
+    embeddings = (model(**batch)[0].float() * batch["attention_mask"][..., None]).sum(1)
+    seconds[f"a batch of {BATCH} texts"] = median_seconds(lambda: model(**batch), repeats)
+    return Measurement(seconds, output, embeddings)
 
 
 def perplexity(logits: torch.Tensor, ids: torch.Tensor) -> float:
@@ -112,10 +132,11 @@ def main() -> None:
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
-    storages = ["dense", "packed", "float16", "bfloat16", "int8", "int4"]
-    meaning = "dense calls accelerate, packed calls freeze with no storage (default: int8)"
-    add("--storage", choices=storages, default="int8", help=meaning)
-    add("--exact-inputs", action="store_true", help="int8 and int4 without quantize_inputs")
+    storages = ["dense", "packed", "float16", "bfloat16", "int8_rotated", "int8", "int4"]
+    meaning = "dense calls accelerate, packed calls freeze with no storage (default: %(default)s)"
+    add("--storage", choices=storages, default="int8_rotated", help=meaning)
+    add("--exact-inputs", action="store_true", help="an integer storage without quantize_inputs")
+    add("--embeddings", action="store_true", help="freeze the token tables too")
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
     add("--skip", nargs="+", default=[], metavar="PATTERN", help="modules to leave alone")
     add("--tokens", type=int, default=16, help="to generate (default: 16)")
@@ -135,8 +156,9 @@ def main() -> None:
             report = accelerate(model, skip=options.skip)
         else:
             storage = None if options.storage == "packed" else options.storage
-            rounds = storage in ("int8", "int4") and not options.exact_inputs
-            report = freeze(model, storage, quantize_inputs=rounds, skip=options.skip)
+            rounds = options.storage.startswith("int") and not options.exact_inputs
+            choices = {"skip": options.skip, "embeddings": options.embeddings}
+            report = freeze(model, storage, quantize_inputs=rounds, **choices)
     except ValueError as error:
         sys.exit(str(error))
     print(report, end="\n\n", flush=True)
@@ -158,6 +180,9 @@ def main() -> None:
         print(f"\nThe likeliest next token is the same at {same:.0%} of positions.", end="")
     cosine = torch.cosine_similarity(before.output.double(), after.output.double(), dim=-1).mean()
     print(f"\nAgreement of the outputs: mean cosine {cosine:.6f}.")
+    if before.embeddings is not None:
+        least = torch.cosine_similarity(before.embeddings.double(), after.embeddings.double()).min()
+        print(f"Of the {BATCH} texts' mean-pooled embeddings: least cosine {least:.6f}.")
 
 
 if __name__ == "__main__":

@@ -52,3 +52,8 @@ def saved(model):
 
 def reloaded(model):
     return torch.load(io.BytesIO(saved(model)), weights_only=False)
+
+
+def exported_again(program):
+    torch.export.save(program, file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue())), len(file.getvalue())

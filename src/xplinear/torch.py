@@ -1,14 +1,18 @@
-"""One line for an existing torch model. Each function changes it in place and returns a report."""
+"""One line for an existing torch model: convert it in place, and save and load it compactly."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ._models import conversion
+from ._models import conversion, freeze_config, loading, saved
+from ._models.freeze_config import FreezeConfig
 from ._models.report import Report
 from ._standard.formats import Storage
 
-__all__ = ["accelerate", "freeze", "thaw"]
+__all__ = ["FreezeConfig", "accelerate", "freeze", "load_state_dict", "state_dict", "thaw"]
+
+freeze_config.introduce()
 
 
 def accelerate(model: nn.Module, *, skip: str | Iterable[str] = ()) -> Report:
@@ -27,16 +31,35 @@ def freeze(
     *,
     quantize_inputs: bool = False,
     skip: str | Iterable[str] = (),
+    embeddings: bool = False,
 ) -> Report:
     """As `accelerate`, but the weights become frozen layers and their dense memory is freed.
 
     For inference, and for training adapters. `storage` and `quantize_inputs` are those of
-    `Linear.freeze`. Each `.weight` can still be read but not written, and `state_dict` still
-    holds dense values. If `storage` cannot hold some weight, nothing is changed.
+    `Linear.freeze`. With `embeddings`, tables that are tied to no layer are frozen too. Each
+    `.weight` can still be read but not written, and the model's own `state_dict` still holds dense
+    values. If `storage` cannot hold some weight, nothing is changed.
     """
-    return conversion.freeze(model, storage, quantize_inputs, skip)
+    return conversion.freeze(model, storage, quantize_inputs, skip, embeddings)
 
 
 def thaw(model: nn.Module) -> Report:
     """Undo `accelerate` or `freeze`. Weights that were frozen keep their rounded values."""
     return conversion.thaw(model)
+
+
+def state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """Plain tensors with the frozen weights compact, for `safetensors` or `torch.save`.
+
+    Tied weights are there once, and nothing is expanded. It is the same on every CPU.
+    """
+    return saved.state_dict(model)
+
+
+def load_state_dict(model: nn.Module, tensors: Mapping[str, Any]) -> Report:
+    """Give `model`, which may be on meta, the weights of `state_dict`, frozen as they were saved.
+
+    A weight's ordinary key may hold a `FrozenLinear` instead. A missing, extra or damaged tensor
+    is a `ValueError` that names its key, and the model is left as it was.
+    """
+    return loading.load_state_dict(model, tensors)

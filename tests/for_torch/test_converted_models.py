@@ -36,8 +36,9 @@ def X():
     return torch.randn(3, 5, 64)
 
 
-def test_the_module_exports_three_functions():
-    assert xplinear.torch.__all__ == ["accelerate", "freeze", "thaw"]
+def test_the_module_exports_these_names():
+    names = ["FreezeConfig", "accelerate", "freeze", "load_state_dict", "state_dict", "thaw"]
+    assert xplinear.torch.__all__ == names
 
 
 def test_torch_loads_only_on_request_and_transformers_never():

@@ -257,14 +257,6 @@ def test_compiled_code_may_read_a_frozen_weight():
     assert_near(torch.compile(model, backend="aot_eager")(X), thawed(model)(X))
 
 
-@pytest.mark.one_graph
-def test_export_asks_for_a_thawed_model(frozen):
-    with pytest.raises(RuntimeError, match="thaw"):
-        torch.export.export(frozen, (TOKENS,), strict=False)
-    program = torch.export.export(thawed(frozen), (TOKENS,), strict=False)
-    assert_near(program.module()(TOKENS), frozen(TOKENS))
-
-
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/*.pt")), ids=lambda path: path.stem)
 def test_a_model_that_an_earlier_release_saved(path):
     record = torch.load(path, weights_only=False)

@@ -7,13 +7,14 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from conversions import assert_near, converted, thawed
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from tiny_models import build, inputs, logits
 
 from xplinear import FrozenLinear
-from xplinear.torch import freeze, thaw
+from xplinear.torch import FreezeConfig, freeze, thaw
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = ["Knead the dough.", "The last train to the coast is late again tonight."]
@@ -118,11 +119,27 @@ def test_sentence_transformers(tmp_path):
     assert (loaded.encode(SENTENCES) * before).sum(1).min() > 0.999
 
 
+def test_a_compact_sentence_encoder(tmp_path):
+    wanted = SentenceTransformer(ENCODER, device="cpu").encode(SENTENCES)
+    config = FreezeConfig("int8", quantize_inputs=True, embeddings=True)
+    model = SentenceTransformer(ENCODER, device="cpu", model_kwargs={"quantization_config": config})
+    found = model.encode(SENTENCES)
+    assert (found * wanted).sum(1).min() > 0.999
+    model.save(str(tmp_path))
+    assert (tmp_path / "model.safetensors").stat().st_size < 26e6
+    assert (SentenceTransformer(str(tmp_path), device="cpu").encode(SENTENCES) == found).all()
+    for source, options in ((ENCODER, {"quantization_config": config}), (str(tmp_path), {})):
+        extract = transformers.pipeline("feature-extraction", source, model_kwargs=options)
+        assert "frozen as int8" in repr(extract.model)
+        mean = torch.tensor(extract(SENTENCES[0]))[0].mean(0)
+        assert torch.cosine_similarity(mean, torch.tensor(wanted[0]), 0) > 0.999
+
+
 @pytest.mark.parametrize(
     ("arguments", "wanted"),
     [
-        (["HuggingFaceTB/SmolLM2-135M-Instruct", "--tokens=2"], ["as int8", "perplexity"]),
-        ([ENCODER, "--storage=dense"], ["accelerate: converted", "cosine"]),
+        (["HuggingFaceTB/SmolLM2-135M-Instruct", "--tokens=2", "--storage=dense"], ["perplexity"]),
+        ([ENCODER, "--embeddings"], ["as int8_rotated", "a batch of 16", "least cosine 0.999"]),
     ],
 )
 def test_the_example(arguments, wanted):

@@ -1,7 +1,7 @@
 """Who is asking for a frozen weight's dense values. Libraries give no other sign of it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 
@@ -14,6 +14,16 @@ def is_within(*packages: str) -> bool:
 
 def is_running(function: str) -> bool:
     return any(frame.f_code.co_name == function for frame in _outwards(sys._getframe(1)))
+
+
+def has_exported(is_wanted: Callable[[object], bool]) -> bool:
+    """Whether `torch.export.save` has written such a tensor before this one. False if unknown."""
+    for frame in _outwards(sys._getframe(1)):
+        if frame.f_code.co_name == "_save_pickled_tensors":
+            local = frame.f_locals
+            names = [name for name, each in local.get("pickled_items", ()) if is_wanted(each)]
+            return local.get("item_fqn") in names[1:]
+    return False
 
 
 def level_of_forward() -> int:

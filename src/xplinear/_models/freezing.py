@@ -5,11 +5,12 @@ import sys
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from .. import Linear
-from . import modules
+from . import modules, tables
 from .modules import ConvertedTable
 from .survey import Site
 from .weight import FrozenWeight
@@ -24,13 +25,24 @@ _MOST_PENDING_BYTES = 4 << 20
 Tie = list[tuple[Site, str]]
 
 
-def check_options(storage: Any, quantize_inputs: Any) -> None:
+def check_options(storage: Any, quantize_inputs: Any, embeddings: Any) -> None:
+    if not isinstance(embeddings, (bool, np.bool_)):
+        raise TypeError(f"embeddings is {embeddings!r}, but must be True or False.")
     one = torch.ones((1, 1), dtype=torch.float32, device="cpu")
     Linear(one).freeze(storage, quantize_inputs=quantize_inputs)
 
 
-def ties(model: nn.Module, sites: list[Site]) -> list[Tie]:
+def ties(model: nn.Module, sites: list[Site], embeddings: bool) -> list[Tie]:
     """The weights to freeze. A site that shares one with a module that stays gets an obstacle."""
+    for site in sites:
+        if site.is_adapter and not site.obstacle:
+            site.obstacle = "it is an adapter, which stays trainable"
+    # A table with a reason here is frozen only with a weight that it is tied to.
+    reasons = {
+        id(site): tables.why_dense(model, site) if embeddings else "embeddings is False"
+        for site in sites
+        if site.kind is ConvertedTable
+    }
     by_module = {id(site.module): site for site in sites if site.kind}
     holders: dict[Hashable, list[tuple[str, nn.Module, str]]] = {}
     for name, module in model.named_modules():
@@ -50,11 +62,15 @@ def ties(model: nn.Module, sites: list[Site]) -> list[Tie]:
         return tie
 
     while True:  # a stack of experts that is left keeps both of its weights dense
-        layers = [s for s in by_module.values() if not s.obstacle and s.kind is not ConvertedTable]
+        layers = [s for s in by_module.values() if not s.obstacle and not reasons.get(id(s))]
         found = [(site, tie_of(site, name)) for site in layers for name in site.weights]
         left = [(site, tie) for site, tie in found if isinstance(tie, str)]
         if not left:
-            whole = (tie for _, tie in found if not isinstance(tie, str))
+            whole = [tie for _, tie in found if not isinstance(tie, str)]
+            tied = {id(site) for tie in whole for site, _ in tie}
+            for site in sites:
+                if id(site) not in tied and not site.obstacle:
+                    site.obstacle = reasons.get(id(site), "")
             return list({identity(_weight(tie)): tie for tie in whole}.values())
         for site, keeper in left:
             site.obstacle = f"its weight is tied to {keeper}, which stays dense"
@@ -81,7 +97,7 @@ def freeze_all(every: list[Tie], options: tuple[Any, bool]) -> None:
         if tie is waiting[-1] or sum(W.compact.nbytes for _, W in pending) > _MOST_PENDING_BYTES:
             while pending:
                 install(*pending.pop(), warned)
-            _return_free_memory()
+            return_free_memory()
 
 
 def _weight(tie: Tie) -> torch.Tensor:
@@ -117,7 +133,7 @@ def install(tie: Tie, weight: FrozenWeight, warned: set[str]) -> None:
         site.module._parameters[attribute] = weight
 
 
-def _return_free_memory() -> None:
+def return_free_memory() -> None:
     """glibc keeps freed blocks of up to 32 MiB for itself, which most weights are."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 
 from . import activations, rewriting
+from .exporting import is_exporting
 from .modules import ConvertedConv1D, ConvertedLinear, Replaced, subclass
 from .rewriting import Pair
 
@@ -39,7 +40,9 @@ def activated(activation: Any, layer: Any, X: Any) -> Any:
 
 def _is_unwatched(module: nn.Module) -> bool:
     """Whether calling it runs its class's `forward` and nothing else."""
-    return type(module).__call__ is _PLAIN_CALL and not (
+    call = type(module).__call__
+    is_plain = call is _PLAIN_CALL or (is_exporting() and call is nn.Module.__call__)
+    return is_plain and not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -63,7 +66,7 @@ class Fusing(Replaced):
 
 def convert(module: nn.Module) -> None:
     """Do nothing unless some converted layer of `module` is followed by a known activation."""
-    original = type(module)
+    original: Any = type(module)
     if isinstance(module, Replaced) or not any(isinstance(m, _LAYERS) for m in module.children()):
         return
     # A class that takes note of its subclasses, or copies itself, could tell.

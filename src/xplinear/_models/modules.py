@@ -6,9 +6,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 from .. import indexed_linear, linear
-from . import callers, replicas
+from .._api.lending import repeat
+from . import callers, exporting, replicas
+from .exporting import is_exporting
 from .weight import FrozenWeight
 
 replicas.watch()
@@ -85,7 +88,7 @@ class ConvertedLinear(Converted):
         else:
             W, b = self.weight, self.bias
         if type(W) is FrozenWeight:
-            return W.compact.product(input, b)
+            return _frozen_product(input, W, b)
         return linear(input, W, b)
 
     def _activated(self, X: Any, activation: Any) -> Any:
@@ -96,16 +99,32 @@ class ConvertedConv1D(Converted):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         W = self.weight
         if type(W) is FrozenWeight:
-            return W.compact.product(x, self.bias)
+            return _frozen_product(x, W, self.bias)
         return linear(x, W, self.bias, layout="in_out")
 
     def _activated(self, X: Any, activation: Any) -> Any:
         return _activated(self._parameters, X, activation, "in_out")
 
 
+def _frozen_product(X: torch.Tensor, W: FrozenWeight, b: torch.Tensor | None) -> torch.Tensor:
+    compact = W.compact
+    if is_compiling():
+        if is_exporting():
+            return exporting.LINEAR(X, W, b, None)
+    elif compact.dtype is compact.frozen_dtype and (b is None or b.dtype is compact.dtype):
+        # In a model this Python runs cold, so a repeated call takes the fewest steps.
+        layer = compact.layers[0]
+        if (Y := repeat(X, layer._weights, b, layer._key, None)) is not None:
+            return Y
+    return compact.product(X, b)
+
+
 def _activated(held: dict[str, Any], X: Any, activation: Any, layout: Any) -> Any:
     """A layer and its activation in one pass; None where autograd or a tracer must see both."""
     W, b = held.get("weight"), held.get("bias", False)
+    if is_exporting():
+        is_fusable = type(W) is FrozenWeight and (b is None or getattr(b, "dtype", 0) == W.dtype)
+        return exporting.LINEAR(X, W, b, activation) if is_fusable else None
     if type(X) is not torch.Tensor or X.is_nested or b is False or torch._C._is_tracing():
         return None
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", 0) for each in (X, W, b)):
@@ -118,11 +137,13 @@ def _activated(held: dict[str, Any], X: Any, activation: Any, layout: Any) -> An
 
 
 class ConvertedTable(Converted, nn.Embedding):  # type: ignore[misc]
-    """A token table that is tied to a frozen layer."""
+    """A token table that is frozen, or is tied to a frozen layer."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         W = self.weight
-        return W.compact.rows(input) if type(W) is FrozenWeight else super().forward(input)
+        if type(W) is not FrozenWeight:
+            return super().forward(input)
+        return exporting.ROWS(input, W) if is_exporting() else W.compact.rows(input)
 
 
 class ConvertedExperts(Converted):
@@ -147,6 +168,8 @@ class ConvertedExperts(Converted):
     def _project(self, name: str, X: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         W, b = getattr(self, name), getattr(self, name + "_bias") if self.has_bias else None
         if type(W) is FrozenWeight:
+            if is_exporting():
+                return exporting.EXPERTS(X, W, index, b)
             return W.compact.indexed_product(X, index, b)
         return indexed_linear(X, W, index, b, layout="in_out" if self.is_transposed else "out_in")
 

@@ -1,8 +1,8 @@
 """What a conversion did."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 _MOST_PATTERNS = 12
 
@@ -16,6 +16,7 @@ class Report:
     left: dict[str, str]  # a module's name → why it was left alone
     bytes_before: int  # of the parameters and buffers, tied ones counted once
     bytes_after: int
+    dense: dict[str, int] = field(default_factory=dict)  # a large weight's key → its bytes
 
     def __repr__(self) -> str:
         verb = "restored" if self.action == "thaw" else "converted"
@@ -25,7 +26,17 @@ class Report:
         ]
         lines += _groups(self.converted, verb.capitalize() + " {count}: {what}")
         lines += _groups(self.left, "Left {count}: {what}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._dense_lines()])
+
+    def _dense_lines(self) -> Iterator[str]:
+        def amount(keys: Iterable[str]) -> str:
+            nbytes = sum(self.dense[key] for key in keys)
+            return f"{_size(nbytes)}, {nbytes / self.bytes_after:.0%}"
+
+        if self.dense:
+            yield f"Still dense: {amount(self.dense)} of the bytes"
+        alike = _alike(self.dense)
+        yield from _first([f"{_pattern(*item)}: {amount(item[1])}" for item in alike.items()])
 
 
 def _groups(described: dict[str, str], heading: str) -> Iterator[str]:
@@ -34,21 +45,25 @@ def _groups(described: dict[str, str], heading: str) -> Iterator[str]:
         groups.setdefault(what, []).append(name or "(the model itself)")
     for what, names in groups.items():
         yield heading.format(count=_count(len(names)), what=what)
-        patterns = _patterns(names)
-        yield from (f"  {pattern}" for pattern in patterns[:_MOST_PATTERNS])
-        if len(patterns) > _MOST_PATTERNS:
-            yield f"  and {len(patterns) - _MOST_PATTERNS} more"
+        yield from _first([_pattern(*item) for item in _alike(names).items()])
 
 
-def _patterns(names: list[str]) -> list[str]:
-    """Many names that differ only in their numbers become one."""
+def _first(lines: list[str]) -> Iterator[str]:
+    yield from (f"  {line}" for line in lines[:_MOST_PATTERNS])
+    if len(lines) > _MOST_PATTERNS:
+        yield f"  and {len(lines) - _MOST_PATTERNS} more"
+
+
+def _alike(names: Iterable[str]) -> dict[str, list[str]]:
+    """Names that differ only in their numbers, by their pattern."""
     alike: dict[str, list[str]] = {}
     for name in names:
         alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
-    return [
-        ", ".join(each) if len(each) <= 2 else f"{pattern} ({len(each)})"
-        for pattern, each in alike.items()
-    ]
+    return alike
+
+
+def _pattern(pattern: str, names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 2 else f"{pattern} ({len(names)})"
 
 
 def _count(count: int) -> str:

@@ -80,7 +80,7 @@ def _parsed(method: FunctionType) -> tuple[ast.Module, ast.FunctionDef] | None:
         tree = ast.parse(source)
         for node in ast.walk(tree) if _compiled(tree, code) == code else ():
             if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first = (node.decorator_list or [node])[0]
+                first = node.decorator_list[0] if node.decorator_list else node
                 if first.lineno == code.co_firstlineno:
                     return tree, node
     return None
@@ -100,7 +100,7 @@ def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
 
 def _uses(definition: ast.FunctionDef) -> Iterator[tuple[Pair, Any, Any, Any]]:
     """Each pair with its two calls, and a function that removes the inner call's own statement."""
-    nodes = list(ast.walk(definition))[1:]
+    nodes: list[Any] = list(ast.walk(definition))[1:]
     names = [node for node in nodes if isinstance(node, ast.Name)]
     this = (definition.args.posonlyargs + definition.args.args)[0].arg
     is_rebound = any(name.id == this and not isinstance(name.ctx, ast.Load) for name in names)

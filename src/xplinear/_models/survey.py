@@ -47,7 +47,8 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.{mend}")
 
 
-def survey(model: nn.Module, skip: str | Iterable[str]) -> list[Site]:
+def survey(model: nn.Module, skip: str | Iterable[str], allows_meta: bool = False) -> list[Site]:
+    """`allows_meta` is for a model whose weights are still to be loaded."""
     check_model(model)
     named = dict(model.named_modules(remove_duplicate=False))
     skipped = {id(inner) for name in _matches(skip, named) for inner in named[name].modules()}
@@ -55,6 +56,7 @@ def survey(model: nn.Module, skip: str | Iterable[str]) -> list[Site]:
     sites = []
     for name, module in model.named_modules():
         if site := _site(name, module, [named[outer] for outer in _outer_names(name)]):
+            site.obstacle = site.obstacle or _off_the_cpu(module, allows_meta)
             site.is_adapter = id(module) in adapters
             if id(module) in skipped:
                 site.obstacle = "it is in skip"
@@ -62,14 +64,19 @@ def survey(model: nn.Module, skip: str | Iterable[str]) -> list[Site]:
     return sites
 
 
-def _matches(skip: Any, names: Iterable[str]) -> Iterator[str]:
-    is_many = isinstance(skip, Iterable) and not isinstance(skip, str)
-    for pattern in skip if is_many else [skip]:
+def patterns(skip: Any) -> list[str]:
+    found = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    for pattern in found:
         if not isinstance(pattern, str):
             raise TypeError(
                 f"skip holds a {type(pattern).__name__}, but takes the names of modules as "
                 'model.named_modules() gives them, or patterns such as "*.mlp".'
             )
+    return found
+
+
+def _matches(skip: Any, names: Iterable[str]) -> Iterator[str]:
+    for pattern in patterns(skip):
         if not (found := [name for name in names if fnmatchcase(name, pattern)]):
             inner = f"*.{pattern}"
             is_inner = any(fnmatchcase(name, inner) for name in names)
@@ -104,7 +111,7 @@ def _site(name: str, module: nn.Module, outer: list[nn.Module]) -> Site | None:
         return Site(name, module, None)
     if attention.uses_the_interface(module):
         owner = next((each for each in outer if hasattr(each, "_supports_sdpa")), None)
-        return Site(name, module, None, _off_the_cpu(module) or attention.why_not(module, owner))
+        return Site(name, module, None, attention.why_not(module, owner))
     reason = _why_only_reported(module)
     return Site(name, module, None, reason) if reason else None
 
@@ -147,7 +154,7 @@ def _obstacle(site: Site, parent: nn.Module | None) -> str:
             return f"its weight has dtype {weight.dtype}"
         if weight.ndim != (3 if site.kind is ConvertedExperts else 2) or not weight.numel():
             return "its weight is empty or has an unusual shape"
-    return _off_the_cpu(module)
+    return ""
 
 
 def _is_standard(site: Site) -> bool:
@@ -159,8 +166,9 @@ def _is_standard(site: Site) -> bool:
     return forward is (nn.Linear if site.kind is ConvertedLinear else _conv1d()).forward
 
 
-def _off_the_cpu(module: nn.Module) -> str:
-    devices = (parameter.device for parameter in module.parameters() if not parameter.is_cpu)
+def _off_the_cpu(module: nn.Module, allows_meta: bool) -> str:
+    places = (parameter.device for parameter in module.parameters() if not parameter.is_cpu)
+    devices = (device for device in places if device.type != "meta" or not allows_meta)
     return next((f"it is on {device}, not the CPU" for device in devices), "")
 
 

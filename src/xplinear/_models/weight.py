@@ -1,6 +1,7 @@
 """The parameter that a frozen module has in place of its dense one."""
 
 import copy
+import os
 import re
 import warnings
 import weakref
@@ -11,6 +12,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils._pytree import tree_leaves
 
+from .._standard.formats import FORMATS
 from . import callers
 from .compact import Compact
 from .deferred import Deferred
@@ -19,7 +21,10 @@ from .read_only import ReadOnly, refusal
 aten = torch.ops.aten
 DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _EMPTY = {dtype: torch.frombuffer(bytearray(8), dtype=dtype)[:0] for dtype in DTYPES}
+_COPIES = aten.detach.default, aten.clone.default
 _PLACE_OF_WEIGHT = {aten.mm.default: 1, aten.addmm.default: 2, aten.linear.default: 1}
+_PROCESS = os.urandom(8).hex()
+_LOADED: "weakref.WeakValueDictionary[str, Compact]" = weakref.WeakValueDictionary()
 # These would cut dense pieces from every weight, and put them in its place.
 _SHARDERS = tuple(
     f"torch.distributed.{name}" for name in ("fsdp", "_composable.fsdp", "tensor.parallel")
@@ -53,10 +58,14 @@ class FrozenWeight(ReadOnly):
     @classmethod
     def of(cls, parameter: torch.Tensor, is_in_out: bool, *options: Any) -> Self:
         """The frozen parameter. `options` are storage and quantize_inputs."""
-        is_frozen = isinstance(parameter, FrozenWeight)
-        values = parameter.dense() if is_frozen else parameter.detach()
+        values = parameter.dense() if isinstance(parameter, FrozenWeight) else parameter.detach()
         compact = Compact.of(values.mT if is_in_out else values, *options)
-        weight = cls.over(compact, values.shape, is_in_out)
+        return cls.in_place_of(parameter, compact, is_in_out)
+
+    @classmethod
+    def in_place_of(cls, parameter: torch.Tensor, compact: Compact, is_in_out: bool) -> Self:
+        is_frozen = isinstance(parameter, FrozenWeight)
+        weight = cls.over(compact, parameter.shape, is_in_out)
         weight.__dict__.update(_marks(parameter), _is_param=True)
         weight.trains_when_thawed = (
             parameter.trains_when_thawed if is_frozen else parameter.requires_grad
@@ -65,6 +74,9 @@ class FrozenWeight(ReadOnly):
 
     def alias(self, is_transposed: bool = False) -> Self:
         """The present values, whatever becomes of this parameter."""
+        if self._traced_inner is not None:
+            inner = {"_inner": self._traced_inner}
+            return cast(Self, self.__tensor_unflatten__(inner, self.is_in_out, self.shape, None))
         shape = self.shape[::-1] if is_transposed else self.shape
         alias = self.over(self.compact, shape, self.is_in_out != is_transposed)
         alias.key, alias.warned = self.key, self.warned
@@ -166,10 +178,12 @@ class FrozenWeight(ReadOnly):
     @classmethod
     def shortcut(cls, func: Any, *args: Any, **kwargs: Any) -> Any:
         """For code that takes `.weight` and multiplies by itself."""
+        if func in _COPIES and _is_kept_by_exporter(args[0]):
+            return args[0].alias()
         for each in tree_leaves((args, kwargs)):
             if isinstance(each, FrozenWeight) and each._traced_inner is not None:
                 # At this error torch.compile ends its graph, and runs the operation eagerly.
-                raise _NotTraceableError(func)
+                raise NotTraceableError(func)
         weight = args[_PLACE_OF_WEIGHT.get(func, 0)]
         if not isinstance(weight, FrozenWeight):
             return NotImplemented
@@ -195,14 +209,15 @@ class FrozenWeight(ReadOnly):
 
     # With these two, torch.compile takes it for a tensor. As a plain object, it fails on reaching a
     # second module that holds the weight. A graph reads `compact`, and never the tensor itself.
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["_inner"], None
+    def __tensor_flatten__(self) -> tuple[list[str], bool]:
+        return ["_inner"], self.is_in_out
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Any], context: None, shape: Any, strides: Any) -> Any:
+    def __tensor_unflatten__(inner: dict[str, Any], context: bool, shape: Any, strides: Any) -> Any:
         """A tracer's stand-in, which has no values."""
         traced = FrozenWeight._blank(shape, inner["_inner"].dtype)
         traced._traced_inner, traced.compact = inner["_inner"], cast(Compact, _NoValues())
+        traced.is_in_out = context
         return traced
 
     @property
@@ -217,12 +232,21 @@ class FrozenWeight(ReadOnly):
         return super().__repr__() if self._traced_inner is None else "A traced frozen weight"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = {name: value for name, value in vars(self).items() if name != "_last_saved"}
-        return _restored, (tuple(self.shape), state)
+        state = self._state()
+        if not callers.is_within("torch.export"):
+            return _restored, (tuple(self.shape), state)
+        # torch pickles a tied weight anew for each of its names, and loads them in that order.
+        mark = f"{_PROCESS} {id(self.compact)}"
+        if callers.has_exported(lambda each: getattr(each, "compact", None) is self.compact):
+            state["compact"] = None
+        return _restored_once, (tuple(self.shape), state, mark)
+
+    def _state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_last_saved"}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FrozenWeight":
         """The layers are immutable, so copies share them."""
-        return _restored(*self.__reduce_ex__(None)[1])
+        return _restored(self.shape, self._state())
 
     def _is_source_of(self, values: Any) -> bool:
         """Whether `values` are known to be its own, without a look at any."""
@@ -252,10 +276,12 @@ class FrozenWeight(ReadOnly):
         torch.utils.swap_tensors(self, self.thawed(values))
 
     def _hold(self, values: torch.Tensor) -> None:
+        if self.compact.options[0] not in FORMATS:
+            raise refusal(f"take new values, as nothing writes {self.compact.options[0]}", self.key)
         self.compact = Compact.of(values.mT if self.is_in_out else values, *self.compact.options)
 
 
-class _NotTraceableError(UnsupportedOperatorException):  # type: ignore[misc]
+class NotTraceableError(UnsupportedOperatorException):  # type: ignore[misc]
     def __str__(self) -> str:
         return str(refusal("be exported, or read inside a graph"))
 
@@ -271,6 +297,11 @@ def _restored(shape: tuple[int, ...], state: dict[str, Any]) -> FrozenWeight:
     return weight
 
 
+def _restored_once(shape: tuple[int, ...], state: dict[str, Any], mark: str) -> FrozenWeight:
+    compact = _LOADED[mark] = state["compact"] or _LOADED[mark]
+    return _restored(shape, state | {"compact": compact})
+
+
 def _marks(parameter: torch.Tensor) -> dict[str, Any]:
     """The attributes that other libraries have put on a parameter."""
     own = {
@@ -281,6 +312,12 @@ def _marks(parameter: torch.Tensor) -> dict[str, Any]:
         "_dynamo_static_input_type",
     }
     return {name: value for name, value in vars(parameter).items() if name not in own}
+
+
+def _is_kept_by_exporter(weight: FrozenWeight) -> bool:
+    """`torch.export` keeps a copy of each parameter, or of its stand-in, which nothing reads."""
+    is_its_own = weight._traced_inner is not None or callers.is_running("_clone_input")
+    return is_its_own and callers.is_within("torch.export")
 
 
 def _is_cast_to_be_assigned(options: dict[str, Any]) -> bool:
