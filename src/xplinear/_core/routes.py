@@ -2,9 +2,18 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias
 
 from .library import Library
+
+if TYPE_CHECKING:  # Python's own TypeVar has no default before 3.13
+    from typing_extensions import TypeVar
+
+    Run = TypeVar("Run", bound=Callable[..., Any], default=Callable[..., Any], covariant=True)
+else:
+    from typing import TypeVar
+
+    Run = TypeVar("Run")
 
 ANY_ROWS = range(sys.maxsize)
 
@@ -27,11 +36,14 @@ class Shortcut(NamedTuple):
     bind: Callable[..., Callable[..., Any] | None] | None = None
 
 
-class Route(NamedTuple):
-    """One way to compute a call. `obstacle` and `details` take the arguments of `run`."""
+class Route(NamedTuple, Generic[Run]):
+    """One way to compute a call. `obstacle` and `details` take the arguments of `run`.
+
+    `runs` names the type of each operation's routes. A bare `Route` may be any operation's.
+    """
 
     name: str
-    run: Callable[..., Any]
+    run: Run
     # Why it is a good choice. If empty, the reason why the route before it declined.
     reason: str = ""
     # Why it must decline these very operands, or None: for state that no plan can hold, such as
