@@ -21,6 +21,7 @@ from .models import SENTENCES, example
 from .report import table
 from .results import Record
 
+_FROZEN = "int8", "int8_rotated", "int4"
 _KINDS = "Q8_0 Q6_K Q5_1 Q5_K Q5_0 Q4_1 Q4_K IQ4_NL IQ4_XS Q4_0 MXFP4 Q3_K Q2_K"
 
 
@@ -40,7 +41,7 @@ def _by_rounding(W: Array, bits: int, group: int) -> FrozenLinear:
 
 
 def _layers(W: Array) -> Iterator[tuple[str, FrozenLinear]]:
-    for storage in ("int8", "int4"):
+    for storage in _FROZEN:
         yield f'`freeze("{storage}")`', Linear(W).freeze(storage)
     for bits in (8, 4):
         yield f"`from_quantized`, {bits} bits, groups of 64", _by_rounding(W, bits, 64)
@@ -87,7 +88,7 @@ def main() -> None:
     files = {
         kind: (str(model_file("135M", kind)), None) for kind in ("F16", "Q8_0", "Q4_K_M", "Q4_0")
     }
-    frozen = {f'`freeze("{each}")`': (example("llama").MODEL, each) for each in ("int8", "int4")}
+    frozen = {f'`freeze("{each}")`': (example("llama").MODEL, each) for each in _FROZEN}
     sources = tqdm((files | frozen).items(), unit="model", leave=False)
     print(table([{"Weights": name} | _of_model(*source) for name, source in sources]))
 

@@ -71,7 +71,7 @@ def parsed_options() -> argparse.Namespace:
     add("--seed", type=int, help="makes sampling repeatable")
     add(
         "--storage",
-        choices=["float32", "float16", "bfloat16", "int8", "int4"],
+        choices=["float32", "float16", "bfloat16", "int8", "int8_rotated", "int4"],
         default="int8",
         help="for a model that is not a GGUF file (default: %(default)s)",
     )

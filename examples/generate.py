@@ -29,7 +29,7 @@ from xplinear import Linear, attention
 MODEL = "distilbert/distilgpt2"
 DEMO = "The best way to learn linear algebra is"
 
-Storage = Literal["float16", "bfloat16", "int8", "int4"] | None
+Storage = Literal["float16", "bfloat16", "int8", "int8_rotated", "int4"] | None
 
 
 class Block:
@@ -144,7 +144,7 @@ def main() -> None:
     add("--seed", type=int, help="makes sampling repeatable")
     add(
         "--storage",
-        choices=["float32", "float16", "bfloat16", "int8", "int4"],
+        choices=["float32", "float16", "bfloat16", "int8", "int8_rotated", "int4"],
         default="float32",
         help="how the layers keep their weights (default: %(default)s)",
     )

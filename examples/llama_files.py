@@ -121,7 +121,7 @@ class HubModel:
 
     def __init__(self, xp: Namespace, source: str, storage: Any, quantize_inputs: bool) -> None:
         self.xp, self.storage = xp, storage
-        self.quantize_inputs = quantize_inputs and storage in ("int8", "int4")
+        self.quantize_inputs = quantize_inputs and storage in ("int8", "int8_rotated", "int4")
         checkpoint = Checkpoint(source)
         checkpoint.require(model_type="llama", hidden_act="silu", rope_scaling=None)
         config = checkpoint.config

@@ -41,9 +41,12 @@ scales = rng.standard_normal((3, 2), "float32")
 layers["frozen_short_group"] = FrozenLinear.from_quantized(
     levels % 16, scales / 16, b, group_size=32
 )
+# A whole run under one scale, and a short one whose last block is padded.
+layers["frozen_int8_rotated"] = layer_of(np.asarray, "int8_rotated", 3, 330, b, activation="tanh")
+with_state_dicts = "bfloat16", "int4", "affine4", "q4_k", "short_group", "int8_rotated"
 for name, stored in layers.items():
     X = rng.standard_normal((2, stored.in_features), "float32") / 4
     record = {"layer": stored, "repr": repr(stored), "X": X.tolist(), "Y": stored(X).tolist()}
     (folder / f"{name}.pickle").write_bytes(pickle.dumps(record, protocol=4))
-    if name.removeprefix("frozen_") in ("bfloat16", "int4", "affine4", "q4_k", "short_group"):
+    if name.removeprefix("frozen_") in with_state_dicts:
         np.savez(folder / f"{name}.npz", **stored.state_dict())

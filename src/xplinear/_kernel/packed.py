@@ -14,9 +14,6 @@ from .._core.weights import Arrangement, Parts, Weights
 from . import ABSENCE, ISA, native
 from .access import Access
 
-_CACHE_LINE = 64
-_INT8_GROUP = 32
-_BAND = 32  # the outputs that quantized formats pack together
 _packing = threading.Lock()
 
 
@@ -40,7 +37,7 @@ def format_name(weights: Arrangement) -> str:
 def parameters(weights: Arrangement) -> tuple[int, ...]:
     """(group, zero, has_offsets), which are 0 for a format that is not affine."""
     if _is_int8_for_integers(weights):
-        return _INT8_GROUP, 0, 0
+        return native.INT8_GROUP, 0, 0
     return weights.format.parameters or (0, 0, 0)
 
 
@@ -94,8 +91,8 @@ class PackedWeights(Weights):
         size = native.packed_size(self._code, *self.arrangement.shape)
         # NumPy asks for huge pages, which streaming needs, but aligns to 16 bytes only. No page
         # is touched until the weights are packed.
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
-        self._reserved = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+        memory = np.empty(size + native.CACHE_LINE, np.uint8)
+        self._reserved = memory[-memory.ctypes.data % native.CACHE_LINE :][:size]
         self._waiting: tuple[Parts, list[Any]] | None = None
         if call.may_keep:
             (parts,) = blocks
@@ -110,8 +107,8 @@ class PackedWeights(Weights):
         if format_name(held) in (*dtypes.REALS, "int8"):
             return held.nbytes
         m, n = held.shape
-        band = native.packed_size(self._code, _BAND, n) - native.packed_size(self._code, 0, n)
-        return int(band * m // _BAND)
+        band = native.packed_size(self._code, native.BAND, n) - native.packed_size(self._code, 0, n)
+        return int(band * m // native.BAND)
 
     def parts(self, rows: slice | None = None) -> Parts:
         waiting = self._waiting
