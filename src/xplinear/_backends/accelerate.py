@@ -9,7 +9,8 @@ from .._core import thresholds
 from .._core.calls import LinearCall
 from .._core.indexed import IndexedCall
 from .._core.library import Library
-from .._core.routes import ANY_ROWS, Offer, Route, Unsuited
+from .._core.routes import ANY_ROWS, Offer, Unsuited
+from .._core.runs import IndexedRoute, LinearRoute
 
 _MANY = ANY_ROWS[thresholds.LEAST_ACCELERATE_ROWS :]
 
@@ -17,7 +18,7 @@ _MANY = ANY_ROWS[thresholds.LEAST_ACCELERATE_ROWS :]
 def leaving_large_products(offer: Offer) -> Offer:
     """`offer`, but for the calls that the library's own product hands to Accelerate."""
 
-    def guarded(library: Library, call: LinearCall) -> Route | str:
+    def guarded(library: Library, call: LinearCall) -> LinearRoute | str:
         found = offer(library, call)
         if isinstance(found, str) or not wins(library.name, call.w_dtype, call.dtype, _MANY[0]):
             return found
@@ -29,7 +30,7 @@ def leaving_large_products(offer: Offer) -> Offer:
 def leaving_large_groups(offer: Offer) -> Offer:
     """The same for rows that choose their weights, by an expert's share of them."""
 
-    def guarded(library: Library, call: IndexedCall) -> Route | str:
+    def guarded(library: Library, call: IndexedCall) -> IndexedRoute | str:
         found, plain = offer(library, call), call.product
         if isinstance(found, str) or call.frozen is not None:
             return found

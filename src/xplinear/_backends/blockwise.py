@@ -12,7 +12,9 @@ from .._core.blocks import blocks
 from .._core.calls import AttentionCall, AttentionGradientCall, AttentionOperands
 from .._core.library import Library
 from .._core.routes import Route
-from .._core.typing import Array, Namespace
+from .._core.runs import AttentionGradientRoute, AttentionRoute
+from .._core.typing import Namespace
+from .._core.typing import OwnArray as Array
 from .._standard.attention import without_masked_junk
 from .._standard.routes import as_scores
 
@@ -29,14 +31,16 @@ class Blockwise(NamedTuple):
     matmul: Callable[[Array, Array], Array]
     side: int  # the length of a square block of scores
 
-    def attention(self, library: Library, call: AttentionCall) -> Route | str:
+    def attention(self, library: Library, call: AttentionCall) -> AttentionRoute | str:
         def run(operands: AttentionOperands) -> Array:
             with library.computing(call.device):
                 return _Pass(self, library, call, operands).attention()
 
         return call.beyond(_KEYWORDS) or Route("blocks", run, _REASON)
 
-    def gradients(self, library: Library, call: AttentionGradientCall) -> Route | str:
+    def gradients(
+        self, library: Library, call: AttentionGradientCall
+    ) -> AttentionGradientRoute | str:
         def run(operands: AttentionOperands, dY: Array, saved: Array = None) -> dict[str, Array]:
             with library.computing(call.forward.device):
                 return _Pass(self, library, call.forward, operands).gradients(dY, call.wanted)
@@ -69,7 +73,7 @@ class _Pass:
         self.sinks = None if aligned.sinks is None else as_scores(library, aligned.sinks, self.wide)
 
     def attention(self) -> Array:
-        Y = self.library.zeros(self.call.shape, self.call.dtype, self.call.device)
+        Y: Array = self.library.zeros(self.call.shape, self.call.dtype, self.call.device)
         split = Y.reshape(self.shape)
         for rows in self._query_blocks():
             if keys := self._key_blocks(rows):

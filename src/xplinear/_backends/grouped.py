@@ -10,7 +10,8 @@ from .._core import dtypes
 from .._core.indexed import ExpertGradientCall, IndexedCall, out_of_range
 from .._core.library import Library
 from .._core.routes import Composed, Find, Route
-from .._core.typing import Array
+from .._core.runs import ExpertGradientRoute, IndexedRoute
+from .._core.typing import Array, OptionalArray, OwnArray
 from .._standard.indexed import each_expert, stacked
 
 _REASON = "the rows are sorted by expert on the host"
@@ -20,13 +21,13 @@ _MOST_ROUTES = 256
 class _Groups(NamedTuple):
     """Its arrays are on the host."""
 
-    order: Array  # the flat rows, sorted by expert
-    sources: Array  # the row of X for each of those
+    order: OwnArray  # the flat rows, sorted by expert
+    sources: OwnArray  # the row of X for each of those
     experts: list[int]  # those that have rows
     sizes: list[int]
 
 
-def _indexed(library: Library, call: IndexedCall, find: Find) -> Route | str:
+def _indexed(library: Library, call: IndexedCall, find: Find) -> IndexedRoute | str:
     if declined := _why_not(library, call):
         return declined
     product, routes = call.product, _Routes()
@@ -50,13 +51,13 @@ def _indexed(library: Library, call: IndexedCall, find: Find) -> Route | str:
     return Route("grouped", run, _REASON, lambda X, W, index, b: _obstacle(library, index))
 
 
-def _gradients(library: Library, call: ExpertGradientCall, find: Find) -> Route | str:
+def _gradients(library: Library, call: ExpertGradientCall, find: Find) -> ExpertGradientRoute | str:
     forward, product = call.forward, call.forward.product
     if declined := _why_not(library, forward):
         return declined
     wide = dtypes.accumulator(product.dtype)
 
-    def run(X: Array, dZ: Array, index: Array) -> tuple[Array, Array]:
+    def run(X: Array, dZ: Array, index: Array) -> tuple[OptionalArray, OptionalArray]:
         groups = _sorted(library, forward, index)
         inputs = library.split(_taken(library, forward, X, groups.sources), groups.sizes)
         cotangents = library.split(_taken(library, forward, dZ, groups.order), groups.sizes)
@@ -114,7 +115,7 @@ def _sorted(library: Library, call: IndexedCall, index: Array) -> _Groups:
     return _Groups(order, sources[order], sizes.nonzero()[0].tolist(), sizes[sizes > 0].tolist())
 
 
-def _taken(library: Library, call: IndexedCall, array: Array, rows: Array) -> Array:
+def _taken(library: Library, call: IndexedCall, array: Array, rows: OwnArray) -> Array:
     *leading, columns = library.shape(array)
     matrix = library.reshape(array, (math.prod(leading), columns))
     return library.xp.take(matrix, library.from_numpy(rows, "int64", call.product.device), axis=0)

@@ -11,14 +11,15 @@ from .._core import dtypes
 from .._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Route
-from .._core.typing import Array
+from .._core.runs import DecodeRoute
+from .._core.typing import OwnArray as Array
 from .._core.weights import Format, Parts, Weights
 from .._standard.frozen import expanded_runs, in_runs, is_read_in_place, on_rows
 
 Product = Callable[[Library, LinearCall], Route]
 
 
-def decode_route(library: Library, call: DecodeCall) -> Route | str:
+def decode_route(library: Library, call: DecodeCall) -> DecodeRoute | str:
     held = call.weights
     if held.parts[0][1].dtype == held.decoded_dtype:
         return ""

@@ -9,7 +9,8 @@ import numpy as np
 from .._core import dtypes
 from .._core.library import Library
 from .._core.routes import Backend
-from .._core.typing import Array, Shape
+from .._core.typing import OwnArray as Array
+from .._core.typing import Shape
 
 # Terms of an integer product that are held at a time, unless the result itself has more.
 _MOST_TERMS = 1 << 22

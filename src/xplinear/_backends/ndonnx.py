@@ -9,7 +9,8 @@ import ndonnx
 
 from .._core.library import Library
 from .._core.routes import Backend
-from .._core.typing import Array, Shape
+from .._core.typing import OwnArray as Array
+from .._core.typing import Shape
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], *, swapped: bool = False) -> Any:

@@ -6,7 +6,7 @@ import sparse
 
 from .._core.library import Library
 from .._core.routes import Backend
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 
 
 class _Namespace:

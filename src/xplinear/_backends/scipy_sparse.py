@@ -10,7 +10,9 @@ from .._core import calls, dtypes
 from .._core.calls import LinearCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
-from .._core.typing import Array, Shape
+from .._core.runs import LinearRoute
+from .._core.typing import OwnArray as Array
+from .._core.typing import Shape
 from .numpy import BACKEND as NUMPY
 from .numpy.blas import epilogue
 from .numpy.library import NumPyLibrary
@@ -55,7 +57,7 @@ def _dense(array: Array) -> Array:
     return array.toarray() if sparse.issparse(array) else array
 
 
-def _product(library: Library, call: LinearCall) -> Route:
+def _product(library: Library, call: LinearCall) -> LinearRoute:
     if call.batch_ndim:
         raise TypeError(
             "A scipy.sparse operand cannot have batch axes, indices that X, W and the output "
@@ -66,7 +68,8 @@ def _product(library: Library, call: LinearCall) -> Route:
     finish = epilogue(library, call)
 
     def run(X: Array, W: Array, b: Any) -> Array:
-        X = library.reshape(X, (rows, call.n)).astype(wide, copy=False)
+        X = library.reshape(X, (rows, call.n))
+        X = X.astype(wide, copy=False)
         W = library.reshape(W, (1, call.n)) if len(call.w_shape) == 1 else W
         W = W.astype(wide, copy=False)
         product = _dense(X @ (W.T if call.layout == "out_in" else W))

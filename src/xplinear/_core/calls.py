@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, cast
 
 from . import dtypes
-from .typing import Array, Shape
+from .typing import Array, OptionalArray, OwnArray, Shape
 from .weights import Arrangement, Parts
 
 
@@ -102,7 +102,7 @@ class EncodeCall(NamedTuple):
     """The parts that hold some rows of weights, or a refusal. Routes are ``run(*sources)``."""
 
     weights: Arrangement
-    example: Array  # of the sources' kind
+    example: OwnArray  # of the sources' kind
     # (library, *sources) → their parts, for weights that are imported. None where the one source
     # is W, for the format's own encoder.
     convert: Callable[..., Parts] | None = None
@@ -122,7 +122,7 @@ class ArrangeCall(NamedTuple):
     """A layer's own copy of its weights. Routes are ``run(blocks)``, for consecutive `Parts`."""
 
     weights: Arrangement
-    example: Array  # of the parts' kind
+    example: OwnArray  # of the parts' kind
     may_keep: bool = False  # whether there is one block, which no one else will change
 
 
@@ -147,16 +147,17 @@ class AttentionOperands(NamedTuple):
     Q: Array
     K: Array
     V: Array
-    mask: Array = None
-    bias: Array = None
-    sinks: Array = None  # routes get them as a bias of shape (..., 1, 1)
+    mask: OptionalArray = None
+    bias: OptionalArray = None
+    sinks: OptionalArray = None  # routes get them as a bias of shape (..., 1, 1)
 
-    def named(self) -> dict[str, Array]:
+    def named(self) -> dict[str, Any]:
         return dict(zip(self._fields, self, strict=True))
 
     def map(self, function: Callable[[Array], Array]) -> "AttentionOperands":
         """`function` of each operand that is present."""
-        return AttentionOperands(*(None if array is None else function(array) for array in self))
+        mapped: list[Any] = [None if array is None else function(array) for array in self]
+        return AttentionOperands(*mapped)
 
 
 class AttentionCall(NamedTuple):

@@ -1,13 +1,15 @@
 """The calls in which each row chooses its weights."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from . import dtypes
 from .calls import FrozenCall, FrozenGradientCall, LinearCall
 from .library import Library
 from .typing import Array, Shape
 from .weights import Arrangement
+
+_T = TypeVar("_T")
 
 
 class FrozenExpert(NamedTuple):
@@ -101,7 +103,7 @@ class ExpertGradientCall(NamedTuple):
             dtype=dtypes.accumulator(call.dtype),
         )
 
-    def factors(self, X: Array, dZ: Array) -> tuple[Array, Array]:
+    def factors(self, X: _T, dZ: _T) -> tuple[_T, _T]:
         """In the order of W's axes."""
         return (dZ, X) if self.forward.product.layout == "out_in" else (X, dZ)
 

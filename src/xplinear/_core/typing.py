@@ -7,7 +7,7 @@ import numpy as np
 
 # An array of whichever library the call is on.
 Array: TypeAlias = Any
-OptionalArray: TypeAlias = Array | None
+OptionalArray: TypeAlias = Any
 # An array of a known library, for code that uses more of its members than the standard has.
 OwnArray: TypeAlias = Any
 # A module, such as `numpy`, that follows the array API standard.

@@ -10,7 +10,7 @@ import numpy as np
 from .._core import dtypes
 from .._core.calls import AttentionCall, AttentionOperands
 from .._core.library import Library
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 from .._standard.routes import split_heads
 from . import tasks
 from .graph import Grid, Operand, common_chunks, result_meta

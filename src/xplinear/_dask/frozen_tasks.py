@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.calls import EncodeCall, RowsCall
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 from .._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
 from .._dispatch import route
 from .._plan.frozen import arrangement_of, loaded_weights, thawed
@@ -67,7 +67,7 @@ def encoded(storage: Storage, convert: Callable[..., Parts] | None, *sources: Ar
 
 
 def discarded(parts: Parts) -> Array:
-    return np.zeros((len(parts["values"]), 1), bool)
+    return np.zeros((parts["values"].shape[0], 1), bool)
 
 
 def decoded(storage: Storage, *parts: Array) -> Array:

@@ -15,7 +15,7 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import parse_bytes
 
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 from . import tasks as worker
 
 Chunks = tuple[Any, ...]  # the lengths of one axis's blocks; NaN where unknown

@@ -12,7 +12,8 @@ from .._core import dtypes
 from .._core.indexed import ExpertGradientCall, IndexedCall
 from .._core.library import Library
 from .._core.routes import Route
-from .._core.typing import Array
+from .._core.runs import ExpertGradientRoute, IndexedRoute
+from .._core.typing import OwnArray as Array
 from .._dispatch import NUMPY
 from . import indexed_tasks, tasks, weights
 from .graph import (
@@ -28,13 +29,13 @@ from .graph import (
 _REASON = "each block takes its own library's route when it is computed"
 
 
-def product_route(library: Library, call: IndexedCall) -> Route | str:
+def product_route(library: Library, call: IndexedCall) -> IndexedRoute | str:
     if call.frozen is not None and call.frozen[0].weights.backend is not NUMPY:
         return "each expert's weights have chunks of their own"
     return Route("blockwise", functools.partial(_product, call), _REASON)
 
 
-def gradient_route(library: Library, call: ExpertGradientCall) -> Route:
+def gradient_route(library: Library, call: ExpertGradientCall) -> ExpertGradientRoute:
     def run(X: Array, dZ: Array, index: Array) -> tuple[Array, Array]:
         only_w, only_b = call._replace(db_dtype=None), call._replace(dw_dtype=None)
         return (

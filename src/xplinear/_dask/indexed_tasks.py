@@ -6,7 +6,7 @@ import numpy as np
 
 from .._core.indexed import ExpertGradientCall, FrozenExpert, IndexedCall
 from .._core.library import Library
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 from .._dispatch import route
 from .._standard.indexed import is_in_range, marked
 from .tasks import gather_blocks, mismatch
@@ -42,7 +42,8 @@ def sums(call: ExpertGradientCall, X: Array, index: Array, dZ: Array) -> Array:
     if dZ.shape != forward.product.shape:
         raise mismatch(dZ.shape, index.shape)
     dW, db = route(backend, call._replace(forward=forward)).run(X, dZ, index)
-    return (db if dW is None else dW)[:experts]
+    wanted: Array = db if dW is None else dW
+    return wanted[:experts]
 
 
 def _replacing_invalid(

@@ -11,7 +11,8 @@ import numpy as np
 
 from .._core import dtypes
 from .._core.library import Library
-from .._core.typing import Array, Shape
+from .._core.typing import OwnArray as Array
+from .._core.typing import Shape
 from .._dispatch import NUMPY, backend_of
 from . import graph, shapes, tasks
 from .graph import Grid, Operand, example_block, snapshot

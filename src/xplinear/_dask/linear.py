@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core import dtypes
 from .._core.calls import LinearCall
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 from .._core.weights import Weights
 from . import tasks, weights
 from .graph import (

@@ -9,7 +9,19 @@ from .._core import calls, dtypes
 from .._core.indexed import ExpertGradientCall, IndexedCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
-from .._core.typing import Array
+from .._core.runs import (
+    ActivationGradientRoute,
+    ActivationRoute,
+    AttentionGradientRoute,
+    AttentionRoute,
+    DecodeRoute,
+    EncodeRoute,
+    FrozenGradientRoute,
+    FrozenRoute,
+    LinearRoute,
+    RowsRoute,
+)
+from .._core.typing import OwnArray as Array
 from .._core.weights import Arrangement
 from .._dispatch import NUMPY
 from . import indexed, linear, tasks, weights
@@ -20,7 +32,7 @@ from .windows import WindowedGraph
 _REASON = "each block takes its own library's route when it is computed"
 
 
-def _linear(library: Library, call: calls.LinearCall) -> Route:
+def _linear(library: Library, call: calls.LinearCall) -> LinearRoute:
     def details(X: Array, W: Any, b: Any) -> str:
         linear.result_block(call, X, W, b)  # for its refusals
         grid = linear.choose_grid(call, X, W, b)
@@ -38,38 +50,40 @@ def _is_elementwise(held: Arrangement) -> bool:
     return held.backend is not NUMPY and held.format.kernel_name in (None, *dtypes.REALS)
 
 
-def _frozen(library: Library, call: calls.FrozenCall) -> Route | str:
+def _frozen(library: Library, call: calls.FrozenCall) -> FrozenRoute | str:
     return "" if _is_elementwise(call.weights) else _linear(library, call.product)
 
 
-def _frozen_gradient(library: Library, call: calls.FrozenGradientCall) -> Route | str:
+def _frozen_gradient(library: Library, call: calls.FrozenGradientCall) -> FrozenGradientRoute | str:
     if _is_elementwise(call.weights):
         return ""
     return Route("blockwise", lambda dZ, W: linear.product(call.product, dZ, W, None))
 
 
-def _encode(library: Library, call: calls.EncodeCall) -> Route | str:
+def _encode(library: Library, call: calls.EncodeCall) -> EncodeRoute | str:
     if _is_elementwise(call.weights) and call.convert is None:
         return ""
     return Route("blockwise", partial(weights.encoded, call))
 
 
-def _decode(library: Library, call: calls.DecodeCall) -> Route | str:
+def _decode(library: Library, call: calls.DecodeCall) -> DecodeRoute | str:
     return (
         "" if _is_elementwise(call.weights) else Route("blockwise", partial(weights.decoded, call))
     )
 
 
-def _rows(library: Library, call: calls.RowsCall) -> Route:
+def _rows(library: Library, call: calls.RowsCall) -> RowsRoute:
     return Route("blockwise", partial(weights.rows, call))
 
 
-def _activation(library: Library, call: calls.ActivationCall) -> Route:
+def _activation(library: Library, call: calls.ActivationCall) -> ActivationRoute:
     task = partial(tasks.routed, call._replace(device=None))
     return Route("blockwise", lambda Z: elementwise("activation", task, [Z], call.dtype))
 
 
-def _activation_gradient(library: Library, call: calls.ActivationGradientCall) -> Route:
+def _activation_gradient(
+    library: Library, call: calls.ActivationGradientCall
+) -> ActivationGradientRoute:
     task = partial(tasks.routed, call._replace(device=None))
     return Route("blockwise", lambda *Z_and_dY: elementwise("slope", task, Z_and_dY, call.dtype))
 
@@ -79,13 +93,15 @@ def _graph_type(call: calls.AttentionCall) -> type[AttentionGraph | WindowedGrap
     return WindowedGraph if has_window else AttentionGraph
 
 
-def _attention(library: Library, call: calls.AttentionCall) -> Route | str:
+def _attention(library: Library, call: calls.AttentionCall) -> AttentionRoute | str:
     return call.beyond(AttentionGraph.KEYWORDS) or Route(
         "blockwise", lambda operands: _graph_type(call)(library, call, operands).attention()
     )
 
 
-def _attention_gradients(library: Library, call: calls.AttentionGradientCall) -> Route | str:
+def _attention_gradients(
+    library: Library, call: calls.AttentionGradientCall
+) -> AttentionGradientRoute | str:
     def run(operands: calls.AttentionOperands, dY: Array, saved: None = None) -> dict[str, Array]:
         graph = _graph_type(call.forward)(library, call.forward, operands, dY)
         return graph.gradients(call.wanted)

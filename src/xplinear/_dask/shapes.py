@@ -7,7 +7,8 @@ from typing import Any
 import dask.array as da
 from dask.base import tokenize
 
-from .._core.typing import Array, Shape
+from .._core.typing import OwnArray as Array
+from .._core.typing import Shape
 from .._plan.shapes import unknown_length
 from . import graph
 

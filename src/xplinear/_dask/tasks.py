@@ -13,7 +13,8 @@ from .._core import calls, dtypes
 from .._core.calls import AttentionCall, AttentionOperands, LinearCall
 from .._core.library import Library
 from .._core.routes import Backend
-from .._core.typing import Array, Shape
+from .._core.typing import OwnArray as Array
+from .._core.typing import Shape
 from .._dispatch import NUMPY, route
 from .._kernel import threads
 from .._plan.operands import Operands, gather

@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 
 from .._core.calls import DecodeCall, EncodeCall, RowsCall
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 from .._core.weights import Arrangement, Parts, Weights
 from .._dispatch import NUMPY
 from . import frozen_tasks, tasks

@@ -10,7 +10,7 @@ import dask.array as da
 from .._core import dtypes
 from .._core.calls import AttentionCall, AttentionOperands
 from .._core.library import Library
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 from .attention import AttentionGraph
 
 # Which axis of an operand may run along the queries, and which along the keys.

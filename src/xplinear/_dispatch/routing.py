@@ -85,7 +85,9 @@ def _guarded(first: Route, otherwise: Route) -> Route:
 
 def _part(backend: Backend, call: Any) -> Route:
     """A route for another to be made of, which must not inherit what serves only this call."""
-    return route(backend, call)._replace(shortcut=None, unsuited=())
+    found: Any = route(backend, call)
+    part: Route = found._replace(shortcut=None, unsuited=())
+    return part
 
 
 def _definition(backend: Backend, call: Any) -> Route:

@@ -7,13 +7,14 @@ import numpy as np
 from .._core.calls import EncodeCall
 from .._core.library import Library
 from .._core.routes import Route
+from .._core.runs import EncodeRoute
 from .._core.typing import Array
 from .._core.weights import Parts
 from . import native, packed
 from .access import Access
 
 
-def encode_route(access: Access, library: Library, call: EncodeCall) -> Route | str:
+def encode_route(access: Access, library: Library, call: EncodeCall) -> EncodeRoute | str:
     weights = call.weights
     if declined := packed.why_not_packed(weights):
         return declined

@@ -3,12 +3,15 @@
 from .._core.calls import FrozenGradientCall, RowsCall
 from .._core.library import Library
 from .._core.routes import Route
+from .._core.runs import FrozenGradientRoute, RowsRoute
 from .._core.typing import Array
 from . import native, packed, routes, specs
 from .access import Access
 
 
-def gradient(access: Access, library: Library, gradient_call: FrozenGradientCall) -> Route | str:
+def gradient(
+    access: Access, library: Library, gradient_call: FrozenGradientCall
+) -> FrozenGradientRoute | str:
     call, arrangement = gradient_call
     declined = routes.why_not(call.dtype) or routes.why_not(call.x_dtype)
     if declined := declined or packed.why_unreadable(arrangement):
@@ -27,14 +30,14 @@ def gradient(access: Access, library: Library, gradient_call: FrozenGradientCall
     return Route("kernel", run, "the kernel decodes a small block at a time", access.obstacle)
 
 
-def rows(access: Access, library: Library, call: RowsCall) -> Route | str:
+def rows(access: Access, library: Library, call: RowsCall) -> RowsRoute | str:
     if declined := routes.why_not(call.dtype) or packed.why_unreadable(call.weights):
         return declined
     look_up, types = access.adapt(native.look_up), bytes(specs.types(call.dtype))
     code, (m, n) = packed.format_code(call.weights), call.weights.shape
 
     def run(weights: packed.PackedWeights, indices: Array) -> Array:
-        Y = access.allocator((len(indices), n), call.dtype)()
+        Y = access.allocator((indices.shape[0], n), call.dtype)()
         look_up(code, weights.memory, m, n, access.buffer(indices), types, Y)
         return Y
 

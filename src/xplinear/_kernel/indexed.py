@@ -6,14 +6,15 @@ from .._core import dtypes
 from .._core.indexed import ExpertGradientCall, FrozenExpert, IndexedCall, check_index
 from .._core.library import Library
 from .._core.routes import Route
-from .._core.typing import Array
+from .._core.runs import ExpertGradientRoute, IndexedRoute
+from .._core.typing import Array, OptionalArray
 from . import native, packed, routes, specs
 from .access import Access
 
 _REASON = "the kernel groups the rows, and reads each chosen expert once"
 
 
-def product(access: Access, library: Library, call: IndexedCall) -> Route | str:
+def product(access: Access, library: Library, call: IndexedCall) -> IndexedRoute | str:
     plain = call.product
     if declined := why_not(call):
         return declined
@@ -38,7 +39,9 @@ def product(access: Access, library: Library, call: IndexedCall) -> Route | str:
     return Route("kernel", run, _REASON, access.obstacle)
 
 
-def gradients(access: Access, library: Library, call: ExpertGradientCall) -> Route | str:
+def gradients(
+    access: Access, library: Library, call: ExpertGradientCall
+) -> ExpertGradientRoute | str:
     plain, experts = call.forward.product, call.forward.experts
     if declined := why_not(call.forward):
         return declined
@@ -50,14 +53,14 @@ def gradients(access: Access, library: Library, call: ExpertGradientCall) -> Rou
     spec = specs.spec(plain.x_dtype, dw_dtype, db_dtype, call.dz_dtype, None, layout=plain.layout)
     add_up = access.adapt(native.sum_by_expert)
 
-    def run(X: Array, dZ: Array, index: Array) -> tuple[Array, Array]:
-        dW = dw_dtype and access.allocator((experts, *plain.w_shape), dw_dtype)()
-        db = db_dtype and access.allocator((experts, plain.m), db_dtype)()
+    def run(X: Array, dZ: Array, index: Array) -> tuple[OptionalArray, OptionalArray]:
+        dW: Any = dw_dtype and access.allocator((experts, *plain.w_shape), dw_dtype)()
+        db: Any = db_dtype and access.allocator((experts, plain.m), db_dtype)()
         if not add_up(spec, X, dZ, access.buffer(library.astype(index, "int64")), dW, db):
             _refuse(library, index, experts)
         return (
-            call.dw_dtype and library.astype(dW, call.dw_dtype),
-            call.db_dtype and library.astype(db, call.db_dtype),
+            None if call.dw_dtype is None else library.astype(dW, call.dw_dtype),
+            None if call.db_dtype is None else library.astype(db, call.db_dtype),
         )
 
     return Route("kernel", run, _REASON, access.obstacle)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core import dtypes
 from .._core.calls import ArrangeCall
-from .._core.typing import Array
+from .._core.typing import OwnArray
 from .._core.weights import Arrangement, Parts, Weights
 from . import ABSENCE, ISA, native
 from .access import Access
@@ -129,7 +129,7 @@ class PackedWeights(Weights):
             row += len(buffers[0])
         self.memory = memory
 
-    def _unpack(self, start: int, stop: int) -> list[Array]:
+    def _unpack(self, start: int, stop: int) -> list[OwnArray]:
         parts = [np.empty((stop - start, p.columns), p.dtype) for _, p in self.arrangement.parts]
         native.unpack(self._code, self.memory, *self.arrangement.shape, start, *parts)
         return parts

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 from .._dispatch import NUMPY
 from . import tables, units
 

@@ -9,8 +9,9 @@ from .._core import dtypes, lengths
 from .._core.calls import AttentionCall, AttentionOperands
 from .._core.library import Library
 from .._core.plans import PLANS, store
-from .._core.routes import Backend, Route
-from .._core.typing import Array, Shape
+from .._core.routes import Backend
+from .._core.runs import AttentionRoute
+from .._core.typing import Array, OptionalArray, Shape
 from .._dispatch import route, signature
 from . import cache, labels, shapes
 from .attention_options import (
@@ -30,7 +31,7 @@ ATTENTION = cache.FastPath(6, cache.Free.KEYS)
 class AttentionPlan(NamedTuple):
     backend: Backend
     call: AttentionCall
-    route: Route
+    route: AttentionRoute
 
 
 def plan_attention(
@@ -202,7 +203,7 @@ def _leading_axes(q: Shape, k: Shape, v: Shape, grouped: bool) -> tuple[Shape, i
     return leading, 1
 
 
-def _check_mask_and_bias_dtypes(library: Library, mask: Array, bias: Array) -> None:
+def _check_mask_and_bias_dtypes(library: Library, mask: OptionalArray, bias: OptionalArray) -> None:
     if mask is not None and library.dtype_name(mask) != "bool":
         raise TypeError(
             f"mask has dtype {library.dtype_name(mask)}, but must be boolean, with True where a "

@@ -9,7 +9,7 @@ import numpy as np
 from .._core import dtypes
 from .._core.calls import ArrangeCall, EncodeCall, FrozenCall, RowsCall
 from .._core.settings import PORTABLE
-from .._core.typing import Array
+from .._core.typing import Array, OptionalArray
 from .._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
 from .._dispatch import decoded, route
 from .._standard.activations import Activation
@@ -33,7 +33,7 @@ class FrozenState:
         self,
         weights: Weights,
         like: Array,
-        bias: Array,
+        bias: OptionalArray,
         activation: Activation | None,
         labels: LayerLabels | None,
     ) -> None:
@@ -122,7 +122,7 @@ def arranged(
     return weights
 
 
-def checked_bias(argument: str, like: Array, b: Any, shape: tuple[int, int]) -> Array:
+def checked_bias(argument: str, like: Array, b: Any, shape: tuple[int, int]) -> OptionalArray:
     """A layer's own (m,) copy of b, for weights that came as `argument`."""
     if b is None:
         return None

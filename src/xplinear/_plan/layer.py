@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from .._core.library import Library
-from .._core.typing import Array, Shape
+from .._core.typing import Array, OwnArray, Shape
 from .._dispatch import backend_of
 from . import shapes
 from .operands import gather, is_python_number
 
 
-def checked_arrays(W: Any, b: Any, layout: str) -> tuple[Library, Array, Array]:
+def checked_arrays(W: Any, b: Any, layout: str) -> tuple[Library, OwnArray, OwnArray]:
     """The library, and W and b as a layer holds them."""
     backend, _, (weight, bias) = gather({"W": W, "b": b})
     library = backend.library
@@ -27,7 +27,7 @@ def checked_arrays(W: Any, b: Any, layout: str) -> tuple[Library, Array, Array]:
     return library, kept(library, W, weight), kept(library, b, bias)
 
 
-def kept(library: Library, given: Any, converted: Array) -> Array:
+def kept(library: Library, given: Any, converted: Array) -> OwnArray:
     """A library's own array as it came, even where a call must convert it; else its conversion."""
     if given is None or backend_of(given) is not None:
         return given

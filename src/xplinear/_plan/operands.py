@@ -7,7 +7,7 @@ import numpy as np
 from .._core import dtypes
 from .._core.library import Library
 from .._core.routes import Backend
-from .._core.typing import Array
+from .._core.typing import Array, OwnArray
 from .._dispatch import NUMPY, backend_of
 from . import array_likes, units
 
@@ -165,7 +165,7 @@ def _convert_array_likes(
         values[argument] = _send(host, dtype, library, device)
 
 
-def _send(host: Array, dtype: str, library: Library, device: Any) -> Array:
+def _send(host: OwnArray, dtype: str, library: Library, device: Any) -> Array:
     offered = library.offered(dtype, device)
     if dtype == "int64" and offered != dtype and not np.array_equal(host.astype(offered), host):
         # Timestamps and identifiers would wrap around on a device with 32-bit integers.

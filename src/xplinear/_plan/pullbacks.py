@@ -5,7 +5,7 @@ from typing import Any
 
 from .._core import dtypes
 from .._core.library import Library
-from .._core.typing import Array, Pullback, Shape
+from .._core.typing import Array, OwnArray, Pullback, Shape
 from .._dispatch import backend_of, signature
 from . import labels
 from .operands import gather, is_python_number
@@ -31,7 +31,7 @@ def wanted_gradients(
     return tuple(n for n in operands if n in names and _has_gradient(library, operands[n]))
 
 
-def checked_cotangent(library: Library, dY: Any, like: Array, shape: Shape) -> Array:
+def checked_cotangent(library: Library, dY: Any, like: Array, shape: Shape) -> OwnArray:
     """`dY` as an array of the library and device of `like`, with the result's `shape`."""
     usual = signature(like, like, None) if library.may_cache() else None
     if usual is not None and usual == signature(like, dY, None):

@@ -6,7 +6,7 @@ from typing import Any
 from .._core import dtypes
 from .._core.calls import RowsCall
 from .._core.library import Library
-from .._core.typing import Array
+from .._core.typing import Array, OwnArray
 from .._dispatch import NUMPY, backend_of, route
 from .frozen import FrozenState, thawed_dtype
 from .operands import gather
@@ -46,7 +46,7 @@ def check_range(library: Library, indices: Array, m: int) -> None:
         )
 
 
-def _checked_on_host(indices: Any, m: int, like: Array) -> Array:
+def _checked_on_host(indices: Any, m: int, like: Array) -> OwnArray:
     """A NumPy array stays one, and any other array-like joins the library of `like`."""
     backend, _, (host,) = gather({"indices": indices})
     is_array = backend_of(indices) is not None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._core.typing import Array
+from .._core.typing import Array, OptionalArray
 from .._core.weights import Arrangement, Format, Parts
 from .._dispatch import backend_of
 from .._standard.formats import FORMATS, GGUF_FORMATS
@@ -71,7 +71,7 @@ def checked_parts(arrangement: Arrangement, arrays: Mapping[str, Array]) -> Part
     return {name: arrays[name] for name in wanted}
 
 
-def own_bias(arrangement: Arrangement, arrays: Mapping[str, Array]) -> Array:
+def own_bias(arrangement: Arrangement, arrays: Mapping[str, Array]) -> OptionalArray:
     if "bias" not in arrays:
         return None
     check_shape("bias", arrays["bias"], arrangement.shape[:1])

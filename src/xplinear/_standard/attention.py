@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from .._core.calls import AttentionCall, AttentionOperands
-from .._core.typing import Array, Namespace
+from .._core.typing import Array, Namespace, OptionalArray
 
 # A library's product may add its terms one after another, with an error that grows as they do.
 _RUN = 512
@@ -18,8 +18,8 @@ _MOST_KEYS_AT_ONCE = 4 * _RUN
 
 class _Weights(NamedTuple):
     P: Array
-    sinks_share: Array  # what the sink takes of each row; None without sinks
-    tanh: Array  # the capped scores over the cap; None without one
+    sinks_share: OptionalArray  # what the sink takes of each row; None without sinks
+    tanh: OptionalArray  # the capped scores over the cap; None without one
 
 
 def attention(
@@ -50,7 +50,7 @@ def attention_gradients(
         dS = P * (dP - expected)
         if "bias" in wanted:
             gradients["bias"] = dS
-        if "sinks" in wanted:
+        if "sinks" in wanted and sinks_share is not None:
             gradients["sinks"] = -sinks_share * expected
         if tanh is not None:
             dS = dS * without_masked_junk(xp, 1 - tanh * tanh)
@@ -100,10 +100,11 @@ def _weights(xp: Namespace, operands: AttentionOperands, call: AttentionCall) ->
         scores = scores + operands.bias
     if mask is not None:
         scores = xp.where(mask, scores, xp.full_like(scores, -math.inf))
-    return _Weights(*_softmax(xp, scores, operands.sinks), tanh)
+    P, sinks_share = _softmax(xp, scores, operands.sinks)
+    return _Weights(P, sinks_share, tanh)
 
 
-def _softmax(xp: Namespace, scores: Array, sinks: Array) -> tuple[Array, Array]:
+def _softmax(xp: Namespace, scores: Array, sinks: OptionalArray) -> tuple[Array, OptionalArray]:
     # A row with nothing to attend has a peak of -inf and a total of 0, and gives zeros.
     peak = xp.max(scores, axis=-1, keepdims=True)
     if sinks is not None:

@@ -5,14 +5,15 @@ No shape depends on the index's values, so lazy and traced arrays can take it.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from .._core import dtypes
 from .._core.calls import ActivationCall
 from .._core.indexed import ExpertGradientCall, IndexedCall, check_index
 from .._core.library import Library
 from .._core.routes import Find, Route
-from .._core.typing import Array, Namespace
+from .._core.runs import ExpertGradientRoute, IndexedRoute
+from .._core.typing import Array, Namespace, OptionalArray
 from . import tiled
 from .routes import with_rank
 
@@ -31,17 +32,18 @@ def selected(
     `index` has X's rank, and a last axis of length 1. X has length 1 along `axes`. A row that
     chose no expert is zeros.
     """
-    nothing, Y = xp.zeros_like(X), None
+    nothing = xp.zeros_like(X)
+    Y: Any = None
     for number, expert in enumerate(experts):
         chose = index == number
         # Under autograd, a NaN in one row or expert must not reach the gradient of another.
         is_used = xp.any(chose, axis=axes, keepdims=True) if axes else chose
         found = expert(xp.where(is_used, X, nothing))
         Y = xp.where(chose, found, xp.zeros_like(found) if Y is None else Y)
-    return Y
+    return cast("Array", Y)
 
 
-def indexed_route(library: Library, call: IndexedCall, find: Find) -> Route:
+def indexed_route(library: Library, call: IndexedCall, find: Find) -> IndexedRoute:
     if tiled.is_cheaper(library, call):
         return with_index_rules(library, call, tiled.product(library, call, find))
     product, rank = call.product, len(call.product.shape)
@@ -67,7 +69,9 @@ def indexed_route(library: Library, call: IndexedCall, find: Find) -> Route:
     return with_index_rules(library, call, run)
 
 
-def expert_gradient_route(library: Library, call: ExpertGradientCall, find: Find) -> Route:
+def expert_gradient_route(
+    library: Library, call: ExpertGradientCall, find: Find
+) -> ExpertGradientRoute:
     """``dW[e] = dZᵀ X`` and ``db[e] = Σ dZ``, with zeros for the rows that chose another."""
     xp, product, leading = library.xp, call.forward.product, call.forward.leading
     rows, wide = math.prod(leading), dtypes.accumulator(product.dtype)
@@ -77,7 +81,7 @@ def expert_gradient_route(library: Library, call: ExpertGradientCall, find: Find
         """`array` has the result's leading axes."""
         return library.reshape(array, (rows, library.shape(array)[-1]))
 
-    def run(X: Array, dZ: Array, index: Array) -> tuple[Array, Array]:
+    def run(X: Array, dZ: Array, index: Array) -> tuple[OptionalArray, OptionalArray]:
         dW, db = [], []
         with library.computing(product.device):
             index = with_rank(_widened(library, call.forward, index)[..., None], dZ.ndim)
@@ -101,7 +105,9 @@ COMPOSED_DEFINITIONS: dict[type, Callable[[Library, Any, Find], Route]] = {
 }
 
 
-def with_index_rules(library: Library, call: IndexedCall, product: Callable[..., Array]) -> Route:
+def with_index_rules(
+    library: Library, call: IndexedCall, product: Callable[..., Array]
+) -> IndexedRoute:
     """`product` takes a wide index, and gives anything for the rows that are out of range."""
     xp = library.xp
 
@@ -139,7 +145,7 @@ def each_expert(library: Library, call: IndexedCall, W: Any, b: Any) -> list[tup
     return list(zip(library.unstack(W), biases, strict=True))
 
 
-def stacked(library: Library, arrays: list[Array], dtype: str | None) -> Array:
+def stacked(library: Library, arrays: list[Array], dtype: str | None) -> OptionalArray:
     return None if dtype is None else library.astype(library.xp.stack(arrays), dtype)
 
 

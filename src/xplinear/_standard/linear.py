@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from .._core.typing import Array, Namespace
+from .._core.typing import Array, Namespace, OptionalArray
 
 
 def linear(
     xp: Namespace,
     X: Array,
     W: Array,
-    b: Array = None,
+    b: OptionalArray = None,
     activation: Callable[[Namespace, Array], Array] | None = None,
 ) -> Array:
     """``activation(X Wᵀ + b)``, for X (..., n) and W (m, n) of one dtype."""

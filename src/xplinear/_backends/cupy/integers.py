@@ -2,7 +2,7 @@
 
 import cupy
 
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 
 # A launch has at most 65,535 blocks of 128 rows, and the kernel indexes a matrix with 32 bits.
 MOST_ROWS = 65535 * 128

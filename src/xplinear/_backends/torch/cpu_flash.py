@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from ..._core import dtypes
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 from ..._standard.routes import as_scores, band_mask
 from . import attention
 
@@ -42,7 +42,7 @@ def attempt(library: Library, call: AttentionCall, operands: AttentionOperands) 
     if not _are_finite(Q, K):
         if mask is None:
             return None
-        Q = torch.where(mask.any(dim=-1, keepdim=True), Q, 0)
+        Q = torch.where(torch.any(mask, dim=-1, keepdim=True), Q, 0)
         K = attention.without_hidden_keys(library, call, K, mask)
         if not _are_finite(Q, K):
             return None
@@ -62,7 +62,8 @@ def attempt(library: Library, call: AttentionCall, operands: AttentionOperands) 
 def _suits(library: Library, call: AttentionCall, operands: AttentionOperands) -> bool:
     if _flash is None or _choose_kernel is None or call.beyond(_KEYWORDS):
         return False
-    if operands.bias is not None and operands.bias.requires_grad and torch.is_grad_enabled():
+    bias: Array = operands.bias
+    if bias is not None and bias.requires_grad and torch.is_grad_enabled():
         return False
     uniform = all(library.dtype_name(array) == call.dtype for array in operands[:3])
     return uniform and call.depth == call.value_depth > 0 and call.scale > 0

@@ -11,7 +11,8 @@ from ..._core import dtypes
 from ..._core.calls import ActivationCall, LinearCall
 from ..._core.library import Library
 from ..._core.routes import Route, Shortcut
-from ..._core.typing import Array
+from ..._core.runs import ActivationRoute, LinearRoute
+from ..._core.typing import OwnArray as Array
 from ..._standard.activations import ACTIVATIONS
 from .library import PLAIN
 from .states import values_are_at_hand
@@ -31,7 +32,7 @@ _OWN_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _NAN_AT_AN_INFINITY = ("gelu", "gelu_tanh", "silu", "quick_gelu")
 
 
-def linear_route(library: Library, call: LinearCall) -> Route:
+def linear_route(library: Library, call: LinearCall) -> LinearRoute:
     uniform = call.x_dtype == call.w_dtype == (call.b_dtype or call.dtype) == call.dtype
     # An operand of another dtype may not fit a half result's range, though the result does.
     work = library.dtype(call.dtype if uniform else dtypes.accumulator(call.dtype))
@@ -70,7 +71,7 @@ def linear_route(library: Library, call: LinearCall) -> Route:
     return Route(name, run, shortcut=Shortcut(run))
 
 
-def activation_route(library: Library, call: ActivationCall) -> Route:
+def activation_route(library: Library, call: ActivationCall) -> ActivationRoute:
     # Z has the result's dtype already, or the one that autocast chose.
     return Route("torch", activation(library, call.activation))
 
@@ -81,7 +82,8 @@ def activation(library: Library, name: str | None) -> Callable[[Array], Array]:
 
     def defined(Z: Array) -> Array:
         wide = library.astype(Z, dtypes.accumulator(library.dtype_name(Z)))
-        return ACTIVATIONS[name].value(library.xp, wide).to(Z.dtype)
+        Y: Array = ACTIVATIONS[name].value(library.xp, wide)
+        return Y.to(Z.dtype)
 
     own = _OWN_ACTIVATIONS.get(name, defined)
     if name not in _NAN_AT_AN_INFINITY:

@@ -10,14 +10,15 @@ from ..._core import dtypes, thresholds
 from ..._core.calls import LinearCall
 from ..._core.library import Library
 from ..._core.routes import Route
-from ..._core.typing import Array
+from ..._core.runs import LinearRoute
+from ..._core.typing import OwnArray as Array
 from .. import numpy as numpy_backend
 from ..numpy import blas
 from . import states
 from .access import ACCESS
 
 
-def linear_route(library: Library, call: LinearCall) -> Route | str:
+def linear_route(library: Library, call: LinearCall) -> LinearRoute | str:
     """It may decline by the rows, since no plan for integer tensors is kept."""
     lengths = (*call.x_shape, call.m)
     if call.dtype not in dtypes.INTEGERS or states.is_compiling():
@@ -29,7 +30,9 @@ def linear_route(library: Library, call: LinearCall) -> Route | str:
         return ""
 
     def run(*operands: Any) -> Array:
-        arrays = [np.from_dlpack(a) if isinstance(a, torch.Tensor) else a for a in operands]
+        arrays: list[Array] = [
+            np.from_dlpack(a) if isinstance(a, torch.Tensor) else a for a in operands
+        ]
         return torch.from_numpy(route.run(*arrays)).clone()  # whose storage is torch's own
 
     return Route(route.name, run, route.reason, ACCESS.obstacle)

@@ -12,7 +12,8 @@ from ... import _kernel
 from ..._core.calls import ArrangeCall, EncodeCall
 from ..._core.library import Library
 from ..._core.routes import Route
-from ..._core.typing import Array
+from ..._core.runs import ArrangeRoute, EncodeRoute
+from ..._core.typing import OwnArray as Array
 from ..._core.weights import Arrangement, Parts, Weights
 from ..._kernel import encode, specs
 from ..._kernel.packed import PackedWeights, format_name, parameters, why_not_packed
@@ -25,13 +26,13 @@ from .states import values_are_at_hand
 _PACKED: "weakref.WeakValueDictionary[int, PackedTensors]" = weakref.WeakValueDictionary()
 
 
-def encode_route(library: Library, call: EncodeCall) -> Route | str:
+def encode_route(library: Library, call: EncodeCall) -> EncodeRoute | str:
     if not values_are_at_hand(call.example):
         return "the kernel takes only plain tensors on the CPU, in eager mode"
     return encode.encode_route(ACCESS, library, call)
 
 
-def packed_route(library: Library, call: ArrangeCall) -> Route | str:
+def packed_route(library: Library, call: ArrangeCall) -> ArrangeRoute | str:
     if type(call.example) not in PLAIN or not call.example.is_cpu:
         return "the kernel takes only plain tensors on the CPU"
     return why_not_packed(call.weights) or Route(
@@ -39,7 +40,7 @@ def packed_route(library: Library, call: ArrangeCall) -> Route | str:
     )
 
 
-def plain_route(library: Library, call: ArrangeCall) -> Route:
+def plain_route(library: Library, call: ArrangeCall) -> ArrangeRoute:
     route = arrange_route(library, _for_autograd(call))
 
     def run(blocks: Iterable[Parts]) -> Weights:

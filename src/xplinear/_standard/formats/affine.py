@@ -8,7 +8,7 @@ import functools
 from typing import Any, NamedTuple
 
 from ..._core.library import Library
-from ..._core.typing import Array
+from ..._core.typing import Array, OptionalArray
 from ..._core.weights import Format, Part
 from .bits import fields
 
@@ -29,7 +29,7 @@ class _Affine(NamedTuple):
         return {"values": values, "scales": factors, **offsets}
 
     def decode(
-        self, library: Library, n: int, values: Array, scales: Array, offsets: Array = None
+        self, library: Library, n: int, values: Array, scales: Array, offsets: OptionalArray = None
     ) -> Array:
         m, groups = library.shape(scales)
         stored = fields(library, values, 4, 1)[:, :n] if self.name == "affine4" else values

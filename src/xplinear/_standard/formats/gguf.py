@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._core.library import Library
-from ..._core.typing import Array
+from ..._core.typing import Array, OptionalArray
 from ..._core.weights import Format, Part
 from .bits import fields, from_half_bytes, looked_up, signed, unsigned
 
@@ -37,7 +37,7 @@ def _half(library: Library, blocks: Array, start: int) -> Array:
     return from_half_bytes(library, blocks[:, start : start + 2])
 
 
-def _scaled(library: Library, levels: Array, scales: Array, minima: Array = None) -> Array:
+def _scaled(library: Library, levels: Array, scales: Array, minima: OptionalArray = None) -> Array:
     """``scales · levels - minima``, with one of each for every equal group of a block."""
     count, groups = library.shape(scales)
     levels = library.reshape(levels, (count, groups, library.shape(levels)[1] // groups))

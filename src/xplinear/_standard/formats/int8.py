@@ -39,9 +39,9 @@ def shortened(scales: Array, bits: int) -> Array:
 
     The weights are then the same numbers whichever precision a route multiplies them out in.
     """
-    headroom = 2 ** (18 - bits)  # the product below must not overflow
+    headroom: int = 2 ** (18 - bits)  # the product below must not overflow
     small = scales / headroom
-    spread = small * (2 ** (24 - bits) + 1)
+    spread: Array = small * (2 ** (24 - bits) + 1)
     return (spread - (spread - small)) * headroom
 
 

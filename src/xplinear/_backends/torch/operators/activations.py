@@ -7,7 +7,7 @@ import torch
 
 from .... import _kernel
 from ...._core import dtypes, thresholds
-from ...._core.typing import Array
+from ...._core.typing import OwnArray as Array
 from ...._kernel import specs
 from ...._standard.activations import ACTIVATIONS
 from .. import functional, states
@@ -38,7 +38,8 @@ def pulled_back(name: str, Z: Array, dY: Array) -> Array:
     if states.obstacle(("profiler",), Z, dY) is None:
         return _mapped(_kernel.native.pull_back, name, Z, dY)
     wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(Z)))
-    return ACTIVATIONS[name].pull_back(LIBRARY.xp, Z.to(wide), dY.to(wide)).to(Z.dtype)
+    dZ: Array = ACTIVATIONS[name].pull_back(LIBRARY.xp, Z.to(wide), dY.to(wide))
+    return dZ.to(Z.dtype)
 
 
 def _mapped(function: Callable[..., None], name: str, Z: Array, dY: Array) -> Array:

@@ -17,8 +17,9 @@ from ...._core.calls import (
     SavingAttentionCall,
 )
 from ...._core.library import Library
-from ...._core.routes import Route
-from ...._core.typing import Array, Shape
+from ...._core.runs import AttentionGradientRoute, AttentionRoute, SavingAttentionRoute
+from ...._core.typing import OwnArray as Array
+from ...._core.typing import Shape
 from ...._kernel import attention as kernel
 from ...._standard import routes as standard
 from ...blockwise import Blockwise
@@ -28,7 +29,7 @@ from ..library import LIBRARY
 from .registration import accepted, autocast_tensor, define, may_continue, without_autocast
 from .routes import joined
 
-_AS_NUMPY = SimpleNamespace(
+_AS_NUMPY: Any = SimpleNamespace(
     **{name: getattr(torch, name) for name in ("amax", "broadcast_to", "exp", "isfinite")},
     **{name: getattr(torch, name) for name in ("maximum", "tanh", "where", "zeros_like")},
     arange=partial(torch.arange, device="cpu"),
@@ -44,7 +45,7 @@ _OPERANDS = "Tensor Q, Tensor K, Tensor V, Tensor? mask, Tensor? bias, Tensor? s
 _OPTIONS = "SymInt group, SymInt? lower_diagonal, SymInt? diagonal, float? scale, float? softcap"
 
 
-def route(library: Library, call: AttentionCall) -> Route | str:
+def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
     if declined := _why_not(call):
         return declined
     without_kernel = kernel.why_declined(call)
@@ -69,7 +70,7 @@ def route(library: Library, call: AttentionCall) -> Route | str:
     return joined(accepted(kernel.forward(ACCESS, library, call)), eagerly, _SERVED, _itself)
 
 
-def saving_route(library: Library, saving_call: SavingAttentionCall) -> Route | str:
+def saving_route(library: Library, saving_call: SavingAttentionCall) -> SavingAttentionRoute | str:
     call = saving_call.forward
     if states.is_compiling() or _why_not(call):
         return ""
@@ -78,7 +79,9 @@ def saving_route(library: Library, saving_call: SavingAttentionCall) -> Route | 
     return kernel.saving(ACCESS, library, saving_call)
 
 
-def gradient_route(library: Library, gradient_call: AttentionGradientCall) -> Route | str:
+def gradient_route(
+    library: Library, gradient_call: AttentionGradientCall
+) -> AttentionGradientRoute | str:
     call, wanted = gradient_call
     if states.is_compiling() or _why_not(call):
         return ""
@@ -107,7 +110,8 @@ def _itself(operands: AttentionOperands) -> AttentionOperands:
 def _floating(call: AttentionCall, given: AttentionOperands, is_cast: bool = False) -> Any:
     dtype = call.dtype if is_cast else dtypes.accumulator(call.dtype)
     cast = [
-        LIBRARY.astype(t, dtype) if is_cast or not t.is_floating_point() else t for t in given[:3]
+        LIBRARY.astype(t, dtype) if is_cast or not torch.is_floating_point(t) else t
+        for t in given[:3]
     ]
     return AttentionOperands._make([*cast, *given[3:]])
 
@@ -254,8 +258,8 @@ def _vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
         return operand.movedim(axis, 0)[(slice(None), *[None] * (rank + 1 - operand.ndim))]
 
     Q, *others = (leading(*pair) for pair in pairs)
-    Q = standard.with_rank(Q, rank + 1)
-    results = ATTENTION(Q.expand(info.batch_size, *Q.shape[1:]), *others, *arguments[6:])
+    ranked: Array = standard.with_rank(Q, rank + 1)
+    results = ATTENTION(ranked.expand(info.batch_size, *ranked.shape[1:]), *others, *arguments[6:])
     return results, (0, 0 if arguments[-1] else None)
 
 

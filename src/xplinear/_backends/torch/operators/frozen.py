@@ -14,7 +14,8 @@ from ...._core import dtypes
 from ...._core.calls import FrozenCall, FrozenGradientCall, LinearCall, RowsCall
 from ...._core.library import Library
 from ...._core.routes import Route
-from ...._core.typing import Array
+from ...._core.runs import FrozenGradientRoute, FrozenRoute, RowsRoute
+from ...._core.typing import OwnArray as Array
 from ...._core.weights import Arrangement
 from ...._kernel import frozen, routes, specs
 from ...._kernel.packed import why_unreadable
@@ -30,7 +31,7 @@ _REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SERVED = ("gradient", "autocast", "profiler", "vmap", "compiler")
 
 
-def route(library: Library, frozen_call: FrozenCall) -> Route | str:
+def route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     call, held = frozen_call
     if declined := _why_not(call, held):
         return declined
@@ -60,7 +61,9 @@ def compiled_layer(
     return FROZEN(X, weights.tensor, b, weights.packing, activation, result)
 
 
-def gradient_route(library: Library, gradient_call: FrozenGradientCall) -> Route | str:
+def gradient_route(
+    library: Library, gradient_call: FrozenGradientCall
+) -> FrozenGradientRoute | str:
     call, held = gradient_call
     if declined := _why_not(call, held) or routes.why_not(call.x_dtype):
         return declined
@@ -71,7 +74,7 @@ def gradient_route(library: Library, gradient_call: FrozenGradientCall) -> Route
     return _joined(frozen.gradient, gradient_call, through_operator, lambda dZ, weights: (dZ,))
 
 
-def rows_route(library: Library, call: RowsCall) -> Route | str:
+def rows_route(library: Library, call: RowsCall) -> RowsRoute | str:
     declined = states.why_not(call.weights.device, ()) or routes.why_not(call.dtype)
     if declined := declined or why_unreadable(call.weights):
         return declined

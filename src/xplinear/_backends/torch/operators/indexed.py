@@ -14,8 +14,9 @@ from .... import _kernel
 from ...._core import dtypes
 from ...._core.indexed import ExpertGradientCall, IndexedCall, check_index
 from ...._core.library import Library
-from ...._core.routes import Route
-from ...._core.typing import Array, Shape
+from ...._core.runs import ExpertGradientRoute, IndexedRoute
+from ...._core.typing import OwnArray as Array
+from ...._core.typing import Shape
 from ...._kernel import indexed
 from ... import accelerate
 from .. import states, worth
@@ -38,7 +39,7 @@ from .routes import joined
 _kernels = accelerate.leaving_large_groups(partial(indexed.product, ACCESS))
 
 
-def route(library: Library, call: IndexedCall) -> Route | str:
+def route(library: Library, call: IndexedCall) -> IndexedRoute | str:
     plain = call.product
     if declined := _why_not(call):
         return declined
@@ -78,7 +79,7 @@ def route(library: Library, call: IndexedCall) -> Route | str:
     return joined(bare, through_operator, ("profiler", "compiler"), tensors)
 
 
-def gradient_route(library: Library, call: ExpertGradientCall) -> Route | str:
+def gradient_route(library: Library, call: ExpertGradientCall) -> ExpertGradientRoute | str:
     if states.is_compiling():
         return "the kernel sums by expert only in eager mode, or in an operator's backward pass"
     return _why_not(call.forward) or indexed.gradients(ACCESS, library, call)

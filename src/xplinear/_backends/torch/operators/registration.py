@@ -10,7 +10,8 @@ from torch.autograd import forward_ad
 from ...._core.calls import LinearCall
 from ...._core.plans import PLANS, store
 from ...._core.routes import Route
-from ...._core.typing import Array, Shape
+from ...._core.typing import OwnArray as Array
+from ...._core.typing import Shape
 from .. import states
 from ..library import LIBRARY, PLAIN
 

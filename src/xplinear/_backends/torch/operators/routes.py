@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...._core.routes import Route
-from ...._core.typing import Array
+from ...._core.typing import OwnArray as Array
 from .. import states
 
 
