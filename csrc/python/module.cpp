@@ -20,7 +20,7 @@ PyMethodDef methods[] = {
     fast("multiply", multiply, "(spec, X, W, b, Y[, threads]): Y = activation(X W' + b)"),
     fast("multiply_packed", multiply_packed, "(spec, X, packed, b, Y[, threads])"),
     fast("bind", bind<run_bound_product, kProductFields>,
-         "(spec, empty, dtype, outputs, attribute of packed W or None) -> product"),
+         "(spec, empty, dtype, needs strides, outputs, attribute of packed W or None) -> product"),
     fast(
         "bind_attention", bind<run_bound_attention, kAttentionFields>,
         "(types, allocate, scale, softcap, lowest, highest, group, ends at last key) -> attention"),

@@ -18,31 +18,52 @@ bool admit(PyObject* const* operands, int count, PyObject*& threads) {
   return threads;
 }
 
-// What `bind` keeps for a product. The result is ``empty(shape, dtype)``, or ``empty(*shape)``
-// where the dtype is None. kOutputs is None for a vector W.
-enum ProductField { kSpec, kEmpty, kDtype, kOutputs, kMemoryAttribute, kProductFields };
+// What `bind` keeps for a product. The result is `empty(shape, dtype)`, or with kNeedsStrides
+// `empty(shape, strides, dtype)`. kOutputs is None for a vector W.
+enum ProductField {
+  kSpec,
+  kEmpty,
+  kDtype,
+  kNeedsStrides,
+  kOutputs,
+  kMemoryAttribute,
+  kProductFields
+};
+
+PyObject* tuple_of(const Index* values, int count) {
+  PyObject* tuple = PyTuple_New(count);
+  for (int i = 0; tuple && i < count; ++i) {
+    PyObject* value = PyLong_FromLongLong(values[i]);
+    if (!value || PyTuple_SetItem(tuple, i, value) != 0) Py_CLEAR(tuple);
+  }
+  return tuple;
+}
 
 PyObject* allocate_result(PyObject* bound, PyObject* x) {
+  const auto field = [&](int position) { return PyTuple_GetItem(bound, position); };
   Description d{};
   if (is_numpy_array(x))
     d = describe_numpy(x);
   else
     describe_tensor(x, d);
-  if (!fits(d.ndim > 0)) return nullptr;
-  PyObject* outputs = PyTuple_GetItem(bound, kOutputs);
-  const int leading = d.ndim - 1, rank = leading + (outputs != Py_None);
-  PyObject* shape = PyTuple_New(rank);
-  for (int axis = 0; shape && axis < rank; ++axis) {
-    PyObject* length = axis < leading ? PyLong_FromLongLong(d.shape[axis]) : Py_NewRef(outputs);
-    if (!length || PyTuple_SetItem(shape, axis, length) != 0) Py_CLEAR(shape);
+  if (!fits(0 < d.ndim && d.ndim <= kMostAxes)) return nullptr;
+  Index lengths[kMostAxes], steps[kMostAxes];
+  int rank = 0;
+  for (; rank < d.ndim - 1; ++rank) lengths[rank] = d.shape[rank];
+  if (field(kOutputs) != Py_None && !parse_integer(field(kOutputs), lengths[rank++]))
+    return nullptr;
+  PyObject *shape = tuple_of(lengths, rank), *y = nullptr;
+  if (shape && field(kNeedsStrides) == Py_False) {
+    y = PyObject_CallFunctionObjArgs(field(kEmpty), shape, field(kDtype), nullptr);
+  } else if (shape) {
+    std::uint64_t step = 1;  // if it overflows, the library refuses the shape
+    for (int axis = rank - 1; axis >= 0; step *= larger(lengths[axis--], 1)) steps[axis] = step;
+    if (PyObject* strides = tuple_of(steps, rank)) {
+      y = PyObject_CallFunctionObjArgs(field(kEmpty), shape, strides, field(kDtype), nullptr);
+      Py_DECREF(strides);
+    }
   }
-  if (!shape) return nullptr;
-  PyObject *empty = PyTuple_GetItem(bound, kEmpty), *dtype = PyTuple_GetItem(bound, kDtype);
-  PyObject* y =
-      dtype == Py_None && rank > 0
-          ? PyObject_Call(empty, shape, nullptr)
-          : PyObject_CallFunctionObjArgs(empty, shape, dtype == Py_None ? nullptr : dtype, nullptr);
-  Py_DECREF(shape);
+  Py_XDECREF(shape);
   return y;
 }
 

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from xplinear import _kernel, explain, linear
 from xplinear._backends.torch import states
+from xplinear._backends.torch.access import ACCESS
 from xplinear._kernel import specs
 
 pytestmark = pytest.mark.only("torch")
@@ -218,7 +219,7 @@ needs_shortcuts = pytest.mark.skipif(
 @pytest.mark.parametrize("missing", [0, 4, None], ids=["whole", "short", "freed"])
 def test_the_kernels_own_check_of_storage(operands, position, missing):
     spec = specs.spec("float32", "float32", "float32", "float32", None)
-    product = _kernel.native.bind(spec, torch.empty, None, 512, None)
+    product = _kernel.native.bind(spec, *ACCESS.maker("float32"), 512, None)
     shape = operands[position].shape
     operands[position] = view = torch.zeros(1 + 2 * shape.numel())[2::2].view(shape)
     storage = view.untyped_storage()

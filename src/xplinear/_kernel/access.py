@@ -17,24 +17,26 @@ class Access:
     # Why the kernel must not read these operands now, or None. None itself where it always may.
     obstacle: Callable[..., str | None] | None = None
 
-    def maker(self, dtype: str) -> tuple[Callable[..., Array], Any]:
-        """``(empty, dtype)`` for ``empty(shape, dtype)``, or with None for ``empty(*shape)``."""
-        return np.empty, np.dtype(dtype)
+    def maker(self, dtype: str) -> tuple[Callable[..., Array], Any, bool]:
+        """How the kernel allocates: ``empty``, its dtype, and whether strides precede that."""
+        return np.empty, np.dtype(dtype), False
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
         """A maker of empty results."""
-        empty, own = self.maker(dtype)
-        return partial(empty, *(shape or [shape])) if own is None else partial(empty, shape, own)
+        return partial(np.empty, shape, np.dtype(dtype))
 
     def for_any_rows(self, call: LinearCall) -> Callable[[Array], Array]:
         """A maker of the empty result for an X, whatever its leading lengths are."""
-        if call.batch_ndim or len(call.x_shape) == 1:
-            fixed = self.allocator(call.shape, call.dtype)
-            return lambda X: fixed()
-        (empty, own), outputs = self.maker(call.dtype), call.shape[len(call.x_shape) - 1 :]
-        if own is None:
-            return lambda X: empty(*X.shape[:-1], *outputs)
-        return lambda X: empty(X.shape[:-1] + outputs, own)
+        usual = self.allocator(call.shape, call.dtype)
+        x_shape, outputs, dtype = call.x_shape, call.shape[len(call.x_shape) - 1 :], call.dtype
+        if call.batch_ndim:
+            return lambda X: usual()
+
+        def empty(X: Array) -> Array:
+            shape = X.shape
+            return usual() if shape == x_shape else self.allocator((*shape[:-1], *outputs), dtype)()
+
+        return empty
 
     def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function of the kernel, for this library's arrays."""

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 
 from ... import _kernel
-from ..._core import dtypes
-from ..._core.typing import Array
+from ..._core.typing import Array, Shape
 from ..._kernel.access import Access
 from .library import PLAIN
 from .states import KERNEL_READS_TENSORS, obstacle
 
-# Made so that no mode that is active at import sees them.
-_TEMPLATES = {
-    name: torch.frombuffer(bytearray(16), dtype=getattr(torch, name)) for name in dtypes.SUPPORTED
-}
+# What torch's compiled code allocates with. It skips the dispatcher, and so half of the time.
+_empty_strided = getattr(
+    torch._C._dynamo.guards,
+    "_empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device="cpu"),
+)
 _kernel.threads.borrow_team(torch._C.__file__)
 
 
@@ -26,9 +27,15 @@ class TorchAccess(Access):
     # For the routes that have no operator.
     obstacle = staticmethod(partial(obstacle, ("profiler",)))
 
-    def maker(self, dtype: str) -> tuple[Callable[..., Array], Any]:
-        # Half the time of `torch.empty`, most of which goes to parsing its arguments.
-        return _TEMPLATES[dtype].new_empty, None
+    def maker(self, dtype: str) -> tuple[Callable[..., Array], Any, bool]:
+        return _empty_strided, getattr(torch, dtype), True
+
+    def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
+        strides, step = [], 1
+        for length in reversed(shape):
+            strides.append(step)
+            step *= length or 1
+        return partial(_empty_strided, tuple(shape), tuple(reversed(strides)), getattr(torch, dtype))
 
     def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def adapted(*arguments: Any) -> Any:

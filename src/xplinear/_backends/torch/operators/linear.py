@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -52,19 +52,28 @@ def route(library: Library, call: LinearCall) -> Route | str:
             return activate(product(X, W, b, None, layout))
         return product(X, W, b, name, layout)
 
+    if bare is None:
+        dtype = library.product_dtype(call.dtype, call.device)
+        if not _repays(call, dtype, call.rows):
+            return "the compiler's own product is as fast for this call"
+        return joined(None, through_operator, _SERVED)
+    # Deciding takes longer than a small product does.
+    repays = lru_cache(64)(lambda dtype, x_shape: _repays(call, dtype, math.prod(x_shape[:-1])))
+
     def why_slower(X: Array, W: Array, b: Array) -> str | None:
-        is_cast = torch.is_autocast_enabled("cpu")
-        if not (is_cast or bare is None or states.needs_gradient(X, W, b)):
-            return None
-        dtype = library.product_dtype(call.dtype, call.device) if is_cast else call.dtype
-        rows: Any = call.rows if bare is None else math.prod(X.shape[:-1])
-        casts_much = dtype != call.dtype and worth.surely(rows < thresholds.LEAST_AUTOCAST_ROWS)
-        if worth.repays(dtype, rows, call.n, call.m) and not casts_much:
-            return None
-        state = "autocast is on" if is_cast else "an operand needs a gradient"
-        return f"{'it is compiled' if bare is None else state}, and torch is as fast for this call"
+        if states.is_casting():
+            if not repays(library.product_dtype(call.dtype, call.device), X.shape):
+                return "autocast is on, and torch is as fast for this call"
+        elif states.needs_gradient(X, W, b) and not repays(call.dtype, X.shape):
+            return "an operand needs a gradient, and torch is as fast for this call"
+        return None
 
     return joined(bare, through_operator, _SERVED, why_slower=why_slower)
+
+
+def _repays(call: LinearCall, dtype: str, rows: Any) -> bool:
+    casts_much = dtype != call.dtype and worth.surely(rows < thresholds.LEAST_AUTOCAST_ROWS)
+    return not casts_much and worth.repays(dtype, rows, call.n, call.m)
 
 
 def has_operator(call: LinearCall) -> bool:
