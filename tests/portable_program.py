@@ -18,7 +18,6 @@ def main(xp):
     if _kernel.native is not None:
         for name in ("multiply", "multiply_packed", "finish", "pull_back", "attend", "pack"):
             setattr(_kernel.native, name, forbidden)
-        _kernel.native.bind = lambda *arguments: forbidden
     if xp.library == "cupy":
         importlib.import_module("xplinear._backends.cupy.routes").kernel = lambda *names: forbidden
 

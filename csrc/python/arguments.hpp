@@ -34,8 +34,10 @@ class Argument {
     if (has_buffer_) PyBuffer_Release(&buffer_);
   }
 
-  // None is absent, and an optional operand may be a number, which is a 0-D float64.
-  XPLINEAR_INLINE bool parse(PyObject* object, Type type, Role role) {
+  // None is absent, and an optional operand may be a number, which is a 0-D float64. A tensor may
+  // be `described` already.
+  XPLINEAR_INLINE bool parse(PyObject* object, Type type, Role role,
+                             const Description* described = nullptr) {
     view.type = type;
     view.shape.ndim = 0;
     view.data = nullptr;
@@ -50,8 +52,9 @@ class Argument {
     } else if (PyTuple_Check(object)) {
       if (!parse_tuple(object, size)) return false;
     } else if (Description tensor; is_tensor(object)) {
-      if (!require(describe_tensor(object, tensor), "a tensor is not dense, or not on the CPU") ||
-          !parse_description(tensor, size, false))
+      if (!require(described || describe_tensor(object, tensor),
+                   "a tensor is not dense, or not on the CPU") ||
+          !parse_description(described ? *described : tensor, size, false))
         return false;
     } else if (role != Role::optional_operand || PyObject_CheckBuffer(object)) {
       if (!parse_buffer(object, size, role == Role::result)) return false;

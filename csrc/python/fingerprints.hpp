@@ -40,6 +40,7 @@ class Fingerprint {
  public:
   // The rows or the keys that were left out.
   Index extent = 1;
+  Description described[Form::kMostOperands];  // of the operands that are arrays
 
   bool take(const Form& form, PyObject* const* args, Py_ssize_t count) {
     if (count < form.operands || count > form.operands + kMostOptions) return false;
@@ -105,7 +106,7 @@ class Fingerprint {
   }
 
   bool add_operand(Free free, int position, PyObject* operand) {
-    Description d;
+    Description& d = described[position];
     if (is_numpy_array(operand)) {
       d = describe_numpy(operand);
     } else if (is_tensor(operand)) {

@@ -19,12 +19,7 @@ PyMethodDef fast(const char* name, PyObject* (*function)(PyObject*, PyObject* co
 PyMethodDef methods[] = {
     fast("multiply", multiply, "(spec, X, W, b, Y[, threads]): Y = activation(X W' + b)"),
     fast("multiply_packed", multiply_packed, "(spec, X, packed, b, Y[, threads])"),
-    fast("bind", bind<run_bound_product, kProductFields>,
-         "(spec, empty, dtype, needs strides, outputs, attribute of packed W or None) -> product"),
-    fast(
-        "bind_attention", bind<run_bound_attention, kAttentionFields>,
-        "(types, allocate, scale, softcap, lowest, highest, group, ends at last key) -> attention"),
-    fast("bind_repeat", bind<repeat, kRepeatFields>,
+    fast("bind_repeat", bind_repeat,
          "(plans, tag, operands, free) -> a function that makes a call whose plan was kept"),
     fast("fingerprint", fingerprint, "(tag, operands, free, is exact, *arguments): a key, or None"),
     fast("know_tensors", know_tensors,

@@ -14,6 +14,7 @@ struct Expected {
   PyObject* object;
   Type type;
   Role role;
+  const Description* described = nullptr;
 };
 
 // Parses arrays, of which the last is the result, and calls `compute` unless that is empty.
@@ -23,7 +24,8 @@ XPLINEAR_INLINE PyObject* with_views(const Expected (&arrays)[Count], Compute co
   bool fine = true;
   XPLINEAR_UNROLL
   for (int i = 0; i < Count; ++i)
-    fine = fine && arguments[i].parse(arrays[i].object, arrays[i].type, arrays[i].role);
+    fine = fine && arguments[i].parse(arrays[i].object, arrays[i].type, arrays[i].role,
+                                      arrays[i].described);
   if (const Argument& y = arguments[Count - 1]; fine && !y.is_empty()) {
     prepare_pages(y.view.data,
                   product_of(y.view.shape, 0, y.view.shape.ndim) * size_of(y.view.type),
@@ -50,17 +52,20 @@ bool run_product(const Kernels& kernels, const Product& call, Index threads) {
   return note_path(run(kernels.multiply, call, work, threads));
 }
 
-PyObject* multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
+// `described` is null, or has X, W and b, where they are arrays.
+PyObject* multiply_described(PyObject* const* args, Py_ssize_t count,
+                             const Description* described) {
   const Kernels* kernels = selected_kernels();
   Spec spec;
   Index threads;
   if (!kernels || !has_arguments(count, 5, 6) || !parse_spec(args[0], *kernels, spec) ||
       !parse_threads(args, count, 5, threads))
     return nullptr;
-  const Expected arrays[] = {{args[1], spec.x, Role::operand},
-                             {args[2], Type{spec.w}, Role::operand},
-                             {args[3], spec.b, Role::optional_operand},
-                             {args[4], spec.y, Role::result}};
+  const Expected arrays[] = {
+      {args[1], spec.x, Role::operand, described},
+      {args[2], Type{spec.w}, Role::operand, described ? described + 1 : nullptr},
+      {args[3], spec.b, Role::optional_operand, described ? described + 2 : nullptr},
+      {args[4], spec.y, Role::result}};
   return with_views(arrays, [&](Argument* a) {
     View& w = a[1].view;
     if (const int last = w.shape.ndim - 1; spec.is_in_out && last > 0) {
@@ -76,7 +81,8 @@ PyObject* multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
   });
 }
 
-PyObject* multiply_packed(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* multiply_packed_described(PyObject* const* args, Py_ssize_t count,
+                                    const Description* described) {
   const Kernels* kernels = selected_kernels();
   Spec spec;
   PackedOptions options;
@@ -100,12 +106,21 @@ PyObject* multiply_packed(PyObject*, PyObject* const* args, Py_ssize_t count) {
     if (options.rounds_inputs) call.integer_tiles = selected_integer_tiles;
     return run_product(*kernels, call, threads);
   };
-  const Expected arrays[] = {{args[1], spec.x, Role::operand},
-                             {args[3], spec.b, Role::optional_operand},
-                             {args[4], spec.y, Role::result}};
+  const Expected arrays[] = {
+      {args[1], spec.x, Role::operand, described},
+      {args[3], spec.b, Role::optional_operand, described ? described + 2 : nullptr},
+      {args[4], spec.y, Role::result}};
   PyObject* result = parse_packed(args[2], false, packed) ? with_views(arrays, compute) : nullptr;
   packed.release();
   return result;
+}
+
+PyObject* multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return multiply_described(args, count, nullptr);
+}
+
+PyObject* multiply_packed(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return multiply_packed_described(args, count, nullptr);
 }
 
 bool parse_indices(PyObject* object, Index m, Argument& indices, Lookup& call) {

@@ -8,18 +8,24 @@
 namespace xplinear {
 namespace {
 
-// Whether the kernel may read `operands` now. `threads` becomes their library's number, if any.
-bool admit(PyObject* const* operands, int count, PyObject*& threads) {
-  threads = nullptr;
-  if (is_numpy_array(operands[0])) return true;
-  if (!is_tensor(operands[0]) || !may_read(operands, count)) return false;
-  threads = gate.threads.ask();
-  if (!threads) PyErr_Clear();
-  return threads;
-}
+// A call whose key was found, which vouches for the types and ranks of its operands.
+struct Repeated {
+  PyObject* const* operands;
+  const Fingerprint& print;
 
-// What `bind` keeps for a product. The result is `empty(shape, dtype)`, or with kNeedsStrides
-// `empty(shape, strides, dtype)`. kOutputs is None for a vector W.
+  // `threads` becomes the library's own number of them, if it has one.
+  Verdict admit(int count, PyObject*& threads) const {
+    threads = nullptr;
+    if (is_numpy_array(operands[0])) return Verdict::readable;
+    const Verdict verdict = judge(operands, print.described, count);
+    if (verdict != Verdict::readable || (threads = gate.threads.ask())) return verdict;
+    return PyErr_Clear(), Verdict::unusual;
+  }
+};
+
+// The tuple that describes a product. The result is `empty(shape, dtype)`, or with kNeedsStrides
+// `empty(shape, strides, dtype)`. kOutputs is None for a vector W. Below kGradientRows, tensors
+// that need a gradient go to kWithGradient.
 enum ProductField {
   kSpec,
   kEmpty,
@@ -27,6 +33,8 @@ enum ProductField {
   kNeedsStrides,
   kOutputs,
   kMemoryAttribute,
+  kWithGradient,
+  kGradientRows,
   kProductFields
 };
 
@@ -39,14 +47,8 @@ PyObject* tuple_of(const Index* values, int count) {
   return tuple;
 }
 
-PyObject* allocate_result(PyObject* bound, PyObject* x) {
+PyObject* allocate_result(PyObject* bound, const Description& d) {
   const auto field = [&](int position) { return PyTuple_GetItem(bound, position); };
-  Description d{};
-  if (is_numpy_array(x))
-    d = describe_numpy(x);
-  else
-    describe_tensor(x, d);
-  if (!fits(0 < d.ndim && d.ndim <= kMostAxes)) return nullptr;
   Index lengths[kMostAxes], steps[kMostAxes];
   int rank = 0;
   for (; rank < d.ndim - 1; ++rank) lengths[rank] = d.shape[rank];
@@ -67,18 +69,22 @@ PyObject* allocate_result(PyObject* bound, PyObject* x) {
   return y;
 }
 
-PyObject* run_bound_product(PyObject* bound, PyObject* const* args, Py_ssize_t count) {
-  if (!has_arguments(count, 3, 3)) return nullptr;
-  PyObject *x = args[0], *w = args[1], *b = args[2], *threads;
+PyObject* run_bound_product(PyObject* bound, const Repeated& call) {
+  PyObject *x = call.operands[0], *w = call.operands[1], *b = call.operands[2], *threads;
+  if (const Verdict verdict = call.admit(3, threads); verdict != Verdict::readable) {
+    const bool is_small =
+        call.print.extent < PyLong_AsLongLong(PyTuple_GetItem(bound, kGradientRows));
+    if (verdict == Verdict::unusual || !is_small) return Py_NewRef(Py_None);
+    return PyObject_CallFunctionObjArgs(PyTuple_GetItem(bound, kWithGradient), x, w, b, nullptr);
+  }
   PyObject* attribute = PyTuple_GetItem(bound, kMemoryAttribute);
   const bool is_packed = attribute != Py_None;
-  PyObject* const arrays[] = {x, b, w};
-  if (!admit(arrays, is_packed ? 2 : 3, threads)) return Py_NewRef(Py_None);
   w = is_packed ? PyObject_GetAttr(w, attribute) : Py_NewRef(w);
-  PyObject* y = w ? allocate_result(bound, x) : nullptr;
+  PyObject* y = w ? allocate_result(bound, call.print.described[0]) : nullptr;
   if (y) {
     PyObject* const arguments[] = {PyTuple_GetItem(bound, kSpec), x, w, b, y, threads};
-    PyObject* done = (is_packed ? multiply_packed : multiply)(nullptr, arguments, threads ? 6 : 5);
+    PyObject* done = (is_packed ? multiply_packed_described : multiply_described)(
+        arguments, threads ? 6 : 5, call.print.described);
     if (!done) Py_CLEAR(y);
     Py_XDECREF(done);
   }
@@ -87,8 +93,8 @@ PyObject* run_bound_product(PyObject* bound, PyObject* const* args, Py_ssize_t c
   return y;
 }
 
-// What `bind_attention` keeps. A limit of None is open. With kEndsAtLastKey, the others count from
-// the number of keys.
+// The tuple that describes an attention. A limit of None is open. With kEndsAtLastKey, the others
+// count from the number of keys.
 enum AttentionField {
   kTypesOfArrays,
   kAllocateResult,
@@ -109,17 +115,11 @@ PyObject* band_limit(PyObject* given, Index open, Index origin) {
   return PyLong_FromLongLong(limit);
 }
 
-PyObject* run_bound_attention(PyObject* bound, PyObject* const* args, Py_ssize_t count) {
-  if (!has_arguments(count, 6, 6)) return nullptr;
+PyObject* run_bound_attention(PyObject* bound, const Repeated& call) {
   const auto field = [&](int position) { return PyTuple_GetItem(bound, position); };
-  PyObject* threads;
-  if (!admit(args, 6, threads)) return Py_NewRef(Py_None);
-  Description k{};
-  if (is_numpy_array(args[1]))
-    k = describe_numpy(args[1]);
-  else if (is_tensor(args[1]))
-    describe_tensor(args[1], k);
-  const Index origin = k.ndim >= 2 && field(kEndsAtLastKey) == Py_True ? k.shape[k.ndim - 2] : 0;
+  PyObject *const *args = call.operands, *threads;
+  if (call.admit(6, threads) != Verdict::readable) return Py_NewRef(Py_None);
+  const Index origin = field(kEndsAtLastKey) == Py_True ? call.print.extent : 0;
   PyObject* lowest = band_limit(field(kLowest), -kMostElements, origin);
   PyObject* highest = lowest ? band_limit(field(kHighest), kMostElements, origin) : nullptr;
   PyObject* y = highest ? PyObject_CallNoArgs(field(kAllocateResult)) : nullptr;
@@ -151,7 +151,8 @@ PyObject* run_bound_attention(PyObject* bound, PyObject* const* args, Py_ssize_t
 
 // What `bind_repeat` keeps. Under a fingerprint, kPlans has a tuple of entries.
 enum RepeatField { kPlans, kTag, kOperands, kFree, kRepeatFields };
-// An entry serves the extents from kFirst and below kStop. Either function may be None.
+// An entry serves the extents from kFirst and below kStop. kInKernel is one of the tuples above,
+// and kInPython a function of the operands. Either may be None.
 enum EntryField { kFirst, kStop, kInKernel, kInPython };
 
 // A new reference, or null, with no exception set unless memory has run out.
@@ -167,18 +168,23 @@ PyObject* find_entries(PyObject* plans, const Fingerprint& print) {
   return entries;
 }
 
-PyObject* run_entry(PyObject* entry, PyObject* const* operands, Index count) {
-  PyObject* padded[Form::kMostOperands] = {};
-  for (Index i = 0; i < count; ++i) padded[i] = operands[i];
-  for (const int field : {kInKernel, kInPython}) {
-    PyObject* function = PyTuple_GetItem(entry, field);
-    if (function == Py_None) continue;
-    PyObject* y = PyObject_CallFunctionObjArgs(function, padded[0], padded[1], padded[2], padded[3],
-                                               padded[4], padded[5], nullptr);
+PyObject* run_entry(PyObject* entry, const Form& form, const Repeated& call) {
+  if (PyObject* bound = PyTuple_GetItem(entry, kInKernel); bound != Py_None) {
+    const bool attends = form.free == Free::keys;
+    if (!require(form.free != Free::nothing &&
+                     PyTuple_Size(bound) == (attends ? int{kAttentionFields} : int{kProductFields}),
+                 "the plan does not suit the function"))
+      return nullptr;
+    PyObject* y = attends ? run_bound_attention(bound, call) : run_bound_product(bound, call);
     if (y != Py_None) return y;
     Py_DECREF(y);
   }
-  return Py_NewRef(Py_None);
+  PyObject* function = PyTuple_GetItem(entry, kInPython);
+  if (function == Py_None) return Py_NewRef(Py_None);
+  PyObject* padded[Form::kMostOperands] = {};
+  for (Index i = 0; i < form.operands; ++i) padded[i] = call.operands[i];
+  return PyObject_CallFunctionObjArgs(function, padded[0], padded[1], padded[2], padded[3],
+                                      padded[4], padded[5], nullptr);
 }
 
 // A public function's arguments, operands first, to its result.
@@ -196,7 +202,7 @@ PyObject* repeat(PyObject* bound, PyObject* const* args, Py_ssize_t count) {
       PyObject* entry = PyTuple_GetItem(entries, i);
       if (PyLong_AsLongLong(PyTuple_GetItem(entry, kFirst)) <= print.extent &&
           print.extent < PyLong_AsLongLong(PyTuple_GetItem(entry, kStop))) {
-        PyObject* y = run_entry(entry, args, form.operands);
+        PyObject* y = run_entry(entry, form, {args, print});
         Py_DECREF(entries);
         return y;
       }
@@ -206,15 +212,16 @@ PyObject* repeat(PyObject* bound, PyObject* const* args, Py_ssize_t count) {
   return Py_NewRef(Py_None);
 }
 
-// A Python function that calls `Run` with a tuple of these `Fields` arguments.
-template <PyObject* (*Run)(PyObject*, PyObject* const*, Py_ssize_t), int Fields>
-PyObject* bind(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  static PyMethodDef method = {"bound",
-                               reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(Run)),
+PyObject* bind_repeat(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  static PyMethodDef method = {"repeat",
+                               reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(repeat)),
                                METH_FASTCALL, nullptr};
-  PyObject* bound = has_arguments(count, Fields, Fields) ? PyTuple_New(Fields) : nullptr;
+  PyObject* bound = has_arguments(count, kRepeatFields, kRepeatFields) &&
+                            require(PyDict_Check(args[kPlans]), "the plans are no dict")
+                        ? PyTuple_New(count)
+                        : nullptr;
   if (!bound) return nullptr;
-  for (int i = 0; i < Fields; ++i) PyTuple_SetItem(bound, i, Py_NewRef(args[i]));
+  for (int i = 0; i < count; ++i) PyTuple_SetItem(bound, i, Py_NewRef(args[i]));
   PyObject* function = PyCFunction_NewEx(&method, bound, nullptr);
   Py_DECREF(bound);
   return function;

@@ -7,7 +7,8 @@
 namespace xplinear {
 namespace {
 
-// A function that Python names. One without arguments is called directly where it can be.
+// A function that Python names. One without arguments is called directly where it can be, and so is
+// a method, which Python gives bound to an example.
 struct Question {
   PyObject* function;
   PyCFunction direct;
@@ -21,6 +22,7 @@ struct Question {
   }
 
   PyObject* ask(PyObject* argument = nullptr) const {
+    if (argument && direct) return direct(argument, nullptr);
     if (argument) return PyObject_CallFunctionObjArgs(function, argument, nullptr);
     return direct ? direct(self, nullptr) : PyObject_CallNoArgs(function);
   }
@@ -33,7 +35,7 @@ struct Question {
   }
 };
 
-// Python's `_Gate`, field by field. The usual answer is False, except in `state`.
+// Python's `gate`, item by item. The usual answer is False, except in `state`.
 constexpr int kMostStateQuestions = 8;
 struct {
   Question is_tracing, is_grad_enabled, requires_grad, is_negated;
@@ -52,9 +54,8 @@ inline Index count_from(const Question& question, PyObject* argument) {
 }
 
 // FSDP, for one, shrinks a tensor's storage under it.
-inline bool has_its_memory(PyObject* tensor) {
-  Description d;
-  if (!describe_tensor(tensor, d) || !d.data) return false;
+inline bool has_its_memory(PyObject* tensor, const Description& d) {
+  if (!d.data) return false;
   Index end = count_from(gate.storage_offset, tensor) + 1;
   if (end < 1) return false;
   for (int axis = 0; axis < d.ndim; ++axis) end += (d.shape[axis] - 1) * d.strides[axis];
@@ -65,14 +66,15 @@ inline bool has_its_memory(PyObject* tensor) {
   return end * d.item_bytes <= available;
 }
 
-inline bool is_readable(PyObject* tensor) {
-  return gate.is_negated.is_as_usual(tensor) && has_its_memory(tensor);
+inline bool is_readable(PyObject* tensor, const Description& d) {
+  return gate.is_negated.is_as_usual(tensor) && has_its_memory(tensor, d);
 }
 
 // For Python's routes, which serve some unusual states themselves.
 PyObject* are_readable(PyObject*, PyObject* const* args, Py_ssize_t count) {
   for (Py_ssize_t i = 0; i < count; ++i)
-    if (args[i] != Py_None && !(is_tensor(args[i]) && is_readable(args[i])))
+    if (Description d; args[i] != Py_None && !(is_tensor(args[i]) && describe_tensor(args[i], d) &&
+                                               is_readable(args[i], d)))
       return Py_NewRef(Py_False);
   return Py_NewRef(Py_True);
 }
@@ -87,18 +89,19 @@ PyObject* are_usual(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return is_in_usual_state() ? are_readable(nullptr, args, count) : Py_NewRef(Py_False);
 }
 
-// Whether all is as usual, and no operand needs a gradient. None and numbers need no check.
-inline bool may_read(PyObject* const* operands, int count) {
-  if (!is_in_usual_state()) return false;
-  const bool is_recording = !gate.is_grad_enabled.is_as_usual();
-  for (int i = count - 1; i >= 0; --i) {
-    PyObject* operand = operands[i];
-    if (operand == Py_None || PyFloat_CheckExact(operand) || PyLong_CheckExact(operand)) continue;
-    if (!is_tensor(operand) || (is_recording && !gate.requires_grad.is_as_usual(operand)) ||
-        !is_readable(operand))
-      return false;
+enum class Verdict { readable, needs_gradient, unusual };
+
+// Only tensors need a check: the other operands are None, numbers or frozen weights.
+inline Verdict judge(PyObject* const* operands, const Description* described, int count) {
+  if (!gate.is_grad_enabled.is_as_usual()) {
+    for (int i = count - 1; i >= 0; --i)
+      if (is_tensor(operands[i]) && !gate.requires_grad.is_as_usual(operands[i]))
+        return Verdict::needs_gradient;
   }
-  return true;
+  if (!is_in_usual_state()) return Verdict::unusual;
+  for (int i = 0; i < count; ++i)
+    if (is_tensor(operands[i]) && !is_readable(operands[i], described[i])) return Verdict::unusual;
+  return Verdict::readable;
 }
 
 PyObject* know_tensors(PyObject*, PyObject* const* args, Py_ssize_t count) {
@@ -113,6 +116,9 @@ PyObject* know_tensors(PyObject*, PyObject* const* args, Py_ssize_t count) {
                "the types or the gate are malformed"))
     return nullptr;
   for (Py_ssize_t i = 0; i < field_count; ++i) fields[i]->take(PyTuple_GetItem(args[2], i));
+  for (const Question* method :
+       {&gate.is_negated, &gate.storage_of, &gate.bytes_of_storage, &gate.storage_offset})
+    if (!method->direct) return Py_NewRef(Py_False);
   PyObject *function, *usual;
   gate.state_count = 0;
   for (Py_ssize_t position = 0; PyDict_Next(args[3], &position, &function, &usual);)

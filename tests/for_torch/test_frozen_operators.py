@@ -14,8 +14,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from xplinear import FrozenLinear, linear
 from xplinear._backends.torch.operators.frozen import BACKWARD, FROZEN, ROWS
 from xplinear._backends.torch.weights import PackedTensors, Packing
+from xplinear._plan.frozen import FrozenState
 
 pytestmark = needs_operators
 STATES = {
@@ -189,3 +191,26 @@ def test_the_operators_rules():
     assert counter.get_total_flops() == 2 * 2 * 32 * 19
     with pytest.raises(ValueError, match="packed weights"):
         FROZEN(X, held[:-64], b, described, None, X.dtype)
+
+
+@pytest.mark.parametrize("activation", [None, "tanh"])
+def test_a_bias_that_is_a_parameter_follows_every_state(activation):
+    """A converted module lends its own to the layer."""
+    plain, (X, b, biases) = layer(activation=activation), tensors((3, 256), (19,), (4, 19))
+    X, W, state = X / 16, plain.thaw().weight, plain._state
+
+    def lent(X, b):
+        return FrozenLinear._of(FrozenState(state.weights, state.like, b, activation, None))(X)
+
+    def both(function):
+        assert_close(
+            function(lent), function(lambda X, b: linear(X, W, b, activation=activation)), **CLOSE
+        )
+
+    both(lambda f: f(X, b))
+    both(lambda f: f(X, (-1j * b).conj().imag))
+    both(lambda f: gradients(f, X, torch.nn.Parameter(b)))
+    both(lambda f: torch.func.grad(lambda *each: f(*each).sum(), (0, 1))(X, b))
+    with torch.no_grad():
+        both(lambda f: torch.vmap(f, (None, 0))(X, biases))
+        both(lambda f: torch.func.jvp(lambda b: f(X, b), (b,), (b,)))

@@ -25,6 +25,7 @@ LARGE = (8, 1024), (1024, 1024), (1024,)
 @pytest.fixture
 def at_every_size(monkeypatch):
     monkeypatch.setattr(worth, "too_small", lambda call: ())
+    monkeypatch.setattr(worth, "least_repaying_rows", lambda n, m: 0)
     for rule in ("repays", "wins_input_gradient", "wins_weight_gradient"):
         monkeypatch.setattr(worth, rule, lambda *_: True)
     monkeypatch.setattr(thresholds, "LEAST_ACTIVATION_ELEMENTS", 0)

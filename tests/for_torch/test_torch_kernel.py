@@ -3,6 +3,7 @@
 All of them must hold without the kernel too, where every call goes to `F.linear`.
 """
 
+import itertools
 import os
 import subprocess
 import sys
@@ -17,9 +18,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xplinear import _kernel, explain, linear
-from xplinear._backends.torch import states
-from xplinear._backends.torch.access import ACCESS
-from xplinear._kernel import specs
+from xplinear._backends.torch import states, worth
+from xplinear._plan.cache import FastPath, Free
+from xplinear._plan.linear import plan_linear
 
 pytestmark = pytest.mark.only("torch")
 each_operand = pytest.mark.parametrize("position", range(3), ids=list("XWb"))
@@ -205,8 +206,8 @@ def test_other_devices_and_dtypes(operands):
         assert_close(linear(*cast), F.linear(*operands).to(dtype))
 
 
-def test_a_tiny_call_stays_with_torch():
-    assert explain(torch.ones(1, 16), torch.ones(16, 16)).route == "F.linear"
+def test_a_tiny_call_stays_with_torch_where_python_must_make_the_checks():
+    assert takes_kernel(torch.ones(1, 16), torch.ones(16, 16)) == states.KERNEL_READS_TENSORS
 
 
 needs_shortcuts = pytest.mark.skipif(
@@ -218,14 +219,23 @@ needs_shortcuts = pytest.mark.skipif(
 @each_operand
 @pytest.mark.parametrize("missing", [0, 4, None], ids=["whole", "short", "freed"])
 def test_the_kernels_own_check_of_storage(operands, position, missing):
-    spec = specs.spec("float32", "float32", "float32", "float32", None)
-    product = _kernel.native.bind(spec, *ACCESS.maker("float32"), 512, None)
     shape = operands[position].shape
     operands[position] = view = torch.zeros(1 + 2 * shape.numel())[2::2].view(shape)
+    path, plan = FastPath(3, Free.ROWS), plan_linear(*operands, None, "out_in")[0]
+    path.add(operands, plan.route.shortcut.bind(), None)
     storage = view.untyped_storage()
     storage.resize_(0 if missing is None else storage.nbytes() - missing)
-    declined = product(*operands) is None
+    declined = path.repeat(*operands) is None
     assert declined == (missing != 0)
+
+
+def test_small_products_with_a_gradient_skip_only_a_decision_that_is_sure():
+    lengths = [1, 16, 33, 500, 512, 4096]
+    for dtype, n, m in itertools.product(["float32", "float16", "float64"], lengths, lengths):
+        least = worth.least_repaying_rows(n, m)
+        assert not any(
+            worth.repays(dtype, rows, n, m) for rows in {0, 1, 2, least - 1} if 0 <= rows < least
+        )
 
 
 _TEAM = """

@@ -26,14 +26,13 @@ class Unsuited(NamedTuple):
 
 
 class Shortcut(NamedTuple):
-    """How a route serves the calls that differ from its own only in their rows, or their keys.
+    """How a route serves the calls that differ from its own only in their rows, or their keys."""
 
-    Each function takes the operands as the user gave them, and gives None to pass a call on.
-    """
-
-    run: Callable[..., Any] | None = None  # the dispatcher guards it with the route's obstacle
-    # Makes the kernel's own function, which is tried first, or gives None.
-    bind: Callable[..., Callable[..., Any] | None] | None = None
+    # Of the operands as the user gave them. The dispatcher guards it with the route's obstacle, and
+    # it then gives None where no next route has a shortcut.
+    run: Callable[..., Any] | None = None
+    # Gives None, or a tuple from which the kernel can make the call itself, which is tried first.
+    bind: Callable[..., tuple[Any, ...] | None] | None = None
 
 
 class Route(NamedTuple, Generic[Run]):

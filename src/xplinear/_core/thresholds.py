@@ -16,11 +16,10 @@ LEAST_ACCELERATE_ROWS = 16
 
 # ---- Tensors: the kernel, or torch's own functions
 
-# Below these multiplications `F.linear` is done before the kernel's checks and its result are. BLAS
-# calls its threads early for a matrix, and late for a vector.
-LEAST_TENSOR_WORK, LEAST_TENSOR_VECTOR_WORK = 1 << 12, 1 << 15
-# The same where those checks are Python's, before torch had DLPack's C table.
+# Below these multiplications `F.linear` is done before Python's checks are. The kernel's own, which
+# need DLPack's C table in torch, are quick enough for any product.
 LEAST_CHECKED_WORK, LEAST_CHECKED_HALF_WORK = 3 << 19, 1 << 16
+MOST_WORK_WITHOUT_ONEDNN = 1 << 12  # for bfloat16 with AVX512-BF16; starting it takes longer
 # With AVX512-BF16, torch wins beyond these rows, if the product repays starting oneDNN. The kernel
 # has those instructions only in its dot tiles, which need W's rows to be this long.
 MOST_BFLOAT16_ROWS, MOST_BFLOAT16_DOT_ROWS, LEAST_BFLOAT16_DOT_INPUTS = 12, 32, 384

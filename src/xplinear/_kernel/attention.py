@@ -51,13 +51,11 @@ def _bound(
     lower: int | None,
     upper: int | None,
     ends_at_last_key: bool,
-) -> Callable[..., Array] | None:
-    """A function of the operands, for any number of keys."""
+) -> tuple[Any, ...] | None:
+    """As `AttentionField` in `csrc/python/shortcuts.hpp`, for any number of keys."""
     types = _floating_types(*_dtypes(library, operands), None, call.dtype)
     numbers = call.scale, call.softcap or 0.0, lower, upper, call.group
-    return (
-        None if types is None else native.bind_attention(types, empty, *numbers, ends_at_last_key)
-    )
+    return None if types is None else (types, empty, *numbers, ends_at_last_key)
 
 
 def saving(access: Access, library: Library, saving_call: SavingAttentionCall) -> Route | str:

@@ -1,7 +1,6 @@
 """The kernel's routes, for any library that gives `Access`. It reads any strides in place."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from .._core import dtypes, thresholds
@@ -126,7 +125,12 @@ def _product(
     casts = [dtype in dtypes.INTEGERS for dtype in (call.x_dtype, call.w_dtype, call.b_dtype)]
     if not any(casts):
         outputs = call.m if len(call.w_shape) > 1 else None
-        bind = partial(native.bind, spec, *access.maker(call.dtype), outputs, memory_attribute)
+
+        def bind(with_gradient: Any = None, below_rows: int = 0) -> tuple[Any, ...]:
+            """As `ProductField` in `csrc/python/shortcuts.hpp`."""
+            result = *access.maker(call.dtype), outputs
+            return spec, *result, memory_attribute, with_gradient, below_rows
+
         return Route("kernel", run, _REASON, access.obstacle, shortcut=Shortcut(run, bind))
     wide = dtypes.accumulator(call.dtype)
 

@@ -52,13 +52,13 @@ class FastPath:
     def add(
         self,
         arguments: Sequence[Any],
-        in_kernel: Callable[..., Any] | None,
+        in_kernel: tuple[Any, ...] | None,
         in_python: Callable[..., Any] | None,
         extents: range = ANY_ROWS,
         *,
         is_exact: bool = False,
     ) -> None:
-        """Two functions of the operands, which are tried in turn for a call of these extents."""
+        """The two parts of a `Shortcut`, for the calls with these numbers of rows."""
         # The key holds the addresses of texts, so the entry keeps them alive.
         texts = [sys.intern(each) for each in arguments if type(each) is str]
         key = native and native.fingerprint(*self._form, is_exact, *arguments)

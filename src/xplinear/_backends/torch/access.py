@@ -35,7 +35,9 @@ class TorchAccess(Access):
         for length in reversed(shape):
             strides.append(step)
             step *= length or 1
-        return partial(_empty_strided, tuple(shape), tuple(reversed(strides)), getattr(torch, dtype))
+        return partial(
+            _empty_strided, tuple(shape), tuple(reversed(strides)), getattr(torch, dtype)
+        )
 
     def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def adapted(*arguments: Any) -> Any:

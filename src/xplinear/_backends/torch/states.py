@@ -199,11 +199,13 @@ def _introduce_tensors() -> bool:
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if _kernel.ISA is None or exchange is None:
         return False
-    # In the order of `gate` in `csrc/python/tensor_gate.hpp`.
+    # In the order of `gate` in `csrc/python/tensor_gate.hpp`. No mode may see the example made.
+    with torch._C.DisableTorchFunction():
+        example = torch.frombuffer(bytearray(4), dtype=torch.float32)
+        methods = example.is_neg, example.untyped_storage, example.untyped_storage().nbytes
     gate = (
         *(torch._C._is_tracing, torch.is_grad_enabled, attrgetter("requires_grad")),
-        *(torch.Tensor.is_neg, torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes),
-        *(torch.Tensor.storage_offset, torch.get_num_threads),
+        *(*methods, example.storage_offset, torch.get_num_threads),
     )
     usual = {state.question: state.usual_answer for state in STATES.values()}
     return bool(_kernel.native.know_tensors(PLAIN, exchange, gate, usual))

@@ -25,11 +25,10 @@ _AHEAD = ("float64", *["bfloat16"] * HAS_BFLOAT16, *["float32"] * accelerate.is_
 
 def too_small(call: LinearCall) -> tuple[Unsuited, ...]:
     weights, is_half = max(call.n * call.m, 1), call.dtype in dtypes.HALVES
-    if states.KERNEL_READS_TENSORS or (call.dtype == "bfloat16" and HAS_BFLOAT16):
-        least = -(-limits.LEAST_TENSOR_WORK // weights)
-        least = (
-            max(least, 2) if not is_half and weights < limits.LEAST_TENSOR_VECTOR_WORK else least
-        )
+    if states.KERNEL_READS_TENSORS:
+        least = 1
+    elif call.dtype == "bfloat16" and HAS_BFLOAT16:
+        least = limits.MOST_WORK_WITHOUT_ONEDNN // weights + 1
     elif is_half:
         least = -(-limits.LEAST_CHECKED_HALF_WORK // weights)
     else:  # reading a weight takes as long as 8 rows do, and few outputs save BLAS no time
@@ -49,6 +48,12 @@ def left_to_bfloat16_instructions(call: LinearCall) -> tuple[Unsuited, ...]:
 def torch_attends_faster(dtype: str, queries: Any) -> bool:
     is_bfloat16 = dtype == "bfloat16" and HAS_BFLOAT16
     return is_bfloat16 and not surely(queries <= limits.MOST_BFLOAT16_QUERIES)
+
+
+def least_repaying_rows(n: int, m: int) -> int:
+    """Below these `repays` is False, whatever the dtype and the CPU."""
+    weights = max(n * m, 1)
+    return 0 if weights >= limits.MANY_SLOW_WEIGHTS else limits.LEAST_EAGER_WORK // weights - 8
 
 
 def repays(dtype: str, rows: Any, n: Any, m: Any) -> bool:

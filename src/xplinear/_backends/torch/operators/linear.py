@@ -68,6 +68,10 @@ def route(library: Library, call: LinearCall) -> Route | str:
             return "an operand needs a gradient, and torch is as fast for this call"
         return None
 
+    if bare.shortcut and bare.shortcut.bind:  # where the answer is sure, the kernel need not ask
+        own = functional.linear_route(library, call).run
+        bind = partial(bare.shortcut.bind, own, worth.least_repaying_rows(call.n, call.m))
+        bare = bare._replace(shortcut=bare.shortcut._replace(bind=bind))
     return joined(bare, through_operator, _SERVED, why_slower=why_slower)
 
 
