@@ -67,8 +67,15 @@ endif
 
 # Only explicit FMAs are fused, so that every tile gives an output the same bits.
 add_project_arguments('-ffp-contract=off', language: 'cpp')
-# GCC would compile each tile twice, once for a stride of 1, for no gain.
-add_project_arguments(cpp.get_supported_arguments('-fno-version-loops-for-strides'), language: 'cpp')
+# GCC would compile each tile twice, once for a stride of 1, and some functions again for a constant
+# argument, for no gain.
+add_project_arguments(cpp.get_supported_arguments('-fno-version-loops-for-strides', '-fno-ipa-cp-clone'), language: 'cpp')
+# The tiles are unrolled and ordered by hand, so these passes of GCC's only take time.
+by_hand = []
+if host_machine.cpu_family() == 'x86_64' and cpp.get_id() == 'gcc'
+  by_hand = ['-fno-schedule-insns2', '-fno-gcse', '-fno-gcse-after-reload', '-fno-tree-pre', '-fno-tree-partial-pre']
+  by_hand += ['-fno-code-hoisting', '-fno-split-loops', '-fno-split-paths', '-fno-predictive-commoning']
+endif
 emulation = []
 if get_option('emulate')
   assert('avx2' in instruction_sets, 'Only the x86 instruction sets are emulated.')
@@ -84,6 +91,7 @@ foreach name, flags : instruction_sets
     'csrc/ops/kernels.cpp',
     cpp_args: [
       get_option('emulate') ? emulation : flags,
+      by_hand,
       '-DXPLINEAR_ISA_HEADER="isa/@0@.hpp"'.format(name),
       '-DXPLINEAR_KERNELS=@0@_kernels'.format(name),
     ],

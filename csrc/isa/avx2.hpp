@@ -10,9 +10,7 @@ namespace {
 constexpr int kVectorBytes = 32, kRegisters = 16;
 constexpr bool kMultipliesPairs = false;
 
-// CPUs that stop at AVX2 tend to have small L2 caches.
 constexpr Index kOnePassRows = 1, kUnsplitRows = 6;
-constexpr Index kManyRowsKiB = 256, kLeastPanels = 1;
 
 using F32 = Vector<float, kVectorBytes>;
 using F64 = Vector<double, kVectorBytes>;

@@ -11,7 +11,6 @@ constexpr int kVectorBytes = 64, kRegisters = 32;
 constexpr bool kMultipliesPairs = true;
 
 constexpr Index kOnePassRows = 6, kUnsplitRows = 8;
-constexpr Index kManyRowsKiB = 384, kLeastPanels = 2;
 
 using F32 = Vector<float, kVectorBytes>;
 using F64 = Vector<double, kVectorBytes>;

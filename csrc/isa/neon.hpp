@@ -14,7 +14,6 @@ constexpr bool kDotsQuads = true, kDotsSignedLevels = true;
 
 // Chosen from the number of registers, and not yet tuned on hardware.
 constexpr Index kOnePassRows = 6, kUnsplitRows = 8;
-constexpr Index kManyRowsKiB = 384, kLeastPanels = 2;
 
 using F32 = Vector<float, kVectorBytes>;
 using F64 = Vector<double, kVectorBytes>;

@@ -19,8 +19,6 @@
 //
 //   kOnePassRows   the rows that one tile carries across a whole panel, reading each weight once
 //   kUnsplitRows   the most rows in all, from 6 to 8, that are better in one tile than in two
-//   kManyRowsKiB   the block of weights beside many rows: well under half an L2 cache
-//   kLeastPanels   the fewest panels in that block
 #pragma once
 
 #include <type_traits>

@@ -18,36 +18,35 @@ class LookupPlan {
   explicit LookupPlan(const Lookup& call)
       : call_(call), each_(call.rows <= 2 * kPanel ? kDecodingUnit : kPanel) {
     tasks = ceil_div(call.rows, each_);
-    values_ = scratch.reserve<T>(kPanel * kPanel);
+    values_ = scratch.reserve<T>(kValues);
     for (T& zero : nothing_) zero = -0.0;
   }
 
   void perform(Index task, Worker& worker) const {
     const PackedMatrix& w = call_.weights;
-    const Index end = smaller((task + 1) * each_, call_.rows);
-    for (Index row = task * each_, run; row < end; row += run) {
+    const Index *order = call_.order, end = smaller((task + 1) * each_, call_.rows);
+    for (Index i = task * each_, run; i < end; i += run) {
       // Consecutive rows are decoded together.
-      const Index first = index_at(row);
-      for (run = 1; row + run < end && index_at(row + run) == first + run;) ++run;
-      for (Index k = 0; k < w.n; k += kPanel) {
-        const Index depth = smaller(kPanel, w.n - k);
-        decode_rows(w, first, run, k, depth, values_.in(worker), kPanel);
-        finish<T>({values_.in(worker), kPanel}, {nothing_, 0}, kIdentity, call_.y, call_.rows, w.n,
+      const Index row = order[i], first = call_.indices[row];
+      for (run = 1; i + run < end; ++run)
+        if (order[i + run] != row + run || call_.indices[row + run] != first + run) break;
+      const Index step = smaller(kValues / run / kPanel * kPanel, kMostDepth);
+      for (Index k = 0; k < w.n; k += step) {
+        const Index depth = smaller(step, w.n - k);
+        decode_rows(w, first, run, k, depth, values_.in(worker), step);
+        finish<T>({values_.in(worker), step}, {nothing_, 0}, kIdentity, call_.y, call_.rows, w.n,
                   {0, row, run, k, depth});
       }
     }
   }
 
  private:
-  // The binding has checked the indices, but another thread may have changed them since.
-  Index index_at(Index row) const {
-    return clamped(read<Index>(call_.indices + row * call_.index_stride), 0, call_.weights.m - 1);
-  }
+  static constexpr Index kValues = kPanel * kPanel, kMostDepth = 256;
 
   const Lookup& call_;
   const Index each_;
   Buffer<T> values_;
-  T nothing_[kPanel];  // a bias that changes no bit
+  T nothing_[kMostDepth];  // a bias that changes no bit
 };
 
 template <class T>

@@ -59,8 +59,6 @@ bool describe_rows(View& x, const View& y, const Spec& spec, Product& all) {
               describe_inputs(x, absent, y, 0, all));
 }
 
-double multiplications(const Product& all) { return (all.n + 16.0) * all.rows * all.m; }
-
 struct StackedExperts {
   const View &w, &b;
   bool is_in_out;

@@ -4,6 +4,8 @@
 #include "python/packing.hpp"
 #include "python/threads.hpp"
 #include "runtime/pages.hpp"
+#include "runtime/sorting.hpp"
+#include "runtime/work.hpp"
 
 namespace xplinear {
 namespace {
@@ -47,9 +49,11 @@ bool note_path(Outcome outcome) {
   return outcome.status == Status::done;
 }
 
+// As `run` counts. In a product short enough for that to matter, an FMA has about two useful lanes.
+double multiplications(const Product& p) { return 2 * product_work(p.rows, p.n, p.m) * p.batches; }
+
 bool run_product(const Kernels& kernels, const Product& call, Index threads) {
-  const double work = (call.n + 16.0) * call.batches * call.rows * call.m;
-  return note_path(run(kernels.multiply, call, work, threads));
+  return note_path(run(kernels.multiply, call, multiplications(call), threads));
 }
 
 // `described` is null, or has X, W and b, where they are arrays.
@@ -123,18 +127,25 @@ PyObject* multiply_packed(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return multiply_packed_described(args, count, nullptr);
 }
 
-bool parse_indices(PyObject* object, Index m, Argument& indices, Lookup& call) {
-  if (!indices.parse_buffer(object, sizeof(Index), false) ||
-      !require(indices.view.shape.ndim == 1, "the indices must have one axis"))
-    return false;
-  call.rows = indices.view.shape.length[0];
-  call.indices = indices.view.data, call.index_stride = indices.view.stride[0];
-  for (Index i = 0, index; i < call.rows; ++i) {
-    std::memcpy(&index, call.indices + i * call.index_stride, sizeof index);
-    if (index < 0 || index >= m) return refuse("the rows lie outside the weights");
+// A copy, since another thread may be changing them, and their order.
+struct RowIndices {
+  std::vector<Index> values, order;
+
+  bool read(const View& view, Index m) try {
+    if (!require(view.shape.ndim == 1, "the indices must have one axis")) return false;
+    values.resize(view.shape.length[0]);
+    const char* source = view.data;
+    for (Index& index : values) {
+      std::memcpy(&index, source, sizeof index);
+      if (index < 0 || index >= m) return refuse("the rows lie outside the weights");
+      source += view.stride[0];
+    }
+    order = sorted_positions(values, m);
+    return true;
+  } catch (const std::exception&) {
+    return PyErr_NoMemory();
   }
-  return true;
-}
+};
 
 PyObject* look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const Kernels* kernels = selected_kernels();
@@ -146,9 +157,12 @@ PyObject* look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
       !parse_threads(args, count, 7, threads))
     return nullptr;
   Argument packed, indices;
-  Lookup call;
+  RowIndices rows;
   const auto compute = [&](Argument* a) {
     const View& y = a[0].view;
+    Lookup call;
+    call.rows = rows.values.size();
+    call.indices = rows.values.data(), call.order = rows.order.data();
     call.weights = {packed.view.data, shape.quantization(), shape.code, shape.m, shape.n};
     call.y = {y.data, y.type};
     return fits(y.shape.ndim == 2 && from_end(y, 2) == call.rows && from_end(y, 1) == shape.n) &&
@@ -156,7 +170,8 @@ PyObject* look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
   };
   const Expected arrays[] = {{args[6], types[0], Role::result}};
   const bool fine = parse_packed(args[1], false, packed) && holds(packed, shape) &&
-                    parse_indices(args[4], shape.m, indices, call);
+                    indices.parse_buffer(args[4], sizeof(Index), false) &&
+                    rows.read(indices.view, shape.m);
   PyObject* result = fine ? with_views(arrays, compute) : nullptr;
   packed.release();
   indices.release();

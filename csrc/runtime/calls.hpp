@@ -32,6 +32,15 @@ struct Operand {
   Axes batch, rows;
 };
 
+static inline Operand as_matrix(const char* data, Type type, Index rows, Index stride, Index step) {
+  Operand matrix;
+  matrix.data = data, matrix.type = type, matrix.step = step;
+  matrix.batch.count = matrix.rows.count = 1;
+  matrix.batch.length[0] = 1, matrix.batch.stride[0] = 0;
+  matrix.rows.length[0] = rows, matrix.rows.stride[0] = stride;
+  return matrix;
+}
+
 // A C-contiguous result. Sums are kept in double for f64, and in float otherwise.
 struct Output {
   char* data;
@@ -73,12 +82,13 @@ static inline PackedMatrix packed_matrix(const Product& p) {
           p.is_transposed ? p.m : p.n};
 }
 
-// y(i, :) = weights(index i, :), for int64 indices.
+// y(i, :) = weights(indices[i], :)
 struct Lookup {
   PackedMatrix weights;
   Index rows;
-  const char* indices;
-  Index index_stride;  // in bytes
+  const Index* indices;
+  // The i in any order. By index, rows that share cache lines are read together.
+  const Index* order;
   Output y;
 };
 

@@ -33,6 +33,36 @@ static inline Index surely_cached_bytes() {
 // of weights that are read in alternate directions.
 static inline Index perhaps_cached_bytes() { return larger(surely_cached_bytes(), 16 << 20); }
 
+// Up to here X stays in the L2 cache and the weights pass by; beyond, the other way round.
+constexpr Index kFewRows = 192;
+// Tiles that read a quarter of a panel's width outrun the CPU's own prefetching, so they fetch even
+// weights that were used lately, unless those fit the L2 cache.
+constexpr Index kNarrowTilesInAPanel = 4;
+// From here, fetches of the next weights are spread so thinly that they cost nothing.
+constexpr Index kRowsThatHideFetching = 32;
+
+// A block of weights takes well under half an L2 cache, and less where X stays there too. Larger
+// caches gain nothing from larger blocks.
+static inline Index panel_block_bytes(Index rows) {
+  return rows <= kFewRows ? smaller(l2_bytes() / 4, 128 << 10) : smaller(l2_bytes() / 2, 384 << 10);
+}
+// A block for many rows is two panels wide, which halves the passes over X, if it is deep enough.
+constexpr Index kBytesForTwoPanels = 384 << 10;
+// Weights that dot tiles read again, and the next that are being fetched, take half an L2 cache.
+static inline Index dot_block_bytes() { return smaller(l2_bytes() / 4, 256 << 10); }
+// Weights that are read only once need no cache, and are cut only to share them among threads.
+constexpr Index kStreamBytes = 4 << 20;
+// Staged rows of X serve all of a thread's tasks in their block if they fit an L2 cache. Reading
+// 1 MiB back from beyond a smaller one still beats staging them again.
+constexpr Index kLeastStagedBytes = 1 << 20;
+static inline Index most_staged_bytes() { return larger(l2_bytes() / 4 * 3, kLeastStagedBytes); }
+
+// Rows up to which tiles decode weights in registers, given those of the format. Intel's cores
+// decode on the ports that multiply. Streamed and staged weights give the same bits.
+static inline Index most_streamed_rows(Index of_format) {
+  return __builtin_strcmp(kMachine.vendor, "intel") ? of_format : of_format / 2;
+}
+
 // ---- Blocks of the integer path, which change only the speed.
 
 // Rounded rows take under half the L2 cache. With 144 of them, fetching the weights anew for each
@@ -53,9 +83,29 @@ constexpr Index kLeastRowsToWiden = 9;
 constexpr Index kGroupedStrip = 72;
 
 // ---- Paths. These fix a result's bits, so they never depend on the caches or the threads.
+// `python -m benchmarks.paths` lists the shapes where they choose badly.
 
 // Up to here a row of weights is at most four pieces of 16 bytes, which short tiles transpose.
 constexpr Index kMostShortInputs = 16;
+// By the outputs, up to 4: the inputs from which full lanes repay the sums across them.
+// One output with fewer gets the bits of short tiles.
+constexpr Index kLeastNarrowInputs[] = {0, kMostShortInputs + 1, 8, 24, 32};
+// Up to here, copying so many outputs' weights costs more than streaming X past them gains.
+static constexpr Index most_rows_without_copy(Index m) { return larger(6, 2 * m * m); }
+
+// In vector FMAs. A dot tile loads more than a panel tile for each FMA, more still if every load
+// of X crosses a cache line, and ends with a sum across lanes.
+constexpr double kDotCost = 1.3, kSplitLoadCost = 0.35, kSumAcrossCost = 4;
+// Staging weights takes as long as multiplying 10 rows by them, and a panel tile of one vector
+// waits for its loads.
+constexpr double kStagingRows = 10, kLeastPanelCost = 1.3;
+
+// Rows up to which (n, m) weights are better read in place than staged. Row tiles move their sums
+// at every pass, which tells most with few outputs, and least while they wait for memory.
+static constexpr Index most_rows_in_place(Index n, Index m) {
+  return n * m >= 1 << 20 ? 32 : m >= 64 ? 16 : 8;
+}
+
 // Up to here attention keeps keys in the lanes, which so few queries would leave empty.
 constexpr Index kFewQueries = 6;
 

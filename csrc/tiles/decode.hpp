@@ -40,18 +40,42 @@ XPLINEAR_ONE_COPY void decode_block(const PackedMatrix& w, Index first, Index wi
   }
 }
 
-// Writes rows of the matrix itself: `rows` outputs from `first` on, by at most kPanel inputs.
+// The (outputs, inputs) of a panel from input k on, if it holds plain numbers.
+template <Type Stored>
+Block plain_panel(Floats<Stored> format, const PackedMatrix& w, Index first, Index k) {
+  const PanelCursor panel = locate_panel<decltype(format)>(w.data, w.m, w.n, first, k);
+  return {panel.values, Stored, size_of(Stored), panel.width * size_of(Stored)};
+}
+template <class Format>
+Block plain_panel(Format, const PackedMatrix&, Index, Index) {
+  return {};
+}
+
+// Writes rows of the matrix itself: `rows` outputs from `first` on, by `depth` inputs from k on.
 template <class T>
 XPLINEAR_ONE_COPY void decode_rows(const PackedMatrix& w, Index first, Index rows, Index k,
                                    Index depth, T* to, Index stride) {
   alignas(64) T block[kPanel * kPanel];
   for (Index output = first, next; output < first + rows; output = next) {
-    next = smaller(output - output % kPanel + kPanel, first + rows);
+    const Index column = output % kPanel;
+    next = smaller(output - column + kPanel, first + rows);
+    T* target = to + (output - first) * stride;
+    Block plain{};
+    if (!w.quantization)
+      Formats::with(w.format, [&](auto f) { plain = plain_panel(f, w, output - column, k); });
+    if (plain.data) {
+      gather(plain.from(column, 0), next - output, depth, target, stride);
+      continue;
+    }
     const Index skipped = output % kDecodingUnit, width = next - output + skipped;
-    decode_block(w, output - skipped, width, k, depth, block);
+    const Index padded = round_up(width, kLanes<T>), step = kPanel / padded * kPanel;
     const Block decoded{reinterpret_cast<char*>(block + skipped), kTypeOf<T>, sizeof(T),
-                        round_up(width, kLanes<T>) * Index{sizeof(T)}};
-    gather(decoded, next - output, depth, to + (output - first) * stride, stride);
+                        padded * Index{sizeof(T)}};
+    for (Index done = 0; done < depth; done += step) {
+      const Index inputs = smaller(step, depth - done);
+      decode_block(w, output - skipped, width, k + done, inputs, block);
+      gather(decoded, next - output, inputs, target + done, stride);
+    }
   }
 }
 

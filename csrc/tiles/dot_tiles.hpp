@@ -118,11 +118,12 @@ void streaming_dot_tiles(Tile<T>& tile, Index columns, Index sums_step) {
       T totals[round_up(R * C, kLanes<T>)];
       const Index end = smaller(k + kDotDepth<T>, tile.depth);
       dot_tile<T, Stored, R, C>(tile.x, tile.x_stride, w, k, end, fetch, totals);
-      for (int r = 0; r < R; ++r) {
+      const bool fresh = tile.fresh && k == 0;
+      _Pragma("GCC unroll 1") for (int r = 0; r < R; ++r) {
         T* target = tile.sums + r * tile.sums_stride + column * sums_step;
         XPLINEAR_UNROLL
         for (int c = 0; c < C; ++c, target += span * sums_step)
-          *target = totals[r * C + c] + (tile.fresh && k == 0 ? 0 : *target);
+          *target = totals[r * C + c] + (fresh ? 0 : *target);
       }
     }
   }

@@ -14,29 +14,43 @@ struct Rows {
   Index stride;
 };
 
-template <class T, Type Stored, class Activation, bool Gradient>
-XPLINEAR_ONE_COPY void finish_as(Rows<T> z, Rows<T> other, Index rows, Index columns, char* y,
+template <class T, class Use>
+XPLINEAR_INLINE void with_result_type(Type type, Use use) {
+  if constexpr (sizeof(T) == 8)
+    use(std::integral_constant<Type, Type::f64>{});
+  else
+    with_constant<Type::f32, Type::f16, Type::bf16>(type, use);
+}
+
+template <class T, class Activation, bool Gradient>
+XPLINEAR_ONE_COPY void finish_as(Rows<T> z, Rows<T> other, Index rows, Index columns, Output y,
                                  Index y_stride) {
   const auto result = [&](Index column) __attribute__((always_inline)) {
     const Vec<T> first = load<T>(z.data + column), second = load<T>(other.data + column);
     if constexpr (Gradient) return Activation::template times_slope<T>(first, second);
     return Activation::template value<T>(first + second);
   };
+  const Index size = size_of(y.type);
   for (Index row = 0; row < rows; ++row, z.data += z.stride, other.data += other.stride) {
-    char* target = y + row * y_stride;
+    char* target = y.data + row * y_stride;
     Index column = 0;
-    // A costly activation hides the test in the second loop, and is compiled once.
+    // A costly activation hides the tests in the second loop, and is compiled once.
     if constexpr (Activation::info.cost == kCheap && !Gradient) {
-      for (; column + kLanes<T> <= columns; column += kLanes<T>)
-        store<T, Stored>(target + column * size_of(Stored), result(column));
+      with_result_type<T>(y.type, [&](auto stored) __attribute__((always_inline)) {
+        for (; column + kLanes<T> <= columns; column += kLanes<T>)
+          store<T, stored>(target + column * size_of(stored), result(column));
+      });
     }
     for (; column < columns; column += kLanes<T>) {
       const Vec<T> values = result(column);
-      if (__builtin_expect(column + kLanes<T> > columns, false)) {
-        store_first<T, Stored>(target + column * size_of(Stored), values, columns - column);
-        break;
-      }
-      store<T, Stored>(target + column * size_of(Stored), values);
+      Type type = y.type;
+      asm volatile("" : "+r"(type));  // or GCC copies the loop for each type
+      with_result_type<T>(type, [&](auto stored) __attribute__((always_inline)) {
+        if (__builtin_expect(column + kLanes<T> > columns, false))
+          store_first<T, stored>(target + column * size, values, columns - column);
+        else
+          store<T, stored>(target + column * size, values);
+      });
     }
   }
 }
@@ -44,19 +58,13 @@ XPLINEAR_ONE_COPY void finish_as(Rows<T> z, Rows<T> other, Index rows, Index col
 // Writes activation(z + other), or other · activation'(z), to `region` of a result whose matrices
 // are (height, width).
 template <class T, bool Gradient = false>
-void finish(Rows<T> z, Rows<T> other, ActivationCode activation, const Output& y, Index height,
-            Index width, const Region& region) {
+XPLINEAR_ONE_COPY void finish(Rows<T> z, Rows<T> other, ActivationCode activation, const Output& y,
+                              Index height, Index width, const Region& region) {
   const Index size = size_of(y.type);
   char* target = y.data + ((region.batch * height + region.row) * width + region.column) * size;
   Activations::with(activation, [&](auto chosen) {
-    const auto as = [&](auto stored) {
-      finish_as<T, decltype(stored)::value, decltype(chosen), Gradient>(
-          z, other, region.rows, region.columns, target, width * size);
-    };
-    if constexpr (sizeof(T) == 8)
-      with_constant<Type::f64>(y.type, as);
-    else
-      with_constant<Type::f32, Type::f16, Type::bf16>(y.type, as);
+    finish_as<T, decltype(chosen), Gradient>(z, other, region.rows, region.columns,
+                                             {target, y.type}, width * size);
   });
 }
 

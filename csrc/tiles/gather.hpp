@@ -33,7 +33,8 @@ inline Block matrix_of(const Operand& operand, Index batch) {
 }
 
 template <class T, Type Stored>
-void gather_along_rows(const Block from, Index rows, Index columns, T* to, Index stride) {
+XPLINEAR_ONE_COPY void gather_along_rows(const Block from, Index rows, Index columns, T* to,
+                                         Index stride) {
   constexpr Index lanes = kLanes<T>, size = size_of(Stored);
   for (Index row = 0; row < rows; ++row, to += stride) {
     const char* source = from.data + row * from.row_stride;
@@ -45,33 +46,43 @@ void gather_along_rows(const Block from, Index rows, Index columns, T* to, Index
   }
 }
 
+// Writes the first `height` rows of the transpose of `lanes` rows, `step` bytes apart.
+template <class T, Type Stored>
+XPLINEAR_ONE_COPY void transpose_square(const char* from, Index step, Index height, T* to,
+                                        Index stride) {
+  Vec<T> square[kLanes<T>];
+  XPLINEAR_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i, from += step) square[i] = load<T, Stored>(from);
+  transpose<T>(square);
+  XPLINEAR_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i, to += stride) {
+    if (i == height) break;
+    write(to, square[i]);
+  }
+}
+
 template <class T, Type Stored>
 void gather_along_columns(const Block from, Index rows, Index columns, T* to, Index stride) {
-  constexpr Index lanes = kLanes<T>, size = size_of(Stored);
+  constexpr Index lanes = kLanes<T>;
+  // Edges, and types that have no widening load, go through a copy.
+  constexpr bool is_common = Stored == kTypeOf<T> || (sizeof(T) == 4 && size_of(Stored) == 2);
+  alignas(64) T copy[lanes * lanes];
   for (Index column = 0; column < columns; column += lanes) {
     const Index width = smaller(lanes, columns - column);
+    _Pragma("GCC unroll 1") for (Index i = width; i < lanes; ++i) write(copy + i * lanes, Vec<T>{});
     for (Index row = 0; row < rows; row += lanes) {
       const Index height = smaller(lanes, rows - row);
-      const char* source = from.data + column * from.column_stride + row * size;
+      const Block square = from.from(row, column).transposed();
       T* target = to + row * stride + column;
-      Vec<T> square[lanes];
-      if (width == lanes && height == lanes) {
-        XPLINEAR_UNROLL
-        for (int i = 0; i < lanes; ++i)
-          square[i] = load<T, Stored>(source + i * from.column_stride);
-      } else {
-        XPLINEAR_UNROLL
-        for (int i = 0; i < lanes; ++i) {
-          const char* line = source + smaller(i, width - 1) * from.column_stride;
-          square[i] = i >= width        ? Vec<T>{}
-                      : height == lanes ? load<T, Stored>(line)
-                                        : load_first<T, Stored>(line, height);
+      if constexpr (is_common) {
+        if (width == lanes && height == lanes) {
+          transpose_square<T, Stored>(square.data, square.row_stride, lanes, target, stride);
+          continue;
         }
       }
-      transpose<T>(square);
-      XPLINEAR_UNROLL
-      for (int i = 0; i < lanes; ++i)
-        if (i < height) write(target + i * stride, square[i]);
+      gather_along_rows<T, Stored>(square, width, height, copy, lanes);
+      transpose_square<T, kTypeOf<T>>(reinterpret_cast<char*>(copy), sizeof(Vec<T>), height, target,
+                                      stride);
     }
   }
 }
@@ -87,14 +98,50 @@ void gather_one_by_one(const Block from, Index rows, Index columns, T* to, Index
   }
 }
 
-// Rows of `to` are `stride` apart, and are padded with zeros to whole vectors.
 template <class T>
-XPLINEAR_ONE_COPY void gather(const Block& from, Index rows, Index columns, T* to, Index stride) {
+constexpr int kPiece = 16 / sizeof(T);
+
+// `columns[i]` becomes element i of the rows that start at `w`, `stride` bytes apart.
+template <class T>
+XPLINEAR_INLINE void load_columns(const char* w, Index stride, Vec<T>* columns) {
+  XPLINEAR_UNROLL
+  for (int i = 0; i < kPiece<T>; ++i)
+    columns[i] = (Vec<T>)load_pieces(w + i * stride, kPiece<T> * stride);
+  transpose<T, 1, kPiece<T>>(columns);
+}
+
+// For up to 4 rows whose columns adjoin. It reads a little past each column, so it leaves the last
+// ones, and returns how many it took.
+template <class T>
+Index gather_few_rows(const Block from, Index rows, Index columns, T* to, Index stride) {
+  Index column = 0;
+  for (; column + kLanes<T> + kPiece<T> <= columns; column += kLanes<T>) {
+    for (Index row = 0; row < rows; row += kPiece<T>) {
+      Vec<T> piece[kPiece<T>];
+      load_columns<T>(from.from(row, column).data, from.column_stride, piece);
+      XPLINEAR_UNROLL
+      for (int i = 0; i < kPiece<T>; ++i)
+        if (row + i < rows) write(to + (row + i) * stride + column, piece[i]);
+    }
+  }
+  return column;
+}
+
+// Rows of `to` are `stride` apart, and are padded with zeros to whole vectors. Transposing squares
+// repays only where over a quarter of each is wanted.
+template <class T>
+XPLINEAR_ONE_COPY void gather(const Block& whole, Index rows, Index columns, T* to, Index stride) {
+  const bool has_few_rows = rows > 1 && rows <= 4 && whole.type == kTypeOf<T> &&
+                            whole.row_stride == sizeof(T) &&
+                            whole.column_stride == rows * whole.row_stride;
+  const Index taken = has_few_rows ? gather_few_rows(whole, rows, columns, to, stride) : 0;
+  const Block from = whole.from(0, taken);
+  columns -= taken, to += taken;
   const Type type = from.type == Type::boolean ? Type::i8 : from.type;
   with_constant<Type::f32, Type::f64, Type::f16, Type::bf16, Type::i8>(type, [&](auto stored) {
     if (from.column_stride == size_of(stored))
       gather_along_rows<T, stored>(from, rows, columns, to, stride);
-    else if (from.row_stride == size_of(stored))
+    else if (from.row_stride == size_of(stored) && 4 * smaller(rows, columns) > kLanes<T>)
       gather_along_columns<T, stored>(from, rows, columns, to, stride);
     else
       gather_one_by_one<T, stored>(from, rows, columns, to, stride);

@@ -30,11 +30,47 @@ struct PanelTile : Tile<T> {
   }
 };
 
+// Registers hold R · V sums, V vectors of weights and one input. One row needs none for weights.
+constexpr int kMostRows = 8, kMostVectors = 8;
+template <class T>
+constexpr int most_vectors(int rows) {
+  const int fitting = rows == 1 ? kMostVectors : (kRegisters - 1) / (rows + 1);
+  return static_cast<int>(smaller(smaller(fitting, kMostVectors), kPanel / kLanes<T>));
+}
+
+// Six rows give the most sums for each load; a narrow panel needs more to hide the FMA's latency,
+// and a few more rows in all may be better not split, which would read the weights twice.
+template <class T>
+constexpr Index panel_tile_rows(Index rows, Index vectors) {
+  return rows <= kUnsplitRows || vectors <= most_vectors<T>(kMostRows) ? kMostRows : 6;
+}
+
+// The next tile's vectors. float32 has a tile of every width, and so do one or two rows, whose
+// FMAs would otherwise wait for each other. The rest have the widths that a whole panel takes and
+// the powers of two, which keeps the build short.
+template <class T, class Format>
+constexpr int next_width(Index left, int rows) {
+  const int widest = most_vectors<T>(rows), even = static_cast<int>(next_height(left, widest));
+  const bool takes_panels = even == widest && widest < 4;
+  if (std::is_same_v<Format, Floats<Type::f32>> || takes_panels || rows <= 2) return even;
+  return left >= 8 && widest >= 8 ? 8 : left >= 4 && widest >= 4 ? 4 : even >= 2 ? 2 : 1;
+}
+
+// Whether a tile's loop takes a whole turn at once. The loop's own instructions tell only beside
+// few FMAs, or in the tiles that large products spend their time in.
+template <class T, class Format>
+constexpr bool is_unrolled(int rows, int vectors) {
+  const bool is_main =
+      std::is_same_v<Format, Floats<kTypeOf<T>>> && rows >= 6 && vectors == most_vectors<T>(rows);
+  return is_main || rows * vectors <= 12 || (rows >= 7 && vectors == 2);
+}
+
 // An output's bits depend on neither R nor V, which makes frozen layers batch-invariant.
 template <class T, class Format, int R, int V>
 void panel_tile(PanelTile<T>& tile) {
   constexpr Index lanes = kLanes<T>, vector_bytes = lanes * Format::parts[0].item_bytes;
   constexpr int positions = Format::parts[0].inputs_per_item;
+  constexpr int unrolled = is_unrolled<T, Format>(R, V) || positions > 1 ? kTurn : 1;
   static_assert(kTurn % positions == 0);
   static_assert(Format::group == kUngrouped ||
                 (Format::group % kTurn == 0 && kChain % Format::group == 0));
@@ -84,62 +120,47 @@ void panel_tile(PanelTile<T>& tile) {
         asm("" : "+r"(x), "+r"(w));
       };
       Index left = end - k;
-      for (; left >= kTurn; left -= kTurn) {
-        ahead.advance();
+      _Pragma("GCC unroll 1") for (; left >= unrolled; left -= unrolled) {
+        if (unrolled == kTurn || left % kTurn == 0) ahead.advance();
         XPLINEAR_UNROLL
-        for (int i = 0; i < kTurn; ++i) step(i % positions);
+        for (int i = 0; i < unrolled; ++i) step(i % positions);
       }
-      _Pragma("GCC unroll 1") for (int i = 0; left > 0; --left, ++i) step(i % positions);
+      if constexpr (unrolled > 1) {
+        _Pragma("GCC unroll 1") for (int i = 0; left > 0; --left, ++i) step(i % positions);
+      }
       k = end;
     }
-    T* totals = tile.sums;
-    const Index stride = tile.sums_stride;
-    if (k == tile.depth && tile.bias) {
-      T* y = tile.y;
-      const T* const bias = tile.bias;
-      const Index y_stride = tile.y_stride;
+    T* target = tile.sums;
+    Index stride = tile.sums_stride;
+    if (!fresh) {
+      const T* totals = target;
       XPLINEAR_UNROLL
-      for (int r = 0; r < R; ++r, totals += stride, y += y_stride) {
-        asm("" : "+r"(totals), "+r"(y));
+      for (int r = 0; r < R; ++r, totals += stride) {
+        asm("" : "+r"(totals));  // or GCC works out every address first, and spills them
         XPLINEAR_UNROLL
-        for (int v = 0; v < V; ++v) {
-          const Vec<T> total = fresh ? sums[r][v] : load<T>(totals + v * lanes) + sums[r][v];
-          write(y + v * lanes, total + load<T>(bias + v * lanes));
-        }
+        for (int v = 0; v < V; ++v) sums[r][v] += load<T>(totals + v * lanes);
       }
-      break;
+    }
+    if (const T* bias = tile.bias; bias && k == tile.depth) {
+      XPLINEAR_UNROLL
+      for (int i = 0; i < R * V; ++i) sums[i % R][i / R] += load<T>(bias + i / R * lanes);
+      target = tile.y, stride = tile.y_stride;
     }
     XPLINEAR_UNROLL
-    for (int r = 0; r < R; ++r, totals += stride) {
-      asm("" : "+r"(totals));  // or GCC works out every address first, and spills them
+    for (int r = 0; r < R; ++r, target += stride) {
+      asm("" : "+r"(target));
       XPLINEAR_UNROLL
-      for (int v = 0; v < V; ++v)
-        write(totals + v * lanes, fresh ? sums[r][v] : load<T>(totals + v * lanes) + sums[r][v]);
+      for (int v = 0; v < V; ++v) write(target + v * lanes, sums[r][v]);
     }
   } while (k < tile.depth);
   tile.ahead.address = ahead.address;
-}
-
-// Registers hold R · V sums, V vectors of weights and one input. One row needs none for weights.
-constexpr int kMostRows = 8, kMostVectors = 8;
-template <class T>
-constexpr int most_vectors(int rows) {
-  const int fitting = rows == 1 ? kMostVectors : (kRegisters - 1) / (rows + 1);
-  return static_cast<int>(smaller(smaller(fitting, kMostVectors), kPanel / kLanes<T>));
-}
-
-// Six rows give the most sums for each load; a narrow panel needs more to hide the FMA's latency,
-// and a few more rows in all may be better not split, which would read the weights twice.
-template <class T>
-constexpr Index panel_tile_rows(Index rows, Index vectors) {
-  return rows <= kUnsplitRows || vectors <= most_vectors<T>(kMostRows) ? kMostRows : 6;
 }
 
 template <class T, class Format, int... I>
 auto panel_tile_for(Index rows, Index vectors, std::integer_sequence<int, I...>) {
   static constexpr void (*table[])(PanelTile<T>&) = {
       panel_tile<T, Format, I / kMostVectors + 1,
-                 smaller(I % kMostVectors + 1, most_vectors<T>(I / kMostVectors + 1))>...};
+                 next_width<T, Format>(I % kMostVectors + 1, I / kMostVectors + 1)>...};
   return table[(rows - 1) * kMostVectors + vectors - 1];
 }
 
@@ -164,9 +185,8 @@ void sweep_panel_of(PanelTile<T>& block, Index rows, Index columns) {
   for (Index row = 0, height; row < rows; row += height) {
     height = next_height(rows - row, most);
     tile.x = block.x + row * block.x_stride;
-    const Index widest = most_vectors<T>(static_cast<int>(height));
     for (Index vector = 0, width; vector < vectors; vector += width) {
-      width = next_height(vectors - vector, widest);
+      width = next_width<T, Format>(vectors - vector, static_cast<int>(height));
       const Index column = tile.column = vector * kLanes<T>;
       tile.w = block.panel.values + column * size;
       tile.sums = block.sums + row * block.sums_stride + column;

@@ -2,22 +2,11 @@
 // lie in a register, which costs about a load and a shuffle for each output and four inputs.
 #pragma once
 
+#include "tiles/gather.hpp"
 #include "tiles/tile.hpp"
 
 namespace xplinear {
 namespace {
-
-template <class T>
-constexpr int kPiece = 16 / sizeof(T);
-
-// `columns[i]` becomes input i of the outputs whose rows start at `w`, `stride` bytes apart.
-template <class T>
-XPLINEAR_INLINE void load_columns(const char* w, Index stride, Vec<T>* columns) {
-  XPLINEAR_UNROLL
-  for (int i = 0; i < kPiece<T>; ++i)
-    columns[i] = (Vec<T>)load_pieces(w + i * stride, kPiece<T> * stride);
-  transpose<T, 1, kPiece<T>>(columns);
-}
 
 // Writes the sums of R rows, for whole vectors of outputs. If a row of W is shorter than a piece,
 // a piece is read all the same, and its surplus is ignored.

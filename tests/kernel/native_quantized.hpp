@@ -4,6 +4,7 @@
 
 #include "formats/quantized/piece.hpp"
 #include "native_arrays.hpp"
+#include "runtime/sorting.hpp"
 
 namespace {
 
@@ -170,11 +171,8 @@ bool rows_are_right(const Kernels& kernels, const QuantizedWeights& w) {
     index = next = generator() % 8 ? (next + 1) % w.m : generator() % w.m;
   const Index rows = indices.size();
   const Array y(one_of({Type::f32, Type::f64}), {rows, w.n});
-  const Lookup call{w.matrix(),
-                    rows,
-                    reinterpret_cast<char*>(indices.data()),
-                    sizeof(Index),
-                    {y.view.data, y.view.type}};
+  const std::vector<Index> order = sorted_positions(indices, w.m);
+  const Lookup call{w.matrix(), rows, indices.data(), order.data(), {y.view.data, y.view.type}};
   if (!runs_alike(kernels.look_up, call, y, "lookup")) return false;
   for (Index i = 0; i < rows * w.n; ++i) {
     const double got = y.at({i / w.n, i % w.n}), wanted = w.at(indices[i / w.n], i % w.n);
@@ -204,7 +202,7 @@ bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Ar
   call.integer_tiles = rounds ? set.integer_tiles : nullptr;
   const bool streams =
       arithmetic == Arithmetic::floats && rows <= 4 && n % 32 == 0 && !kind.layout.is_rotated;
-  const char* path = rounds ? "integer" : streams ? "levels" : "staged";
+  const char* path = rounds ? "integer" : m <= 4 ? nullptr : streams ? "levels" : "staged";
   if (!describe_inputs(x.fill().view, b.fill().view, y.view, 0, call)) return false;
   // Any bytes give NaNs, whose bits may depend on the tile.
   if (!tame) return set.kernels->multiply(call, {2, nullptr, nullptr}).status == Status::done;

@@ -30,6 +30,8 @@ SHAPES = [
     (150, 17000, 2),
     (50, 300, 4),
     (35, 16384, 70),
+    (70, 9, 1),
+    (51, 70, 1),
 ]
 
 
@@ -85,7 +87,40 @@ def test_the_shapes_reach_every_path(w_dtype):
         paths["frozen"].add(native.last_path())
     assert paths["out_in"] - {"short"} == {"dot", "narrow", "staged"}
     assert paths["in_out"] >= {"in_place", "narrow", "staged"}
-    assert paths["frozen"] == ({"streamed"} if w_dtype is np.float32 else {"streamed", "staged"})
+    assert paths["frozen"] - {"staged", "short"} == {"narrow", "streamed"}
+    assert ("staged" in paths["frozen"]) == (w_dtype is not np.float32)
+
+
+@pytest.mark.parametrize("path", ["short", "narrow", "dot", "in_place", "streamed", "staged"])
+def test_a_forced_path_takes_a_shape_that_it_would_not_choose(path):
+    rows, n, m = {"short": (4, 16, 64), "narrow": (2, 3, 3), "staged": (1, 99, 9)}.get(
+        path, (300, 5, 70)
+    )
+    X, W = whole_numbers((rows, n)), whole_numbers((m, n))
+    layer = Linear(np.asfortranarray(W) if path == "in_place" else W)
+    layer = layer.freeze("float16") if path == "streamed" else layer
+    try:
+        native.force_path(path)
+        Y = layer(X)
+    finally:
+        native.force_path(None)
+    assert native.last_path() == path
+    np.testing.assert_array_equal(Y, X @ W.T)
+    with pytest.raises(ValueError, match="PATHS"):
+        native.force_path("fastest")
+
+
+@pytest.mark.parametrize("storage", [*STORAGES, "int4"])
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (5, 1), (64, 2), (300, 3), (8300, 3)])
+def test_frozen_layers_with_few_outputs(n, m, storage):
+    layer = Linear(normal((m, n)), normal((m,)), activation="silu").freeze(storage)
+    X = normal((101, n))
+    whole = layer(X)
+    assert native.last_path() == ("short" if n <= 16 else "narrow")
+    assert whole.tobytes() == layer.thaw().freeze()(X).tobytes()
+    np.testing.assert_allclose(whole, layer.thaw()(X.astype(np.float64)), atol=1e-6 * n)
+    for rows in (1, 2, 5, 49):
+        assert layer(X[11 : 11 + rows]).tobytes() == whole[11 : 11 + rows].tobytes(), rows
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

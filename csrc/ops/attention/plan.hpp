@@ -37,11 +37,8 @@ class AttentionPlan : public ScorePlan<T> {
   void write_out(Rows<T> rows, const Region& y, Worker& worker) const {
     std::memset(zeros_.in(worker), 0, stride_ * sizeof(T));
     const Index row_bytes = a_.value_depth * size_of(a_.y.type);
-    const auto as = [&](auto stored) {
-      finish_as<T, decltype(stored)::value, Identity, false>(rows, {zeros_.in(worker), 0}, y.rows,
-                                                             y.columns, place_of(y), row_bytes);
-    };
-    with_weight_type<T>(a_.y.type, as);
+    finish_as<T, Identity, false>(rows, {zeros_.in(worker), 0}, y.rows, y.columns,
+                                  {place_of(y), a_.y.type}, row_bytes);
   }
 
   char* place_of(const Region& y) const {

@@ -3,12 +3,12 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <vector>
 
 #include "ops/indexed/indexed.hpp"
 #include "ops/jobs.hpp"
 #include "runtime/dispatch.hpp"
+#include "runtime/sorting.hpp"
 
 namespace xplinear {
 namespace {
@@ -25,36 +25,27 @@ class Groups {
   // False if an index is out of range. Each is read once: another thread may be changing them.
   bool sort(const Choices& choices, Index rows) {
     std::vector<Index> chosen(rows);
-    ends_.assign(choices.experts + 1, 0);
     for (Index row = 0; row < rows; ++row) {
       Index& expert = chosen[row];
       std::memcpy(&expert, choices.index.data + offset_of(choices.index.rows, row), sizeof expert);
       if (expert < 0 || expert >= choices.experts) return false;
-      ++ends_[expert + 1];
     }
-    std::partial_sum(ends_.begin(), ends_.end(), ends_.begin());
-    order_.resize(rows);
-    for (Index row = 0; row < rows; ++row) order_[ends_[chosen[row]]++] = row;
+    order_ = sorted_positions(chosen, choices.experts);
+    for (const Index& row : order_) {
+      if (used_.empty() || used_.back().expert != chosen[row])
+        used_.push_back({chosen[row], &row, 0});
+      ++used_.back().count;
+    }
     return true;
   }
 
-  Group of(Index expert) const {
-    const Index first = expert ? ends_[expert - 1] : 0;
-    return {expert, order_.data() + first, ends_[expert] - first};
-  }
+  // One for each expert that has rows, in the experts' order.
+  const std::vector<Group>& used() const { return used_; }
 
  private:
-  std::vector<Index> order_, ends_;
+  std::vector<Index> order_;
+  std::vector<Group> used_;
 };
-
-inline Operand as_matrix(const char* data, Type type, Index rows, Index stride, Index step) {
-  Operand matrix;
-  matrix.data = data, matrix.type = type, matrix.step = step;
-  matrix.batch.count = matrix.rows.count = 1;
-  matrix.batch.length[0] = 1, matrix.batch.stride[0] = 0;
-  matrix.rows.length[0] = rows, matrix.rows.stride[0] = stride;
-  return matrix;
-}
 
 inline Operand transposed(const Operand& matrix, Index columns) {
   return as_matrix(matrix.data, matrix.type, columns, matrix.step, matrix.rows.stride[0]);

@@ -3,12 +3,10 @@
 #include <new>
 
 #include "ops/indexed/schedule.hpp"
+#include "runtime/work.hpp"
 
 namespace xplinear {
 namespace {
-
-// Roughly, since it only balances the threads. Fetching a matrix takes as long as 8 rows do.
-double work_of(Index rows, Index n, Index m) { return (rows + 8.0) * (n + 8.0) * m / 8; }
 
 class ForwardPlan {
  public:
@@ -20,15 +18,20 @@ class ForwardPlan {
 
   // A group is cut so that its buffer stays in a cache, but not so short that staging the weights
   // again would tell.
-  void add(const Group& whole, std::vector<Group>& groups) const {
+  std::vector<Group> cut(const std::vector<Group>& used) const {
     const Index row = x_bytes_ + y_bytes_;
     const Index most = larger((512 << 10) / row, clamped((64 << 20) / row, 1, 528));
-    const Index step = even_block(whole.count, most, 1);
-    for (Index first = 0; first < whole.count; first += step)
-      groups.push_back({whole.expert, whole.rows + first, smaller(step, whole.count - first)});
+    std::vector<Group> groups;
+    groups.reserve(used.size());
+    for (const Group& whole : used) {
+      const Index step = even_block(whole.count, most, 1);
+      for (Index first = 0; first < whole.count; first += step)
+        groups.push_back({whole.expert, whole.rows + first, smaller(step, whole.count - first)});
+    }
+    return groups;
   }
 
-  double work(const Group& group) const { return work_of(group.count, all_.n, all_.m); }
+  double work(const Group& group) const { return product_work(group.count, all_.n, all_.m); }
   Index bytes(const Group& group) const { return group.count * (x_bytes_ + y_bytes_); }
 
   Status perform(const Group& group, char* buffer, const Control& control) const {
@@ -60,11 +63,17 @@ class GradientPlan {
         right_bytes_(buffer_stride(call.right_columns, call.right.type)),
         outputs_(call.dz_is_left ? call.left_columns : call.right_columns) {}
 
-  void add(const Group& whole, std::vector<Group>& groups) const { groups.push_back(whole); }
+  // An expert that no row chose gets zeros, and so a group too.
+  std::vector<Group> cut(const std::vector<Group>& used) const {
+    std::vector<Group> groups(call_.choices.experts);
+    for (Index expert = 0; expert < call_.choices.experts; ++expert) groups[expert].expert = expert;
+    for (const Group& whole : used) groups[whole.expert] = whole;
+    return groups;
+  }
 
   double work(const Group& group) const {
-    return call_.y.data ? work_of(group.count, call_.left_columns, call_.right_columns)
-                        : work_of(group.count, 0, outputs_);
+    return call_.y.data ? product_work(call_.left_columns, group.count, call_.right_columns)
+                        : product_work(1, group.count, outputs_);
   }
   Index bytes(const Group& group) const { return group.count * (left_bytes_ + right_bytes_); }
 
@@ -114,9 +123,7 @@ Outcome run_by_expert(const Plan& plan, const Choices& choices, Index rows,
   try {
     Groups sorted;
     if (!sorted.sort(choices, rows)) return {Status::out_of_range, kName};
-    std::vector<Group> groups;
-    groups.reserve(smaller(choices.experts, rows));
-    for (Index expert = 0; expert < choices.experts; ++expert) plan.add(sorted.of(expert), groups);
+    std::vector<Group> groups = plan.cut(sorted.used());
     return {Schedule<Plan>(plan, groups, control).run(), kName};
   } catch (const std::bad_alloc&) {
     return {Status::out_of_memory, kName};

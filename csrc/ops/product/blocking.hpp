@@ -22,12 +22,8 @@ struct BlockLimits {
 };
 
 template <class T>
-constexpr Index kKiB = 1024 / sizeof(T);  // in elements
-
-// The elements in `kib`, or in this share of the L2 cache if that is less.
-template <class T>
-Index within_l2(Index kib, Index divisor) {
-  return smaller(kib, (l2_bytes() >> 10) / divisor) * kKiB<T>;
+constexpr Index elements_in(Index bytes) {
+  return bytes / Index{sizeof(T)};
 }
 
 // Rows that are staged, multiplied and finished together: whole tiles of 6 or 8, whose sums for

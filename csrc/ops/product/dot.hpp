@@ -20,30 +20,27 @@ class DotPath : public PathBase<T> {
   }
 
   static bool is_best(const Product& p) {
-    // In vector FMAs: a dot tile pays for each sum across lanes and for long rows of X that leave
-    // the cache, a panel tile for packing.
-    const double rows = p.rows, vectors = ceil_div(p.n, kLanes<T>);
-    const double dot =
-        rows * round_up(p.m, kDotColumns) * ((p.n > 2048 ? 1.3 : 1.12) * vectors + 3);
-    const double panel = (rows + 10) * ceil_div(p.m, kLanes<T>) * p.n;
-    return dot < panel;
+    const bool splits_loads = kVectorBytes == kCacheLine && !aligns_inputs(p);
+    const double each = kDotCost + (splits_loads ? kSplitLoadCost : 0);
+    const double dot = each * ceil_div(p.n, kLanes<T>) + kSumAcrossCost;
+    const double vectors = p.m <= kLanes<T> ? kLeastPanelCost : ceil_div(p.m, kLanes<T>);
+    return dot * p.rows * round_up(p.m, kDotColumns) < (p.rows + kStagingRows) * vectors * p.n;
   }
 
   static BlockLimits limits(const Product& p, Distance) {
     const Index deep = clamped(p.n, 1, kFold);
-    // Weights that are read again, and the next that are being fetched, take half an L2 cache.
-    const Index weights = dot_streams<T>(p.rows, deep) ? 1024 * kKiB<T> : within_l2<T>(256, 4);
+    const Index weights =
+        elements_in<T>(dot_streams<T>(p.rows, deep) ? kStreamBytes / 4 : dot_block_bytes());
     return {2 * kDotRows, (p.m <= 16 ? 8 : 2) * kStrip, 16, clamped(weights / deep, 16, 512), deep};
   }
 
   DotPath(const PathBase<T>& base, ScratchLayout&) : PathBase<T>(base) {
     // Decided by the whole product and not by a block, whose rows depend on the threads.
     pairs_ = kHasPairs<T> && p.pairs && p.n <= blocking.depth &&
-             p.rows * p.n * Index{sizeof(T)} <= kMostStagedBytes;
+             p.rows * p.n * Index{sizeof(T)} <= kLeastStagedBytes;
   }
 
-  // Dot tiles load X in vectors many times over, which repays aligning it.
-  InputWishes wishes() const { return {p.m >= kPanel, pairs_}; }
+  InputWishes wishes() const { return {aligns_inputs(p), pairs_}; }
 
   void multiply(const Strip<T>& strip, Worker& worker) const {
     const Region y = strip.region();
@@ -64,6 +61,9 @@ class DotPath : public PathBase<T> {
   }
 
  private:
+  // Dot tiles load X in vectors many times over, which repays aligning it.
+  static bool aligns_inputs(const Product& p) { return p.m >= kPanel; }
+
   bool pairs_;
 };
 

@@ -20,7 +20,7 @@ class InPlacePath : public PathBase<T> {
     return p.w.rows.stride[0] == size_of(p.w.type);
   }
 
-  static bool is_best(const Product& p) { return p.rows <= 32; }
+  static bool is_best(const Product& p) { return p.rows <= most_rows_in_place(p.n, p.m); }
 
   // Long runs of each row of weights, unless fetching them would push the sums out of the cache.
   // They matter more than spare tasks do.

@@ -7,9 +7,6 @@
 namespace xplinear {
 namespace {
 
-// Staged rows of X serve all of a thread's tasks in their block if they fit an L2 cache.
-constexpr Index kMostStagedBytes = 1 << 20;
-
 struct InputWishes {
   bool aligned;  // worth a copy, if that is made only once for a block
   bool paired;   // as bfloat16, for bf16_pairs
@@ -21,7 +18,7 @@ class Inputs {
   XPLINEAR_ONE_COPY Inputs(const Product& p, const Blocking& block, InputWishes wishes,
                            ScratchLayout& scratch)
       : p_(p), paired_(wishes.paired) {
-    whole_rows_ = block.rows * p.n * Index{sizeof(T)} <= kMostStagedBytes;
+    whole_rows_ = block.rows * p.n * Index{sizeof(T)} <= most_staged_bytes();
     stride_ = padded_stride<T>(whole_rows_ ? p.n : block.depth);
     staged_ = !can_be_read_in_place() || (wishes.aligned && whole_rows_);
     const Index rows = whole_rows_ ? block.rows : smaller(kStrip, block.rows);

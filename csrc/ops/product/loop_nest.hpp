@@ -7,7 +7,7 @@
 //   serves(product)      whether it can take the product; the last path takes what is left
 //   is_best(product)     whether it is then faster than the paths after it
 //   limits(product, distance)           its BlockLimits
-//   sum_columns(product, blocking)      the length of a row of its sums
+//   sums_stride(product, blocking)      from one row of its sums to the next
 //   a constructor        which reserves its scratch
 //   wishes()             its InputWishes
 //   begin_slice(block, slice, worker)   stages weights, if it must
@@ -30,31 +30,39 @@ struct PathBase {
   Distance distance;  // of the weights
 
   static bool is_best(const Product&) { return true; }
-  static Index sum_columns(const Product&, const Blocking& blocking) {
-    return round_up(blocking.columns, kPanel);
+  static Index sums_stride(const Product&, const Blocking& blocking) {
+    return padded_stride<T>(round_up(blocking.columns, kPanel));
   }
   InputWishes wishes() const { return {false, false}; }
   void begin_slice(const Region&, const Slice&, Worker&) const {}
 };
 
-template <class T, class Path>
+// One copy serves every path, which it calls through pointers.
+template <class T>
 class ProductPlan {
  public:
-  static constexpr const char* kName = Path::kName;
+  static constexpr const char* kName = "product";
   ScratchLayout scratch;
   Index tasks;
 
-  ProductPlan(const Product& p, const Blocking& blocking, Distance distance)
-      : p_(p),
-        block_(blocking),
-        row_blocks_(ceil_div(p.rows, blocking.rows)),
-        column_blocks_(ceil_div(p.m, blocking.columns)),
-        sums_(p, blocking, Path::sum_columns(p, blocking), scratch),
-        path_({p, blocking, sums_, distance}, scratch),
-        inputs_(p, blocking, path_.wishes(), scratch) {
-    tasks = p.batches * row_blocks_ * column_blocks_;
+  template <class Path>
+  ProductPlan(const PathBase<T>& base, const Path& path, ScratchLayout reserved)
+      : scratch(reserved),
+        p_(base.p),
+        block_(base.blocking),
+        sums_(base.sums),
+        row_blocks_(ceil_div(p_.rows, block_.rows)),
+        column_blocks_(ceil_div(p_.m, block_.columns)),
+        inputs_(p_, block_, path.wishes(), scratch),
+        path_(&path) {
+    tasks = p_.batches * row_blocks_ * column_blocks_;
+    begin_slice_ = [](const void* path, const Region& y, const Slice& slice, Worker& worker) {
+      static_cast<const Path*>(path)->begin_slice(y, slice, worker);
+    };
+    multiply_ = [](const void* path, const Strip<T>& strip, Worker& worker) {
+      static_cast<const Path*>(path)->multiply(strip, worker);
+    };
   }
-  ProductPlan(const ProductPlan&) = delete;
 
   void perform(Index task, Worker& worker) const {
     const Index row_block = task / column_blocks_, batch = row_block / row_blocks_;
@@ -78,21 +86,23 @@ class ProductPlan {
 
  private:
   XPLINEAR_ONE_COPY void multiply_block(const Region& y, const Slice& slice, Worker& worker) const {
-    path_.begin_slice(y, slice, worker);
+    begin_slice_(path_, y, slice, worker);
     for (Index done = 0, rows; done < y.rows; done += rows) {
       rows = smaller(y.rows - done, kStrip);
       // A last strip of a row or two would be slow. The one before gives it some.
       if (const Index after = y.rows - done - rows; after > 0 && after < 4) rows -= 12;
-      path_.multiply(inputs_.strip(y, slice, done, rows, worker), worker);
+      multiply_(path_, inputs_.strip(y, slice, done, rows, worker), worker);
     }
   }
 
   const Product& p_;
   const Blocking& block_;
+  const Sums<T>& sums_;
   const Index row_blocks_, column_blocks_;
-  const Sums<T> sums_;
-  const Path path_;
   const Inputs<T> inputs_;
+  const void* path_;
+  void (*begin_slice_)(const void* path, const Region&, const Slice&, Worker&);
+  void (*multiply_)(const void* path, const Strip<T>&, Worker&);
 };
 
 }  // namespace

@@ -14,19 +14,29 @@ namespace xplinear {
 namespace {
 
 template <class T, class Path>
-Outcome multiply_on(const Product& p, const Control& control) {
+XPLINEAR_ONE_COPY Outcome multiply_on(const Product& p, const Control& control) {
   const Distance distance = distance_of_weights(p);
   const double work = estimate_work<T>(p, Path::kSumsAcrossLanes);
   const Blocking blocking = choose_blocking(p, Path::limits(p, distance), work, control);
   const bool backwards = distance != Distance::far && p.rows <= 2 * kDotRows && next_direction();
-  return launch(ProductPlan<T, Path>(p, blocking, distance), work, control, backwards);
+  ScratchLayout scratch;
+  const Sums<T> sums(p, blocking, Path::sums_stride(p, blocking), scratch);
+  const PathBase<T> base{p, blocking, sums, distance};
+  const Path path(base, scratch);
+  return {launch(ProductPlan<T>(base, path, scratch), work, control, backwards).status,
+          Path::kName};
+}
+
+template <class Path>
+bool is_forced(const Control& control) {
+  return !std::strcmp(control.forced_path, Path::kName);
 }
 
 // Whether the path is wanted: as the forced one, or else as the fastest.
 template <class Path>
 bool takes(const Product& p, const Control& control) {
   if (!Path::serves(p)) return false;
-  return control.forced_path ? !std::strcmp(control.forced_path, Path::kName) : Path::is_best(p);
+  return control.forced_path ? is_forced<Path>(control) : Path::is_best(p);
 }
 
 template <class T, class Path, class... Others>
@@ -41,14 +51,18 @@ template <class T>
 Outcome multiply(const Product& p, const Control& control) {
   if constexpr (sizeof(T) == 4) {
     if (takes_integers(p)) return multiply_integers(p, control);
+  }
+  if (has_one_short_output(p) && (!control.forced_path || is_forced<ShortPath<T>>(control))) {
+    if (!can_be_swapped(p)) return multiply_on<T, StagedPath<T>>(p, control);
+    alignas(64) T weights[kMostShortInputs];
+    return multiply_on_first<T, ShortPath<T>, StagedPath<T>>(swapped(p, weights), control);
+  }
+  if (takes<NarrowPath<T>>(p, control)) return multiply_on<T, NarrowPath<T>>(p, control);
+  if constexpr (sizeof(T) == 4) {
     if (takes<LevelsPath>(p, control)) return multiply_on<T, LevelsPath>(p, control);
   }
-  if (can_be_swapped<T>(p)) {
-    const Product other = swapped(p);
-    if (takes<ShortPath<T>>(other, control)) return multiply_on<T, ShortPath<T>>(other, control);
-  }
-  return multiply_on_first<T, StreamedPath<T>, ShortPath<T>, NarrowPath<T>, DotPath<T>,
-                           InPlacePath<T>, StagedPath<T>>(p, control);
+  return multiply_on_first<T, StreamedPath<T>, ShortPath<T>, DotPath<T>, InPlacePath<T>,
+                           StagedPath<T>>(p, control);
 }
 
 }  // namespace

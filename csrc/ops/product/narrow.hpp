@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/product/loop_nest.hpp"
+#include "tiles/decode.hpp"
 #include "tiles/dot_tiles.hpp"
 
 namespace xplinear {
@@ -16,29 +17,35 @@ class NarrowPath : public PathBase<T> {
   static constexpr bool kSumsAcrossLanes = true;
 
   static bool serves(const Product& p) {
-    return !p.packed && p.m <= 4 && dot_columns_at_once(p.m) == kDotColumns;
+    return !p.is_transposed && p.m <= 4 && dot_columns_at_once(p.m) == kDotColumns;
   }
 
-  // A panel tile would leave most lanes empty, which matters once n repays the sums across lanes.
+  // A panel tile would leave most lanes empty.
   static bool is_best(const Product& p) {
-    if (p.n < 16 * p.m * p.m) return false;
-    return p.rows > kDotRows || !inputs_of_w_adjoin(p);  // dot tiles could not read such weights
+    if (p.n < kLeastNarrowInputs[p.m]) return false;
+    if (p.packed) return true;  // whatever the rows, which must not change a frozen layer's bits
+    // Few rows do not repay the copy, if dot tiles can read the weights.
+    return p.rows > most_rows_without_copy(p.m) || !inputs_of_w_adjoin(p);
   }
 
   static BlockLimits limits(const Product& p, Distance) {
-    // Each task stages the weights anew, which is slow if that transposes them.
-    const Index least_rows = inputs_of_w_adjoin(p) ? 2 * kDotRows : kStrip;
+    // Each task stages the weights anew, which is slow if that transposes or decodes them.
+    const Index least_rows = !p.packed && inputs_of_w_adjoin(p) ? 2 * kDotRows : kStrip;
     return {least_rows, 16 * kStrip, kDotRows, kDotRows, clamped(p.n, 1, kFold)};
   }
 
-  static Index sum_columns(const Product& p, const Blocking&) { return p.m; }
+  static Index sums_stride(const Product& p, const Blocking&) { return p.m; }
 
   NarrowPath(const PathBase<T>& base, ScratchLayout& scratch)
       : PathBase<T>(base), weights_(scratch.reserve<T>(p.m * padded_stride<T>(blocking.depth))) {}
 
   void begin_slice(const Region& y, const Slice& slice, Worker& worker) const {
-    gather(weights_at(p, y.batch, slice.k, 0).transposed(), p.m, slice.depth, weights_.in(worker),
-           padded_stride<T>(slice.depth));
+    T* to = weights_.in(worker);
+    const Index stride = padded_stride<T>(slice.depth);
+    if (p.packed)
+      decode_rows(packed_matrix(p), 0, p.m, slice.k, slice.depth, to, stride);
+    else
+      gather(weights_at(p, y.batch, slice.k, 0).transposed(), p.m, slice.depth, to, stride);
   }
 
   void multiply(const Strip<T>& strip, Worker& worker) const {

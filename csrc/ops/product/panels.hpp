@@ -7,21 +7,15 @@
 namespace xplinear {
 namespace {
 
-// Up to here X stays in the L2 cache and the weights pass by; beyond, the other way round.
-constexpr Index kFewRows = 192;
-
-// A block of weights takes well under half an L2 cache, and less where X stays there too. If they
-// are read only once, whole panels make the longest stream.
+// If the weights are read only once, whole panels make the longest stream.
 template <class T>
 BlockLimits panel_limits(const Product& p, Index least_rows, bool read_once) {
-  const bool few = p.rows <= kFewRows;
-  const Index weights = read_once ? 4096 * kKiB<T>
-                        : few     ? within_l2<T>(128, 4)
-                                  : within_l2<T>(kManyRowsKiB, 2);
+  const Index bytes = read_once ? kStreamBytes : panel_block_bytes(p.rows);
+  const Index weights = elements_in<T>(bytes);
   // A large transposed X, as for a gradient of weights, is turned again for each block of columns.
   const bool turns_inputs = !p.packed && p.x.step != size_of(p.x.type) &&
-                            p.rows * p.n * Index{sizeof(T)} > kMostStagedBytes;
-  const Index panels = turns_inputs ? 4 : few ? 1 : kLeastPanels;
+                            p.rows * p.n * Index{sizeof(T)} > most_staged_bytes();
+  const Index panels = turns_inputs ? 4 : p.rows > kFewRows && bytes >= kBytesForTwoPanels ? 2 : 1;
   const Index narrowest = smaller(panels, ceil_div(larger(p.m, 1), kPanel)) * kPanel;
   const Index depth =
       p.n * narrowest <= weights ? larger(p.n, 1) : even_block(p.n, weights / narrowest, kChain);
@@ -51,6 +45,17 @@ Upcoming upcoming_packed(const Product& p, const Region& block, const Slice& sli
   return {address_of(panel.values) + distance, bytes};
 }
 
+// Whether tiles fetch the next block's weights, beside a block of so many columns.
+template <class T>
+XPLINEAR_ONE_COPY bool repays_fetching(const Product& p, Distance distance, Index columns) {
+  if (distance == Distance::far || (p.rows >= kRowsThatHideFetching && columns != p.m)) return true;
+  if (p.rows <= kOnePassRows) return false;
+  const Index height = next_height(p.rows, panel_tile_rows<T>(p.rows, kPanel / kLanes<T>));
+  const Index width = most_vectors<T>(static_cast<int>(height)) * kLanes<T>;
+  const bool are_narrow = p.packed && kNarrowTilesInAPanel * width <= kPanel;
+  return distance == Distance::doubtful || (are_narrow && bytes_of_weights(p) > l2_bytes());
+}
+
 // Multiplies a strip by each panel of its block. `aim(tile, part, left)` points the tile at the
 // weights of the panel that starts `left` columns into the block, and returns what is Upcoming.
 template <class T, class Aim>
@@ -58,12 +63,7 @@ void multiply_by_panels(const PathBase<T>& path, const Strip<T>& strip, Worker& 
   const auto& [p, blocking, sums, distance] = path;
   const Region y = strip.region();
   const bool only_adds_bias = sums.bias_is_one_row && p.activation == kIdentity;
-  // Several tiles outrun the CPU's own prefetching, so they fetch in case of doubt. With enough
-  // rows the fetches are spread so thinly that they cost nothing.
-  const bool are_far =
-      distance == Distance::far || (distance == Distance::doubtful && p.rows > kOnePassRows);
-  const bool fetches_weights =
-      p.rows <= kFewRows && (are_far || (p.rows >= 32 && y.columns != p.m));
+  const bool fetches_weights = p.rows <= kFewRows && repays_fetching<T>(p, distance, y.columns);
   PanelTile<T> tile{};
   strip.describe(tile);
   if (p.rows > kFewRows) {

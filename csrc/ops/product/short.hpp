@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/product/loop_nest.hpp"
+#include "tiles/decode.hpp"
 #include "tiles/short_tiles.hpp"
 
 namespace xplinear {
@@ -16,19 +17,16 @@ class ShortPath : public PathBase<T> {
   static constexpr bool kSumsAcrossLanes = false;
 
   static bool serves(const Product& p) {
-    return !p.packed && p.rows <= kShortRows && reads(p.w, p.m, p.n);
-  }
-
-  // Whether `w`, as `m` rows of `n` inputs, suits these tiles.
-  static bool reads(const Operand& w, Index m, Index n) {
-    if (n < 1 || n > kMostShortInputs || m < kPanel || w.rows.count > 1) return false;
+    if (p.packed || p.rows > kShortRows || p.n < 1 || p.n > kMostShortInputs || p.m < kPanel)
+      return false;
     // What lies beyond a row that is shorter than a piece must be the next row.
-    return w.type == kTypeOf<T> && w.step == sizeof(T) &&
-           (n >= kPiece<T> || w.rows.stride[0] == n * w.step);
+    return p.w.type == kTypeOf<T> && inputs_of_w_adjoin(p) &&
+           (p.n >= kPiece<T> || rows_of_w_adjoin(p));
   }
 
   static BlockLimits limits(const Product& p, Distance) {
-    return {kShortRows, kShortRows, kPanel, 8 * kKiB<T> / p.rows, p.n};
+    constexpr Index kSumsBytes = 8 << 10;  // a small part of the L1 cache
+    return {kShortRows, kShortRows, kPanel, elements_in<T>(kSumsBytes) / p.rows, p.n};
   }
 
   ShortPath(const PathBase<T>& base, ScratchLayout&) : PathBase<T>(base) {}
@@ -57,15 +55,24 @@ class ShortPath : public PathBase<T> {
   }
 };
 
-// With one output, short rows of X are served as those of W are: (rows, 1) is (1, rows) in memory.
-template <class T>
-bool can_be_swapped(const Product& p) {
-  return p.m == 1 && !p.packed && p.b.rows.count == 1 && ShortPath<T>::reads(p.x, p.rows, p.n);
+// With one output, short rows of X are served as those of W are, and so fill the lanes: (rows, 1)
+// is (1, rows) in memory. Short and panel tiles give the same bits either way round.
+inline bool has_one_short_output(const Product& p) {
+  return p.m == 1 && p.n <= kMostShortInputs && p.rows >= kPanel && !p.is_transposed;
 }
 
-inline Product swapped(const Product& p) {
+inline bool can_be_swapped(const Product& p) { return p.x.rows.count == 1 && p.b.rows.count == 1; }
+
+// Packed weights are decoded into `row`.
+template <class T>
+Product swapped(const Product& p, T* row) {
   Product other = p;
   other.x = p.w, other.w = p.x;
+  if (p.packed) {
+    decode_rows(packed_matrix(p), 0, 1, 0, p.n, row, 0);
+    other.x = as_matrix(reinterpret_cast<const char*>(row), kTypeOf<T>, 1, 0, sizeof(T));
+    other.packed = nullptr, other.quantization = nullptr;
+  }
   other.rows = 1, other.m = p.rows;
   other.b.step = p.b.rows.stride[0];
   other.b.rows.length[0] = 1, other.b.rows.stride[0] = 0;

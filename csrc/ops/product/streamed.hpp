@@ -24,7 +24,7 @@ class StreamedPath : public PathBase<T> {
   static bool is_best(const Product& p) {
     Index most_rows;
     Formats::with(p.format, [&](auto format) { most_rows = format.most_streamed_rows; });
-    return p.rows <= most_rows;
+    return p.rows <= most_streamed_rows(most_rows);
   }
 
   static BlockLimits limits(const Product& p, Distance) {

@@ -11,18 +11,17 @@ namespace {
 template <class T>
 class Sums {
  public:
-  // A row has room for `columns`.
-  XPLINEAR_ONE_COPY Sums(const Product& p, const Blocking& block, Index columns,
+  XPLINEAR_ONE_COPY Sums(const Product& p, const Blocking& block, Index stride,
                          ScratchLayout& scratch)
-      : p_(p) {
+      : stride(stride), p_(p) {
     const Index strip = smaller(kStrip, block.rows);
     are_kept = p.n > block.depth;
-    stride = padded_stride<T>(columns);
     size_ = round_up(are_kept ? block.rows : strip, kDotColumns) * stride;
     sums_ = scratch.reserve<T>(size_);
     totals_ = scratch.reserve<T>(p.n > kFold ? size_ : 0);
     bias_is_one_row = !p.b.data || (p.b.rows.count == 1 && p.b.rows.stride[0] == 0);
-    bias_ = scratch.reserve<T>((bias_is_one_row ? 1 : strip) * round_up(block.columns, kPanel));
+    const Index bias_rows = bias_is_one_row && stride >= kPanel ? 1 : strip;
+    bias_ = scratch.reserve<T>(bias_rows * round_up(block.columns, kPanel));
   }
 
   bool are_kept;  // from one slice to the next, for all rows of a block
@@ -40,6 +39,11 @@ class Sums {
 
   void begin_task(const Region& y, Worker& worker) const {
     if (bias_is_one_row) gather(p_.b, {y.batch, 0, 1, y.column, y.columns}, bias_.in(worker), 0);
+    if (bias_is_one_row && stride < kPanel) {
+      T* bias = bias_.in(worker);
+      const Index count = smaller(kStrip, y.rows) * stride;
+      for (Index i = stride; i < count; ++i) bias[i] = bias[i - stride];
+    }
   }
 
   // Adds a fold's sums to those of the folds before it. The last leaves the totals in the sums.
@@ -57,6 +61,11 @@ class Sums {
     if (!bias_is_one_row) {
       bias = {bias_.in(worker), round_up(y.columns, kLanes<T>)};
       gather(p_.b, y, bias_.in(worker), bias.stride);
+    }
+    if (stride < kPanel && bias_is_one_row) {
+      // Rows of a few sums adjoin, as the result's do, and are finished as one long row.
+      const Region all{y.batch, 0, 1, y.row * stride, y.rows * stride};
+      return finish<T>({tile.sums, 0}, bias, p_.activation, p_.y, 1, p_.rows * stride, all);
     }
     finish<T>({tile.sums, tile.sums_stride}, bias, p_.activation, p_.y, p_.rows, p_.m, y);
   }
