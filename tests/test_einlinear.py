@@ -10,6 +10,8 @@ from layer_reference import EAGER, WITH_HALVES, assert_gradients, finite_differe
 from reference import ACTIVATIONS, assert_close, assert_linear, random
 
 from xplinear import einlinear, einlinear_vjp, linear
+from xplinear._core.settings import PORTABLE
+from xplinear._plan.einlinear import plan_einlinear
 
 # (spec, X's shape, W's, b's)
 PAPERS = [
@@ -176,3 +178,44 @@ def test_the_pullback_takes_dy_in_the_outputs_order(xp):
     assert_linear(xp, dW, dY, X.T)
     with pytest.raises(ValueError, match=r"\(3, 5\).*\(5, 3\)"):
         pullback(xp.asarray(dY.T))
+
+
+# (spec, X's shape, W's, b's): elementwise, tiny matrices, and sums across the last axis.
+HARDLY_PRODUCTS = [
+    ("bld,d->bld", (2, 3, 40), (40,), (40,)),
+    ("bld,bl->dlb", (6, 7, 3), (6, 7), (7, 6)),
+    ("βj,βj->jβ", (1, 40), (5, 40), (40, 5)),
+    ("bi,bj->bij", (40, 2), (40, 3), (40, 3)),
+    ("bij,bj->bi", (40, 3, 3), (40, 3), (40,)),
+    ("bj,bji->ib", (40, 3), (40, 3, 2), (2, 40)),
+    ("jkb,kjb->b", (17, 16, 2), (16, 17, 2), ()),
+    ("bchw,oc->bohw", (2, 3, 4, 5), (2, 3), (2,)),
+]
+
+
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize(("spec", "x", "w", "b"), HARDLY_PRODUCTS)
+def test_calls_that_are_hardly_matrix_products(xp, spec, x, w, b):
+    arrays = operands(x, w, b)
+    given = [xp.asarray(array) for array in arrays]
+    assert PORTABLE or plan_einlinear(spec, *given, None)[0].direct is not None
+    expected = expected_of(spec, activation="tanh")(*arrays)
+    Y, pullback = einlinear_vjp(spec, *given, activation="tanh")
+    for found in (Y, einlinear(spec, *given, activation="tanh")):
+        assert_close(xp, found, expected, "float32", roundings=8)
+    dY = random(expected.shape, seed=3)
+    slopes = finite_differences(expected_of(spec, activation="tanh"), arrays, dY)
+    assert_gradients(xp, pullback(xp.asarray(dY)), slopes)
+    halves = [array.astype(np.float16) for array in arrays[:2]]
+    Y = einlinear(spec, *map(xp.asarray, halves), 2)
+    assert_close(xp, Y, expected_of(spec)(*halves, None) + 2, "float16", roundings=1)
+    whole = [(array * 50).astype(np.int8) for array in arrays]
+    Y = xp.to_numpy(einlinear(spec, *map(xp.asarray, whole)))
+    np.testing.assert_array_equal(Y, expected_of(spec)(*whole).astype(np.int64), strict=True)
+
+
+@pytest.mark.only("numpy", "torch")
+def test_a_long_sum_across_the_last_axis_keeps_its_digits(xp):
+    X = np.full((100_000, 2), 0.1, np.float32)
+    Y = einlinear("jb,jb->b", xp.asarray(X), xp.asarray(X))
+    assert_close(xp, Y, (X.astype(np.float64) ** 2).sum(0), "float32", roundings=64)

@@ -1,6 +1,7 @@
 """`indexed_linear` and its gradients, on every backend."""
 
 import tracemalloc
+import weakref
 
 import indexed_reference as reference
 import numpy as np
@@ -177,6 +178,55 @@ def test_frozen_layers_of_mixed_storage(xp):
 def test_frozen_layers_of_every_storage(xp):
     layers = [storages.layer_of(xp.asarray, storage) for storage in storages.EVERY]
     assert_like_each_layer(xp, layers, tokens=90)
+
+
+@pytest.mark.only("numpy", "torch")
+def test_a_few_choices_among_many_frozen_layers(xp):
+    W, b, X = random((40, 3, 5)), random((40, 3), seed=1), random((2, 1, 5), seed=2)
+
+    def layers_of(weights):
+        return [Linear(*send(xp, *pair)).freeze() for pair in zip(weights, b, strict=True)]
+
+    def check(layers, weights, index):
+        index = np.array(index, np.int32)
+        Y = indexed_linear(xp.asarray(X), layers, xp.asarray(index))
+        assert_close(xp, Y, reference.indexed_linear(X, weights, index, b), Y_dtype)
+
+    layers, Y_dtype = layers_of(W), "float32"
+    for index in ([[39, 0], [7, 8]], [[5, 5], [1, 5]], [[2, 3], [3, 2]]):
+        check(layers, W, index)
+    with pytest.raises(IndexError, match="40 experts"):
+        check(layers, W, [[0, 1], [2, 40]])
+    with pytest.raises(IndexError, match="holds -1"):
+        check(layers, W, [[0, 1], [2, -1]])
+    # A layer that no row chooses still counts, also at the address of one that was dropped.
+    del layers[30]
+    layers.insert(30, layers_of(W.astype(np.float64))[30])
+    Y_dtype = "float64"
+    for _ in range(2):
+        check(layers, W, [[0, 1], [2, 3]])
+    layers[30] = Linear(xp.asarray(W[0, :2])).freeze()
+    with pytest.raises(ValueError, match=r"W\[30\]"):
+        check(layers, W, [[0, 1], [2, 3]])
+
+
+@pytest.mark.only("numpy")
+def test_remembering_layers_does_not_keep_them_alive(xp):
+    layers = tuple(frozen() for _ in range(40))
+    for _ in range(2):
+        indexed_linear(np.ones((1, 4), np.float32), layers, np.array([3]))
+    reference_to_one = weakref.ref(layers[3])
+    del layers
+    assert reference_to_one() is None
+
+
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize("rows", [5, 300])
+def test_far_more_experts_than_rows(xp, rows):
+    X, W, b = random((rows, 2)), random((70_000, 1, 2), seed=1), random((70_000, 1), seed=2)
+    index = np.random.default_rng(0).integers(0, 70, rows) * 1013
+    Y = indexed_linear(*send(xp, X, W, index, b))
+    assert_close(xp, Y, np.einsum("rn,rmn->rm", X, W[index]) + b[index], "float32")
 
 
 def test_lists_and_numbers_serve():

@@ -7,6 +7,7 @@ from numpy import ndarray
 
 from .._core.typing import ArrayT, Layout, Pullback
 from .._dispatch import is_dynamo_tracing
+from .._plan import chosen
 from .._plan.indexed import INDEXED, IndexedPlan, plan_frozen_experts, plan_indexed, terms
 from .._plan.indexed_gradients import indexed_vjp
 from .._plan.pullbacks import minding_labels, refuse_complex
@@ -67,11 +68,17 @@ def indexed_linear(
     IndexError
         For an index out of range. Where it is lazy, traced or on a GPU, its row is NaN instead.
     """
-    if type(X) is ndarray or not is_dynamo_tracing():
-        Y = INDEXED.repeat(X, W, index, b, activation, layout)
+    is_eager = type(X) is ndarray or not is_dynamo_tracing()
+    if is_eager:
+        if isinstance(W, (tuple, list)):
+            Y = chosen.on_chosen(X, W, index, activation, layout) if b is None else None
+        else:
+            Y = INDEXED.repeat(X, W, index, b, activation, layout)
         if Y is not None:
             return Y
     plan, operands = _planned(X, W, index, b, activation, layout)
+    if is_eager and plan.call.frozen is not None:
+        chosen.remember(X, W, index, activation, layout, plan)
     return plan.route.run(*operands)
 
 

@@ -97,9 +97,20 @@ def _gelu(xp: Namespace, z: Array) -> Array:
     return gated(xp, z, lambda z: 0.5 * jax.lax.erfc(z * -math.sqrt(0.5)))
 
 
+def _without_transposing(xp: Namespace, X: Array, W: Array, b: Any, activation: Any) -> Array:
+    """Beside one row, XLA would copy a transposed W."""
+    batch = tuple(range(W.ndim - 2))
+    Z = jax.lax.dot_general(X, W, (((X.ndim - 1,), (W.ndim - 1,)), (batch, batch)))
+    Z = Z if b is None else Z + b
+    return Z if activation is None else activation(xp, Z)
+
+
 def _product(library: Library, call: LinearCall) -> Route:
     """The standard has no erf, and its stand-in takes thirty operations."""
-    return linear_route(library, call, _gelu if call.activation == "gelu" else None)
+    activation = _gelu if call.activation == "gelu" else None
+    if call.layout == "out_in" and len(call.w_shape) > 1:
+        return linear_route(library, call, activation, _without_transposing)
+    return linear_route(library, call, activation)
 
 
 BACKEND = Backend(

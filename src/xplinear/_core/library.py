@@ -26,6 +26,7 @@ class Library:
     has_fixed_defaults = True  # False where users can change the default dtypes
     is_dense_in_memory = True  # False where no call can take the definition as it stands
     has_views = False  # whether `reinterpret` works
+    einsum: Any = None  # the library's own, where it beats a batch of tiny matrix products
 
     def __init__(self, name: str, xp: Namespace = None, title: str | None = None) -> None:
         self.name = name

@@ -5,14 +5,34 @@ Those inside the kernel are in `csrc/runtime/thresholds.hpp`, and the CPU is `_k
 
 # ---- The kernel, or the library's own product
 
-# Beyond this many rows a float64 product is bound by arithmetic, and BLAS is as fast.
-MOST_FLOAT64_ROWS = 32
 # With one output the kernel pays a few nanoseconds for each row that is too long for its short
 # tiles, which these lengths do not cover.
 AWKWARD_INPUTS = range(17, 64)
 MOST_AWKWARD_ROWS = 4096
+# NumPy is done with these multiplications before they could be cut into blocks, or made floating.
+MOST_WORK_AT_ONCE = 1 << 15
+# The kernel pays 100 ns for each matrix of a batch, in which `einsum` does this many products.
+MOST_TINY_PRODUCTS = 256
+# With fewer matrices, that costs less than the Python around `einsum`.
+LEAST_TINY_MATRICES = 32
+# With no more weights, turning an X whose summed axis is not its last costs more than the product.
+MOST_WEIGHTS_TO_BROADCAST = 16
 # With fewer rows a product waits for memory, and not for Apple's matrix unit. Not measured.
 LEAST_ACCELERATE_ROWS = 16
+
+
+def most_choices_to_pick(experts: int) -> int:
+    """Up to here, picking out the chosen frozen experts is quicker than looking at them all."""
+    return min(experts // 3 - 2, 128)  # picking compares each choice with those before it
+
+
+def most_float64_rows(n: int, m: int) -> int:
+    """Beyond these a float64 product is bound by arithmetic, and BLAS is as fast.
+
+    The route to BLAS takes about 10 µs of Python, which tells below 2 ** 19 multiplications.
+    """
+    return max(32, (1 << 19) // max(n * m, 1))
+
 
 # ---- Tensors: the kernel, or torch's own functions
 

@@ -97,7 +97,7 @@ def activation_gradient(
 def _left_to_blas(call: LinearCall) -> tuple[Unsuited, ...]:
     if call.dtype == call.w_dtype == "float64":
         reason = "BLAS is as fast as the kernel for float64 with many rows"
-        return (Unsuited(ANY_ROWS[thresholds.MOST_FLOAT64_ROWS + 1 :], reason),)
+        return (Unsuited(ANY_ROWS[thresholds.most_float64_rows(call.n, call.m) + 1 :], reason),)
     is_single = call.dtype == call.x_dtype == "float32"
     if call.m == 1 and call.n in thresholds.AWKWARD_INPUTS and is_single and not call.batch_ndim:
         reason = "BLAS's matrix-vector product wins on many short rows"

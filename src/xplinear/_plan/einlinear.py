@@ -1,12 +1,18 @@
 """The plan of `einlinear`: a call is lowered to one `linear` or one batched product."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+from .._core import thresholds
+from .._core.calls import LinearCall
 from .._core.lengths import common
 from .._core.library import Library
+from .._core.settings import PORTABLE
 from .._core.typing import Array, Shape
 from .._dispatch import route
+from .._standard.contraction import can_contract, contraction, has_tiny_matrices
 from . import cache, shapes
 from .labels import FEATURE, OUTPUT, Term
 from .labels import check as check_labels
@@ -44,6 +50,7 @@ class Lowering(NamedTuple):
     y: Rearrangement
     shape: Shape  # the result's
     indices: Indices
+    direct: Callable[[Array, Array, Any], Array] | None  # serves a call without the product
 
     def terms(self, X: Any, W: Any, b: Any) -> list[Term]:
         """The operands as they were given and then the result, for comparing their labels."""
@@ -68,7 +75,10 @@ class Lowering(NamedTuple):
         return self.x.apply(library, X), self.w.apply(library, W), b
 
     def __call__(self, X: Array, W: Array, b: Any) -> Array:
-        return self.y.undo(self.plan.backend.library, self.plan.route.run(*self.operands(X, W, b)))
+        library = self.plan.backend.library
+        if self.direct is not None and library.is_dense(X) and library.is_dense(W):
+            return self.direct(X, W, b)
+        return self.y.undo(library, self.plan.route.run(*self.operands(X, W, b)))
 
 
 class _Roles(NamedTuple):
@@ -138,7 +148,24 @@ def _lower(spec: str, operands: Operands, activation: str | None) -> Lowering:
     call = assemble(operands, lowered, y_step.target, bias, activation, layout)
     plan = Plan(operands.backend, call, route(operands.backend, call))
     shape = tuple(lengths[label] for label in output)
-    return Lowering(plan, x_step, w_step, b_step, y_step, shape, indices)
+    direct = None
+    can = not PORTABLE and can_contract(library, (*x_shape, *w_shape))
+    if can and _is_hardly_a_product(call, indices, batch):
+        aligned = () if b_step is None else tuple(in_w.get(label, 1) for label in output)
+        direct = contraction(library, call, partial(route, operands.backend), indices, aligned)
+    return Lowering(plan, x_step, w_step, b_step, y_step, shape, indices, direct)
+
+
+def _is_hardly_a_product(call: LinearCall, indices: Indices, batch: list[str]) -> bool:
+    """Or one that would read an operand across its last axis, a few elements at a time."""
+    x, w, output = indices
+    if has_tiny_matrices(call):
+        return True
+    if batch:
+        rows = call.x_shape[-2]
+        return 1 in (rows, call.m) and (x if call.m == 1 else w)[-1] in batch
+    is_turned = bool(x) and x[-1] in output and any(label not in output for label in x)
+    return is_turned and call.n * call.m <= thresholds.MOST_WEIGHTS_TO_BROADCAST
 
 
 def _roles(spec: str, indices: Indices, x_shape: Shape, w_shape: Shape) -> _Roles:

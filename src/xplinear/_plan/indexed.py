@@ -59,8 +59,7 @@ def plan_frozen_experts(
     first = layers[0]
     weights = tuple([layer.weights for layer in layers])
     biases = tuple([layer.bias for layer in layers])
-    key = _cache_key(X, index, activation, layout, *[layer.key for layer in layers])
-    plan: IndexedPlan | None = None if key is None else cache.find(key, X, first.like, None)
+    plan = kept_plan(X, layers, index, activation, layout)
     if plan is not None:
         return plan, (X, weights, index, biases)
     _check_layers(layers, activation, layout)
@@ -82,9 +81,16 @@ def plan_frozen_experts(
     for layer in layers:
         labels.check_inputs(X, layer.labels)
     plan = IndexedPlan(operands.backend, call, route(operands.backend, call))
-    if key is not None:
+    if (key := _frozen_key(X, layers, index, activation, layout)) is not None:
         cache.keep(plan, key, (X, first.like, None), (X, first.like, None, index), operands)
     return plan, (inputs, weights, chosen, biases)
+
+
+def kept_plan(
+    X: Any, layers: Sequence[FrozenState], index: Any, activation: Any, layout: Any
+) -> IndexedPlan | None:
+    key = _frozen_key(X, layers, index, activation, layout)
+    return None if key is None else cache.find(key, X, layers[0].like, None)
 
 
 def terms(call: IndexedCall, X: Any, W: Any, index: Any, b: Any) -> list[labels.Term]:
@@ -103,6 +109,12 @@ def terms(call: IndexedCall, X: Any, W: Any, index: Any, b: Any) -> list[labels.
 def _cache_key(X: Any, index: Any, *options: Any) -> Hashable | None:
     signed = signature(X, index, None)
     return None if signed is None else ("indexed", signed, options)
+
+
+def _frozen_key(
+    X: Any, layers: Sequence[FrozenState], index: Any, *options: Any
+) -> Hashable | None:
+    return _cache_key(X, index, *options, *[layer.key for layer in layers])
 
 
 def _gather(named: dict[str, Any], index: Any) -> Operands:

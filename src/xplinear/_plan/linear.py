@@ -28,13 +28,16 @@ def plan_linear(X: Any, W: Any, b: Any, activation: Any, layout: Any) -> tuple[P
     check_activation(activation)
     shapes.check_layout(layout)
     operands = gather({"X": X, "W": W, "b": b})
-    call = describe(operands, activation, layout)
-    if operands.arrays[0] is not X or operands.arrays[1] is not W:
-        labels.check(*labels.linear_terms(call, X, W, b))
-    plan = Plan(operands.backend, call, route(operands.backend, call))
-    if cache.keep(plan, (activation, layout), (X, W, b), (X, W, b), operands):
-        LINEAR.keep(plan.route, X, W, b, activation, layout, rows=call.rows)
-    return plan, operands.arrays
+    options, arrays = (activation, layout), operands.arrays
+    plan = cache.find(options, *arrays)  # a table or a list shares the plan of its array
+    if plan is None:
+        call = describe(operands, activation, layout)
+        plan = Plan(operands.backend, call, route(operands.backend, call))
+        if cache.keep(plan, options, (arrays[0], arrays[1], arrays[2]), arrays, operands):
+            LINEAR.keep(plan.route, *arrays, *options, rows=call.rows)
+    if arrays[0] is not X or arrays[1] is not W:
+        labels.check(*labels.linear_terms(plan.call, X, W, b))
+    return plan, arrays
 
 
 def describe(

@@ -57,18 +57,21 @@ def _refuse(argument: str, unusable: list[tuple[Any, Any]], convert: str, encode
 
 
 def _from_pandas(argument: str, table: Any) -> Array:
-    name = getattr(table, "name", None) if table.ndim == 1 else None
-    columns = list(table.dtypes.items()) if table.ndim == 2 else [(name, table.dtype)]
-    unusable = [(label, dtype) for label, dtype in columns if dtype.kind not in "biufc"]
-    _refuse(argument, unusable, "pandas.to_numeric", "pandas.get_dummies")
+    # A wide table has many columns, and few dtypes.
+    kinds = set(table.dtypes.tolist()) if table.ndim == 2 else {table.dtype}
+    if any(dtype.kind not in "biufc" for dtype in kinds):
+        name = getattr(table, "name", None) if table.ndim == 1 else None
+        columns = table.dtypes.items() if table.ndim == 2 else [(name, table.dtype)]
+        unusable = [(label, dtype) for label, dtype in columns if dtype.kind not in "biufc"]
+        _refuse(argument, unusable, "pandas.to_numeric", "pandas.get_dummies")
     # Nullable columns name their NumPy dtype `numpy_dtype`, and sparse ones `subtype`.
-    dtypes = {getattr(d, "numpy_dtype", getattr(d, "subtype", d)) for _, d in columns}
+    dtypes = {getattr(d, "numpy_dtype", getattr(d, "subtype", d)) for d in kinds}
     # Columns combine as operands do: integers beside floating columns do not widen them.
     floating = [dtype for dtype in dtypes if dtype.kind in "fc"]
     dtype = np.result_type(*(floating or dtypes or [np.float64]))
     if dtype == np.float16 and len(dtypes) > 1:
         dtype = np.dtype(np.float32)  # float16 would turn large integers into infinities
-    nullable = any(not isinstance(dtype, np.dtype) for _, dtype in columns)
+    nullable = any(not isinstance(dtype, np.dtype) for dtype in kinds)
     if nullable and _has_missing(table):
         return table.to_numpy(dtype=dtype if floating else np.float64, na_value=np.nan)
     return table.to_numpy(dtype=dtype)

@@ -33,8 +33,9 @@ def linear_route(
     library: Library,
     call: LinearCall,
     activation: Callable[[Namespace, Array], Array] | None = None,
+    definition: Callable[..., Array] = linear,
 ) -> Route:
-    """`activation` may be the library's own spelling of the call's."""
+    """`activation` and `definition` may be the library's own spellings."""
     wide = dtypes.accumulator(call.dtype)
     if activation is None and call.activation is not None:
         activation = ACTIVATIONS[call.activation].value
@@ -49,7 +50,7 @@ def linear_route(
                 b = with_rank(b, len(call.shape)) if b.ndim else b
             elif b is not None:
                 b = call.number_type(b)
-            Y = linear(library.xp, X, W, b, activation)
+            Y = definition(library.xp, X, W, b, activation)
             return library.astype(Y, library.product_dtype(call.dtype, call.device))
 
     return _portable(run)

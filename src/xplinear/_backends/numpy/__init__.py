@@ -14,6 +14,7 @@ from ..._kernel import frozen, indexed, specs
 from ..._kernel import routes as kernel
 from ..._kernel.access import Access
 from ..._kernel.encode import encode_route
+from ..._standard.contraction import TINY_BATCHES
 from .. import accelerate, grouped
 from ..blockwise import Blockwise
 from . import blas
@@ -42,6 +43,7 @@ BACKEND = Backend(
     _LIBRARY,
     {
         calls.LinearCall: (
+            TINY_BATCHES,
             blas.integer_route,
             accelerate.leaving_large_products(partial(kernel.linear, ACCESS)),
             blas.floating_route,

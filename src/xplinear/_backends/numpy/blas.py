@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import _kernel
-from ..._core import dtypes
+from ..._core import dtypes, thresholds
 from ..._core.blocks import blocks
 from ..._core.calls import LinearCall
 from ..._core.library import Library
@@ -37,6 +37,10 @@ def floating_route(library: Library, call: LinearCall) -> Route:
     def run(X: Array, W: Array, b: Any) -> Array:
         Y = empty(X)
         with np.errstate(all="ignore"):
+            if wide == call.dtype and X.size * call.m <= thresholds.MOST_WORK_AT_ONCE:
+                _at_once(call, X, W, Y)
+                finish(Y, _bias_block(call, b, Y, (...,)), Y)
+                return Y
             for index, Z in _products(call, X, W, Y, wide):
                 finish(Z, _bias_block(call, b, Y, index), Y[index])
         return Y
@@ -49,14 +53,22 @@ def integer_route(library: Library, call: LinearCall) -> Route | str:
         return "the result is not an integer"
     empty = Access().for_any_rows(call)
 
-    def run(X: Array, W: Array, b: Any) -> Array:
+    def in_floats(X: Array, W: Array, Y: Array) -> None:
         # No partial sum, in any order, can pass this bound.
         bound = call.n * _magnitude(X) * _magnitude(W)
         exact = next((name for name, most in _EXACT_UP_TO.items() if bound <= most), call.dtype)
-        Y = empty(X)
         for index, Z in _products(call, X, W, Y, exact):
             if exact != call.dtype:
                 Y[index] = Z
+
+    def run(X: Array, W: Array, b: Any) -> Array:
+        Y, work = empty(X), X.size * call.m
+        # Beside a vector, bounding and converting the matrix takes longer than the product.
+        has_vector = call.m == 1 or X.size == call.n
+        if work <= (_INTEGER_WORK if has_vector else thresholds.MOST_WORK_AT_ONCE):
+            _at_once(call, X, W, Y)
+        else:
+            in_floats(X, W, Y)
         if b is not None:
             Y += _bias_block(call, b, Y, (...,))
         return Y
@@ -89,6 +101,12 @@ def epilogue(library: Library, call: LinearCall) -> Callable[[Array, Any, Array]
     has_work = call.bias != "none" or call.activation is not None or wide != call.dtype
     usable = not (PORTABLE or kernel.why_not(call.dtype, call.activation))
     return in_kernel if usable and has_work else in_numpy
+
+
+def _at_once(call: LinearCall, X: Array, W: Array, Y: Array) -> None:
+    """``X Wᵀ`` into Y, in its dtype."""
+    W = W.mT if W.ndim > 1 and call.layout == "out_in" else W
+    np.matmul(X.astype(Y.dtype, copy=False), W.astype(Y.dtype, copy=False), out=Y)
 
 
 def _products(

@@ -23,6 +23,7 @@ def _dtype_name(dtype: "np.dtype[Any]") -> str:
 
 class NumPyLibrary(Library):
     has_views = True
+    einsum = staticmethod(np.einsum)
 
     def adopt(self, argument: str, value: Any) -> Array:
         if type(value) is not np.ndarray:

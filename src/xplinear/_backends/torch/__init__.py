@@ -3,6 +3,7 @@
 from ..._core import calls
 from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend, Composed
+from ..._standard.contraction import TINY_BATCHES
 from .. import grouped
 from . import attention, autograd, functional, integers, weights
 from .library import LIBRARY
@@ -12,7 +13,12 @@ from .operators import frozen, indexed, linear
 BACKEND = Backend(
     LIBRARY,
     {
-        calls.LinearCall: (integers.linear_route, linear.route, functional.linear_route),
+        calls.LinearCall: (
+            TINY_BATCHES,
+            integers.linear_route,
+            linear.route,
+            functional.linear_route,
+        ),
         calls.FrozenCall: (frozen.route, Composed(autograd.frozen_route)),
         calls.FrozenGradientCall: (frozen.gradient_route,),
         calls.RowsCall: (frozen.rows_route,),

@@ -21,6 +21,7 @@ _DTYPE_NAMES = {getattr(torch, name): name for name in dtypes.SUPPORTED}
 class TorchLibrary(Library):
     has_fixed_defaults = False
     has_views = True
+    einsum = staticmethod(torch.einsum)
 
     def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
         if type(X) not in PLAIN or type(W) not in PLAIN:
