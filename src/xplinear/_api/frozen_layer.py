@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Self, overload
 
 import numpy as np
 
-from .._core.typing import Array, ArrayT, Pullback
+from .._core.typing import ArrayT, OptionalArray, Pullback
 from .._core.weights import Weights
 from .._dispatch import is_dynamo_tracing
 from .._plan import imported, labels
@@ -32,7 +32,7 @@ class FrozenLinear:
     __slots__ = ("__weakref__", "_bias", "_key", "_state", "_weights")
     _state: FrozenState
     # Those of its fields that every call reads.
-    _bias: Array
+    _bias: OptionalArray
     _key: str
     _weights: Weights
 

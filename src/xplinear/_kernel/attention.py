@@ -13,7 +13,8 @@ from .._core.calls import (
 )
 from .._core.library import Library
 from .._core.routes import Route, Shortcut
-from .._core.typing import Array
+from .._core.runs import AttentionGradientRoute, SavingAttentionRoute
+from .._core.typing import Array, OptionalArray
 from . import ISA, native, specs
 from .access import Access
 from .routes import why_not
@@ -32,7 +33,7 @@ def forward(access: Access, library: Library, call: AttentionCall) -> Route | st
     attend, empty = access.adapt(native.attend), access.allocator(call.shape, call.dtype)
     numbers = _numbers(call)
 
-    def run(operands: AttentionOperands, saved: Array = None) -> Array:
+    def run(operands: AttentionOperands, saved: OptionalArray = None) -> Array:
         Y = empty()
         attend(*_arguments(library, call, *operands, saved, Y), *numbers)
         return Y
@@ -58,13 +59,15 @@ def _bound(
     return None if types is None else (types, empty, *numbers, ends_at_last_key)
 
 
-def saving(access: Access, library: Library, saving_call: SavingAttentionCall) -> Route | str:
+def saving(
+    access: Access, library: Library, saving_call: SavingAttentionCall
+) -> SavingAttentionRoute | str:
     call = saving_call.forward
     plain = forward(access, library, call)
     if isinstance(plain, str):
         return plain
 
-    def run(operands: AttentionOperands) -> tuple[Array, Array]:
+    def run(operands: AttentionOperands) -> tuple[Array, OptionalArray]:
         # For few queries, saving would cost the forward pass its faster path.
         saved = _room_to_save(access, call) if call.queries > native.FEW_QUERIES else None
         return plain.run(operands, saved), saved
@@ -72,7 +75,9 @@ def saving(access: Access, library: Library, saving_call: SavingAttentionCall) -
     return plain._replace(run=run, shortcut=None)
 
 
-def backward(access: Access, library: Library, gradient_call: AttentionGradientCall) -> Route | str:
+def backward(
+    access: Access, library: Library, gradient_call: AttentionGradientCall
+) -> AttentionGradientRoute | str:
     call, wanted = gradient_call
     plain = forward(access, library, call)
     if isinstance(plain, str):
@@ -81,7 +86,9 @@ def backward(access: Access, library: Library, gradient_call: AttentionGradientC
         return "there is nothing to compute"
     attend_backward, wide = access.adapt(native.attend_backward), dtypes.accumulator(call.dtype)
 
-    def run(operands: AttentionOperands, dY: Array, saved: Array = None) -> dict[str, Array]:
+    def run(
+        operands: AttentionOperands, dY: Array, saved: OptionalArray = None
+    ) -> dict[str, Array]:
         if saved is None:
             saved = _room_to_save(access, call)
             plain.run(operands, saved)
@@ -93,7 +100,7 @@ def backward(access: Access, library: Library, gradient_call: AttentionGradientC
         arrays = *operands, saved, *map(sums.get, _DIFFERENTIABLE), dY
         attend_backward(*_arguments(library, call, *arrays), *_numbers(call))
         if "sinks" in sums:
-            sums["sinks"] = library.sum_to(sums["sinks"], tuple(operands.sinks.shape))
+            sums["sinks"] = library.sum_to(sums["sinks"], tuple(given["sinks"].shape))
         return {name: library.astype(sums[name], library.dtype_name(given[name])) for name in sums}
 
     return Route("kernel", run, _REASON)
@@ -115,7 +122,7 @@ def _numbers(call: AttentionCall) -> tuple[float, float, int, int, int]:
     return call.scale, call.softcap or 0.0, *call.band, call.group
 
 
-def _dtypes(library: Library, arrays: Sequence[Array]) -> list[str | None]:
+def _dtypes(library: Library, arrays: Sequence[OptionalArray]) -> list[str | None]:
     return [None if array is None else library.dtype_name(array) for array in arrays]
 
 
@@ -126,7 +133,7 @@ def _floating_types(*names: str | None) -> bytes | None:
     return None if needs_cast else bytes(specs.types(*names))
 
 
-def _arguments(library: Library, call: AttentionCall, *arrays: Array) -> list[Any]:
+def _arguments(library: Library, call: AttentionCall, *arrays: Any) -> list[Any]:
     """The types, and then the arrays, which are floating but for the mask."""
     names = _dtypes(library, arrays)
     if (types := _floating_types(*names)) is not None:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from ... import _kernel
-from ..._core.typing import Array, Shape
+from ..._core.typing import OwnArray as Array
+from ..._core.typing import Shape
 from ..._kernel.access import Access
 from .library import PLAIN
 from .states import KERNEL_READS_TENSORS, obstacle
