@@ -135,6 +135,29 @@ def test_a_child_forked_while_a_loaded_layer_is_packed_can_pack_it_and_others():
     assert output(program) == "[True, True]"
 
 
+@linux_only
+def test_a_child_forked_during_a_first_calls_import_can_make_that_call():
+    program = """
+        is_importing = threading.Event()
+        def stall(event, arguments):
+            if event == "import" and arguments[0].startswith("array_api_compat.numpy."):
+                if not is_importing.is_set():
+                    is_importing.set()
+                    time.sleep(0.2)
+        sys.addaudithook(stall)
+        def call():
+            return Linear(X).freeze().rows([0]).shape
+        threading.Thread(target=call).start()
+        assert is_importing.wait(100)
+        if os.fork() == 0:
+            signal.alarm(100)
+            print(call(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert output(program) == "(1, 300)"
+
+
 def test_calls_at_interpreter_exit():
     program = """
         import atexit
