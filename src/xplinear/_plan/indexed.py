@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from .._core import dtypes
 from .._core.indexed import FrozenExpert, IndexedCall, check_index
 from .._core.library import Library
-from .._core.routes import Backend, Route
+from .._core.routes import Backend
+from .._core.runs import IndexedRoute
 from .._core.typing import Shape
 from .._dispatch import NUMPY, backend_of, is_dynamo_tracing, route, signature
 from . import cache, labels, shapes
@@ -20,7 +21,7 @@ INDEXED = cache.FastPath(4)
 class IndexedPlan(NamedTuple):
     backend: Backend
     call: IndexedCall
-    route: Route
+    route: IndexedRoute
 
 
 def plan_indexed(

@@ -12,6 +12,7 @@ from .._core import dtypes, thresholds
 from .._core.calls import ActivationCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Composed, Find, Route
+from .._core.runs import LinearRoute
 from .._core.typing import Array, Shape
 
 # A longer sum is halved, so that its rounding error does not grow with it.
@@ -78,7 +79,7 @@ def _cut(array: Array, axis: int, part: slice) -> Array:
     return array[(*[slice(None)] * axis, part)]
 
 
-def _tiny_batches(library: Library, call: LinearCall, find: Find) -> Route | str:
+def _tiny_batches(library: Library, call: LinearCall, find: Find) -> LinearRoute | str:
     if not (can_contract(library, (*call.x_shape, call.m)) and has_tiny_matrices(call)):
         return ""
     batch = list(map(str, range(call.batch_ndim)))

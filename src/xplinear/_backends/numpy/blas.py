@@ -12,8 +12,9 @@ from ..._core.blocks import blocks
 from ..._core.calls import LinearCall
 from ..._core.library import Library
 from ..._core.routes import Route, Shortcut
+from ..._core.runs import LinearRoute
 from ..._core.settings import PORTABLE
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 from ..._kernel import routes as kernel
 from ..._kernel import specs
 from ..._kernel.access import Access
@@ -30,7 +31,7 @@ _LEAST_BLAS_ROWS = 512  # BLAS packs W anew for each call
 _EXACT_UP_TO = {"float32": 1 << 24, "float64": 1 << 53}
 
 
-def floating_route(library: Library, call: LinearCall) -> Route:
+def floating_route(library: Library, call: LinearCall) -> LinearRoute:
     wide = dtypes.accumulator(call.dtype)
     finish, empty = epilogue(library, call), Access().for_any_rows(call)
 
@@ -48,7 +49,7 @@ def floating_route(library: Library, call: LinearCall) -> Route:
     return Route("blas", run, shortcut=Shortcut(run))
 
 
-def integer_route(library: Library, call: LinearCall) -> Route | str:
+def integer_route(library: Library, call: LinearCall) -> LinearRoute | str:
     if call.dtype not in dtypes.INTEGERS:
         return "the result is not an integer"
     empty = Access().for_any_rows(call)

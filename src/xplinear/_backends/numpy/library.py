@@ -7,7 +7,8 @@ import numpy as np
 
 from ..._core import dtypes
 from ..._core.library import Library
-from ..._core.typing import Array, Shape
+from ..._core.typing import OwnArray as Array
+from ..._core.typing import Shape
 
 # NumPy adds rows one after another; beyond this many, float32 loses too much.
 _MOST_TERMS_IN_FLOAT32 = 128
