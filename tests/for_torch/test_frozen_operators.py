@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from xplinear import FrozenLinear, linear
 from xplinear._backends.torch.operators.frozen import BACKWARD, FROZEN, ROWS
-from xplinear._backends.torch.weights import PackedTensors, Packing
+from xplinear._backends.torch.weights import PackedTensors
 from xplinear._plan.frozen import FrozenState
 
 pytestmark = needs_operators
@@ -38,7 +38,7 @@ def layer(storage="int8", **options):
 @pytest.fixture
 def no_expanding(monkeypatch):
     monkeypatch.delattr(PackedTensors, "_unpack")
-    monkeypatch.delattr(Packing, "rows")
+    monkeypatch.delattr("xplinear._backends.torch.operators.frozen._expanding_backward")
     monkeypatch.setattr(PackedTensors, "parts", None)
 
 

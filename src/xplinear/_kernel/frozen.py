@@ -16,10 +16,8 @@ def gradient(
     declined = routes.why_not(call.dtype) or routes.why_not(call.x_dtype)
     if declined := declined or packed.why_unreadable(arrangement):
         return declined
-    spec = specs.spec(
-        call.x_dtype, None, None, call.dtype, None, packed_as=packed.format_name(arrangement)
-    )
-    spec += specs.packed_options(packed.parameters(arrangement), is_transposed=True)
+    code = packed.format_code(arrangement)
+    spec = specs.packed(call.x_dtype, None, call.dtype, None, code, False, is_transposed=True)
     multiply, empty = access.adapt(native.multiply_packed), access.allocator(call.shape, call.dtype)
 
     def run(dZ: Array, weights: packed.PackedWeights) -> Array:

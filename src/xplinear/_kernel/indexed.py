@@ -87,11 +87,6 @@ def why_not(call: IndexedCall) -> str:
 
 def _packed_spec(call: IndexedCall, expert: FrozenExpert) -> bytes:
     plain, weights = call.product, expert.weights
-    types = plain.x_dtype, None, expert.b_dtype, plain.dtype
-    is_gradient = plain.layout == "in_out"
-    spec = specs.spec(*types, plain.activation, packed_as=packed.format_name(weights))
-    return spec + specs.packed_options(
-        packed.parameters(weights),
-        rounds_inputs=weights.quantize_inputs and not is_gradient,
-        is_transposed=is_gradient,
-    )
+    types, code = (plain.x_dtype, expert.b_dtype, plain.dtype), packed.format_code(weights)
+    options = plain.activation, code, weights.quantize_inputs
+    return specs.packed(*types, *options, is_transposed=plain.layout == "in_out")

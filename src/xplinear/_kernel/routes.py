@@ -32,7 +32,10 @@ def why_not(dtype: str, activation: str | None = None) -> str:
 def linear(access: Access, library: Library, call: LinearCall) -> Route | str:
     if declined := why_not(call.dtype, call.activation):
         return declined
-    spec = _product_spec(call, may_pair=access.may_pair)
+    form: dict[str, Any] = {"layout": call.layout, "batch_ndim": call.batch_ndim}
+    spec = specs.spec(
+        *_as_read(call), call.dtype, call.activation, may_pair=access.may_pair, **form
+    )
     multiply, empty = access.adapt(native.multiply), access.for_any_rows(call)
 
     def run(X: Array, W: Array, b: Any) -> Array:
@@ -47,9 +50,8 @@ def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> Route |
     call, arrangement = frozen_call
     if declined := why_not(call.dtype, call.activation) or packed.why_unreadable(arrangement):
         return declined
-    spec = _product_spec(call, packed_as=packed.format_name(arrangement))
-    rounds_inputs = arrangement.quantize_inputs
-    spec += specs.packed_options(packed.parameters(arrangement), rounds_inputs=rounds_inputs)
+    (x, _, b), code = _as_read(call), packed.format_code(arrangement)
+    spec = specs.packed(x, b, call.dtype, call.activation, code, arrangement.quantize_inputs)
     multiply, empty = access.adapt(native.multiply_packed), access.for_any_rows(call)
 
     def run(X: Array, weights: packed.PackedWeights, b: Any) -> Array:
@@ -105,12 +107,12 @@ def _left_to_blas(call: LinearCall) -> tuple[Unsuited, ...]:
     return ()
 
 
-def _product_spec(call: LinearCall, **options: Any) -> bytes:
+def _as_read(call: LinearCall) -> tuple[str, str | None, str | None]:
+    """The dtypes of X, W and b, once integers are cast."""
     wide = dtypes.accumulator(call.dtype)
     given = call.x_dtype, call.w_dtype, call.b_dtype
     x, w, b = (wide if dtype in dtypes.INTEGERS else dtype for dtype in given)
-    options.update(layout=call.layout, batch_ndim=call.batch_ndim)
-    return specs.spec(x or wide, w, b, call.dtype, call.activation, **options)
+    return x or wide, w, b
 
 
 def _product(

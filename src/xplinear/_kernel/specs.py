@@ -24,18 +24,24 @@ def spec(
     layout: str = "out_in",
     batch_ndim: int = 0,
     may_pair: bool = False,
-    packed_as: str | None = None,
 ) -> bytes:
     """`may_pair` allows the CPU's bfloat16 instructions, which take subnormal numbers as zero."""
     codes = types(x, w, b, y)
-    if packed_as is not None:
-        codes[1] = native.FORMATS.index(packed_as)
     codes.append(native.ACTIVATIONS.index(activation or "identity"))
     return bytes([*codes, layout == "in_out", batch_ndim, may_pair])
 
 
-def packed_options(
-    parameters: tuple[int, ...], *, rounds_inputs: bool = False, is_transposed: bool = False
+def packed(
+    x: str,
+    b: str | None,
+    y: str,
+    activation: str | None,
+    code: tuple[int, ...],
+    rounds_inputs: bool,
+    *,
+    is_transposed: bool = False,
 ) -> bytes:
-    """What follows the spec of a product with packed weights."""
-    return struct.pack("5q", *parameters, rounds_inputs, is_transposed)
+    """For weights in the format with this `code`. A gradient's product never rounds its inputs."""
+    plain = spec(x, None, b, y, activation)
+    options = struct.pack("5q", *code[1:], rounds_inputs and not is_transposed, is_transposed)
+    return bytes([plain[0], code[0], *plain[2:]]) + options

@@ -14,8 +14,7 @@ from ..._core.routes import Route, Shortcut
 from ..._core.runs import ActivationRoute, LinearRoute
 from ..._core.typing import OwnArray as Array
 from ..._standard.activations import ACTIVATIONS
-from .library import PLAIN
-from .states import values_are_at_hand
+from .library import LIBRARY, PLAIN
 
 _OWN_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": torch.relu,
@@ -94,7 +93,7 @@ def activation(library: Library, name: str | None) -> Callable[[Array], Array]:
 
 def _may_be_infinite(Z: Array) -> bool:
     """False too where reading Z would wait for a device, or fix a traced graph."""
-    return values_are_at_hand(Z) and not math.isfinite(Z.detach().sum())
+    return LIBRARY.is_at_hand(Z) and LIBRARY.is_dense(Z) and not math.isfinite(Z.detach().sum())
 
 
 def _fuses_bias(call: LinearCall) -> bool:

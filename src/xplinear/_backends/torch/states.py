@@ -167,14 +167,6 @@ def has_tangent(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
-def values_are_at_hand(tensor: Array) -> bool:
-    """Whether Python may branch on them: a plain CPU tensor that nothing traces or transforms."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) not in PLAIN:
-        return False
-    is_dense = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and not (has_transforms() or count_dispatch_modes())
-
-
 def _has_its_memory(tensor: Array) -> bool:
     """False for shrunken storage, as FSDP leaves it, and for sparse tensors and wrappers."""
     try:

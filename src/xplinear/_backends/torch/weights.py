@@ -15,19 +15,18 @@ from ..._core.routes import Route
 from ..._core.runs import ArrangeRoute, EncodeRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.weights import Arrangement, Parts, Weights
-from ..._kernel import encode, specs
+from ..._kernel import encode
 from ..._kernel.packed import PackedWeights, format_name, parameters, why_not_packed
 from ..._standard.routes import arrange_route
 from .access import ACCESS
 from .library import PLAIN
-from .states import values_are_at_hand
 
 # By the address of their memory, which some are still to be packed into.
 _PACKED: "weakref.WeakValueDictionary[int, PackedTensors]" = weakref.WeakValueDictionary()
 
 
 def encode_route(library: Library, call: EncodeCall) -> EncodeRoute | str:
-    if not values_are_at_hand(call.example):
+    if not (library.is_at_hand(call.example) and library.is_dense(call.example)):
         return "the kernel takes only plain tensors on the CPU, in eager mode"
     return encode.encode_route(ACCESS, library, call)
 
@@ -59,11 +58,10 @@ def _for_autograd(call: ArrangeCall) -> ArrangeCall:
 class Packing(NamedTuple):
     """What an operator must know of packed weights. It travels as a string, which stays fixed."""
 
-    format: str
+    code: tuple[int, ...]
     m: int
     n: int
     rounds_inputs: bool
-    parameters: tuple[int, ...]
 
     @staticmethod
     def described(held: Arrangement) -> str:
@@ -75,20 +73,7 @@ class Packing(NamedTuple):
     def parsed(description: str) -> "Packing":
         name, *numbers = description.split()
         m, n, rounds_inputs, *rest = map(int, numbers)
-        return Packing(name, m, n, bool(rounds_inputs), tuple(rest))
-
-    @property
-    def code(self) -> tuple[int, ...]:
-        return _kernel.native.FORMATS.index(self.format), *self.parameters
-
-    def rows(self, packed: Array, start: int, stop: int, dtype: torch.dtype) -> Array:
-        """Decoded through NumPy, as in `_unpack`."""
-        name = str(dtype).removeprefix("torch.")
-        rows, types = np.empty((stop - start, self.n), name), bytes(specs.types(name))
-        with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
-            memory = memory_of(packed)
-        _kernel.native.look_up(self.code, memory, *self[1:3], np.arange(start, stop), types, rows)
-        return torch.from_numpy(rows)
+        return Packing((_kernel.native.FORMATS.index(name), *rest), m, n, bool(rounds_inputs))
 
 
 def memory_of(packed: Array) -> Array:

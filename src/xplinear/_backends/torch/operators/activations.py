@@ -33,15 +33,6 @@ def activation(name: str | None) -> Callable[[Array], Array]:
     return activate
 
 
-def pulled_back(name: str, Z: Array, dY: Array) -> Array:
-    """``dY * activation'(Z)``."""
-    if states.obstacle(("profiler",), Z, dY) is None:
-        return _mapped(_kernel.native.pull_back, name, Z, dY)
-    wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(Z)))
-    dZ: Array = ACTIVATIONS[name].pull_back(LIBRARY.xp, Z.to(wide), dY.to(wide))
-    return dZ.to(Z.dtype)
-
-
 def _mapped(function: Callable[..., None], name: str, Z: Array, dY: Array) -> Array:
     result, dtype = Z.new_empty(Z.shape), LIBRARY.dtype_name(Z)
     ACCESS.adapt(function)(specs.spec(dtype, None, dtype, dtype, name), Z, dY, result)
@@ -58,8 +49,11 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
 
 
 def _backward(ctx: Any, dY: Array) -> tuple[Array, None]:
-    (Z,) = ctx.saved_tensors
-    return pulled_back(ctx.name_of_activation, Z, dY), None
+    (Z,), name = ctx.saved_tensors, ctx.name_of_activation
+    if states.obstacle(("profiler",), Z, dY) is None:
+        return _mapped(_kernel.native.pull_back, name, Z, dY), None
+    wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(Z)))
+    return ACTIVATIONS[name].pull_back(LIBRARY.xp, Z.to(wide), dY.to(wide)).to(Z.dtype), None
 
 
 _recorded = recording("KernelActivation", _forward, _setup, _backward)

@@ -26,7 +26,14 @@ from ...blockwise import Blockwise
 from .. import cpu_flash, states, worth
 from ..access import ACCESS
 from ..library import LIBRARY
-from .registration import accepted, autocast_tensor, define, may_continue, without_autocast
+from .registration import (
+    accepted,
+    autocast_tensors,
+    batch_first,
+    define,
+    may_continue,
+    without_autocast,
+)
 from .routes import joined
 
 _AS_NUMPY: Any = SimpleNamespace(
@@ -55,7 +62,7 @@ def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
         dtype = library.product_dtype(call.dtype, call.device)
         if without_kernel or (needs_no_mask and worth.torch_attends_faster(dtype, call.queries)):
             return without_kernel or worth.BFLOAT16_WINS
-        return joined(None, partial(_through_operator, call), _SERVED, _itself)
+        return joined(None, partial(_through_operator, call), _SERVED, tuple)
 
     def eagerly(operands: AttentionOperands) -> Array:
         cast = call._replace(dtype=library.product_dtype(call.dtype, call.device))
@@ -66,8 +73,8 @@ def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
             return _through_operator(cast, operands) if Y is None else Y
 
     if without_kernel or worth.torch_attends_faster(call.dtype, call.queries):
-        return joined(None, eagerly, _SERVED, _itself)
-    return joined(accepted(kernel.forward(ACCESS, library, call)), eagerly, _SERVED, _itself)
+        return joined(None, eagerly, _SERVED, tuple)
+    return joined(accepted(kernel.forward(ACCESS, library, call)), eagerly, _SERVED, tuple)
 
 
 def saving_route(library: Library, saving_call: SavingAttentionCall) -> SavingAttentionRoute | str:
@@ -101,10 +108,6 @@ def _why_not(call: AttentionCall) -> str:
         return declined
     is_empty = not states.is_compiling() and 0 in (*call.shape, call.keys)
     return "there is nothing to compute" if is_empty else call.beyond(kernel.KEYWORDS)
-
-
-def _itself(operands: AttentionOperands) -> AttentionOperands:
-    return operands
 
 
 def _floating(call: AttentionCall, given: AttentionOperands, is_cast: bool = False) -> Any:
@@ -247,19 +250,13 @@ def _backward_of_backward(ctx: Any, *seeds: Array) -> tuple[Any, ...]:
     return of_dy, None, *of_operands, *[None] * 6
 
 
-def _vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+def _vmap(operator: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
     """The batch becomes the first leading axis."""
     pairs = list(zip(arguments[:6], axes, strict=False))
     rank = max(operand.ndim - (axis is not None) for operand, axis in pairs[:3])
-
-    def leading(operand: Array, axis: int | None) -> Array:
-        if axis is None:
-            return operand
-        return operand.movedim(axis, 0)[(slice(None), *[None] * (rank + 1 - operand.ndim))]
-
-    Q, *others = (leading(*pair) for pair in pairs)
-    ranked: Array = standard.with_rank(Q, rank + 1)
-    results = ATTENTION(ranked.expand(info.batch_size, *ranked.shape[1:]), *others, *arguments[6:])
+    Q = batch_first(arguments[0], axes[0], rank)
+    others = [each if axis is None else batch_first(each, axis, rank) for each, axis in pairs[1:]]
+    results = operator(Q.expand(info.batch_size, *Q.shape[1:]), *others, *arguments[6:])
     return results, (0, 0 if arguments[-1] else None)
 
 
@@ -280,7 +277,7 @@ ATTENTION, _attend = define(
     vmap=_vmap,
     flops=_forward_flops,
     autograd=(_setup, _backward),
-    autocast=lambda *arguments: (*map(autocast_tensor, arguments[:3]), *arguments[3:]),
+    autocast=lambda *arguments: (*autocast_tensors(*arguments[:3]), *arguments[3:]),
 )
 # A result for each operand, which is empty unless `wanted` names it.
 BACKWARD, _pull_back = define(

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C import _DisableFuncTorch, _DisableTorchDispatch
 
 from .... import _kernel
 from ...._core import dtypes
@@ -98,16 +99,11 @@ def _joined(offer: Any, call: Any, operator: Callable[..., Array], tensors: Any)
 def spec_of(
     X: Array, b: Array, weights: str, activation: str | None, dtype: Any, is_transposed: bool
 ) -> bytes:
-    held = Packing.parsed(weights)
-    x, y = _name(X.dtype), _name(dtype, activation)
-    spec = specs.spec(
-        x, None, y if b is None else _name(b.dtype), y, activation, packed_as=held.format
+    held, y = Packing.parsed(weights), _name(dtype, activation)
+    types = _name(X.dtype), y if b is None else _name(b.dtype), y
+    return specs.packed(
+        *types, activation, held.code, held.rounds_inputs, is_transposed=is_transposed
     )
-    rounds = held.rounds_inputs and not is_transposed
-    options = specs.packed_options(
-        held.parameters, rounds_inputs=rounds, is_transposed=is_transposed
-    )
-    return spec + options
 
 
 def _name(dtype: torch.dtype, activation: str | None = None) -> str:
@@ -162,25 +158,17 @@ def _fake_rows(indices: Array, packed: Array, weights: str, dtype: torch.dtype) 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
     # The weights are not saved as a tensor: nothing changes them, and hooks would copy them.
-    X, ctx.packed, b, ctx.weights, ctx.activation, _ = inputs
+    X, ctx.packed, b, ctx.weights, *_ = inputs
     ctx.x_dtype, ctx.b_shape = X.dtype, None if b is None else b.shape
-    if ctx.activation is not None:
-        ctx.save_for_backward(X, b)
 
 
 def _backward(ctx: Any, dZ: Array) -> Any:
     wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(dZ)))
-    if ctx.activation is not None:
-        X, b = ctx.saved_tensors
-        Z = FROZEN(X, ctx.packed, b, ctx.weights, None, wide)
-        dZ = activations.pulled_back(ctx.activation, Z, dZ.to(Z.dtype))
     dX = None
     if ctx.needs_input_grad[0]:
         product = _frozen_backward if may_continue(ctx, _SERVED, dZ) else _expanding_backward
         dX = product(dZ.contiguous(), ctx.packed, ctx.weights, wide).to(ctx.x_dtype)
-    db = (
-        dZ.sum_to_size(ctx.b_shape) if ctx.b_shape is not None and ctx.needs_input_grad[2] else None
-    )
+    db = dZ.sum_to_size(ctx.b_shape) if ctx.needs_input_grad[2] else None
     return dX, None, db, None, None, None
 
 
@@ -189,7 +177,10 @@ def _expanding_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dty
     held = Packing.parsed(weights)
     total, step = 0, max(LIBRARY.expanded_at_once(packed.device) // held.n, 1)
     for start, part in zip(range(0, held.m, step), dZ.split(step, -1), strict=True):
-        total = total + part.to(dtype) @ held.rows(packed, start, start + part.shape[-1], dtype)
+        with torch._C.DisableTorchFunction(), _DisableTorchDispatch(), _DisableFuncTorch():
+            indices = torch.arange(start, min(start + step, held.m), device="cpu")
+            rows = ROWS(indices, packed, weights, dtype)
+        total = total + part.to(dtype) @ rows
     return total
 
 
@@ -207,7 +198,7 @@ FROZEN, _frozen = define(
     "ScalarType dtype) -> Tensor",
     _plan,
     fake=_fake,
-    vmap=vmap_as_rows("frozen_linear"),
+    vmap=vmap_as_rows,
     flops=product_flops,
     autograd=(_setup, _backward),
     # Only the result is narrowed: the kernel would widen X again.
@@ -217,7 +208,7 @@ BACKWARD, _frozen_backward = define(
     "frozen_linear_backward(Tensor dZ, Tensor packed, str weights, ScalarType dtype) -> Tensor",
     _plan_backward,
     fake=_fake_backward,
-    vmap=vmap_as_rows("frozen_linear_backward"),
+    vmap=vmap_as_rows,
     flops=product_flops,
     autograd=(_setup_backward, _backward_of_backward),
 )
@@ -225,5 +216,5 @@ ROWS, _ = define(
     "frozen_rows(Tensor indices, Tensor packed, str weights, ScalarType dtype) -> Tensor",
     _plan_rows,
     fake=_fake_rows,
-    vmap=vmap_as_rows("frozen_rows"),
+    vmap=vmap_as_rows,
 )

@@ -4,11 +4,11 @@ Eager calls that need a gradient stay with the route that calls `linear` for eac
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .... import _kernel
 from ...._core import dtypes
@@ -23,12 +23,13 @@ from .. import states, worth
 from ..access import ACCESS
 from ..library import LIBRARY
 from ..weights import Packing, memory_of
-from . import activations, frozen, linear
+from . import frozen, linear
 from .registration import (
     TURNED,
     accepted,
     autocast_dtype,
-    autocast_tensor,
+    autocast_tensors,
+    batch_first,
     define,
     looped,
     product_call,
@@ -52,31 +53,26 @@ def route(library: Library, call: IndexedCall) -> IndexedRoute | str:
                 return reason
     if call.frozen is None and not linear.has_operator(plain):
         return "" if bare is None else joined(bare, bare.run, ("profiler",))
-    activate, dtype = activations.activation(plain.activation), library.dtype(plain.dtype)
+    dtype = library.dtype(plain.dtype)
 
-    def product(X: Array, W: Any, index: Array, b: Any, name: str | None) -> Array:
+    def product(X: Array, W: Any, index: Array, b: Any) -> Array:
         if call.frozen is None:
-            return STACKED(X, W, index, b, name, plain.layout)
+            return STACKED(X, W, index, b, plain.activation, plain.layout)
         packed, described = [each.tensor for each in W], ",".join([each.packing for each in W])
-        return LISTED(X, packed, index, list(b), described, name, dtype, plain.layout == "in_out")
+        options = plain.activation, dtype, plain.layout == "in_out"
+        return LISTED(X, packed, index, list(b), described, *options)
 
-    def through_operator(X: Array, W: Any, index: Array, b: Any) -> Array:
-        if not states.is_compiling():
-            return product(X, W, index, b, plain.activation)
-        # As under every tracer, an index out of range gives a row of NaN.
+    def traced(X: Array, W: Any, index: Array, b: Any) -> Array:
+        """As under every tracer, an index out of range gives a row of NaN."""
         index = index.long()
         is_inside = (index >= 0) & (index < call.experts)
-        index = torch.where(is_inside, index, 0)
-        if states.needs_gradient(*((X,) if call.frozen else (X, W, b))):
-            Y = activate(product(X, W, index, b, None))
-        else:
-            Y = product(X, W, index, b, plain.activation)
+        Y = product(X, W, torch.where(is_inside, index, 0), b)
         return torch.where(is_inside[..., None], Y, math.nan)
 
     def tensors(X: Array, W: Any, index: Array, b: Any) -> tuple[Array, ...]:
         return (X, index) if call.frozen else (X, W, index, b)
 
-    return joined(bare, through_operator, ("profiler", "compiler"), tensors)
+    return joined(bare, traced if bare is None else product, ("profiler", "compiler"), tensors)
 
 
 def gradient_route(library: Library, call: ExpertGradientCall) -> ExpertGradientRoute | str:
@@ -107,14 +103,12 @@ def _plan(X: Array, W: Array, index: Array, b: Array, activation: Any, layout: s
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
-    ctx.activation, ctx.layout = inputs[4:]
-    ctx.save_for_backward(*inputs[:4])
+    ctx.layout = inputs[5]
+    ctx.save_for_backward(*inputs[:3])
 
 
 def _backward(ctx: Any, dZ: Array) -> tuple[Any, ...]:
-    (X, W, index, b), layout, needs = ctx.saved_tensors, ctx.layout, ctx.needs_input_grad
-    if ctx.activation is not None:
-        dZ = activations.pulled_back(ctx.activation, STACKED(X, W, index, b, None, layout), dZ)
+    (X, W, index), layout, needs = ctx.saved_tensors, ctx.layout, ctx.needs_input_grad
     dX = dW = db = None
     if needs[0]:
         dX = STACKED(dZ, W, index, None, None, TURNED[layout]).sum_to_size(X.shape)
@@ -172,38 +166,24 @@ def _plan_listed(X: Array, packed: Any, index: Array, b: Any, weights: str, *opt
 
 
 def _setup_listed(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
-    X, ctx.packed, index, ctx.b, ctx.weights, ctx.activation, _, ctx.is_transposed = inputs
+    X, ctx.packed, index, _, ctx.weights, _, _, ctx.is_transposed = inputs
     ctx.x_shape, ctx.x_dtype = X.shape, X.dtype
-    ctx.save_for_backward(index, None if ctx.activation is None else X)
+    ctx.save_for_backward(index)
 
 
 def _backward_listed(ctx: Any, dZ: Array) -> tuple[Any, ...]:
-    (index, X), wide = ctx.saved_tensors, LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(dZ)))
-    if ctx.activation is not None:
-        Z = LISTED(X, ctx.packed, index, ctx.b, ctx.weights, None, wide, ctx.is_transposed)
-        dZ = activations.pulled_back(ctx.activation, Z, dZ.to(Z.dtype))
-    no_bias = [None] * len(ctx.b)
+    (index,), wide = ctx.saved_tensors, LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(dZ)))
+    no_bias = [None] * len(ctx.packed)
     dX = LISTED(dZ, ctx.packed, index, no_bias, ctx.weights, None, wide, not ctx.is_transposed)
     return dX.sum_to_size(ctx.x_shape).to(ctx.x_dtype), *[None] * 7
 
 
-def _vmap(name: str) -> Callable[..., Any]:
-    def rule(info: Any, axes: tuple[Any, ...], X: Array, W: Any, index: Array, *rest: Any) -> Any:
-        operator, (x_axis, w_axes, axis, b_axes, *_) = getattr(torch.ops.xplinear, name), axes
-        weight_axes = [e for a in (w_axes, b_axes) for e in (a if isinstance(a, list) else [a])]
-        if any(each is not None for each in weight_axes):
-            return looped(operator, info.batch_size, axes, X, W, index, *rest)
-        X = X[None] if x_axis is None else X.movedim(x_axis, 0)
-        index = index[None] if axis is None else index.movedim(axis, 0)
-        X = X[(slice(None), *[None] * (index.ndim + 1 - X.ndim))]
-        index = index[(slice(None), *[None] * (X.ndim - 1 - index.ndim))]
-        return operator(X, W, index, *rest), 0
-
-    return rule
-
-
-def _autocast(X: Array, W: Array, index: Array, b: Array, *options: Any) -> tuple[Any, ...]:
-    return autocast_tensor(X), autocast_tensor(W), index, autocast_tensor(b), *options
+def _vmap(operator: Any, info: Any, axes: Any, X: Array, W: Any, index: Array, *rest: Any) -> Any:
+    x_axis, w_axes, axis, b_axes, *_ = axes
+    if any(each is not None for each in tree_leaves([w_axes, b_axes])):
+        return looped(operator, info, axes, X, W, index, *rest)
+    rank = max(X.ndim - 1 - (x_axis is not None), index.ndim - (axis is not None))
+    return operator(batch_first(X, x_axis, rank + 1), W, batch_first(index, axis, rank), *rest), 0
 
 
 STACKED, _ = define(
@@ -211,10 +191,10 @@ STACKED, _ = define(
     "-> Tensor",
     _plan,
     fake=_fake,
-    vmap=_vmap("indexed_linear"),
+    vmap=_vmap,
     flops=product_flops,
     autograd=(_setup, _backward),
-    autocast=_autocast,
+    autocast=autocast_tensors,
 )
 # dW and db.
 SUMS, _ = define(
@@ -231,7 +211,7 @@ LISTED, _ = define(
     "str? activation, ScalarType dtype, bool is_transposed) -> Tensor",
     _plan_listed,
     fake=_fake_listed,
-    vmap=_vmap("frozen_indexed_linear"),
+    vmap=_vmap,
     flops=product_flops,
     autograd=(_setup_listed, _backward_listed),
     autocast=lambda *arguments: (*arguments[:6], autocast_dtype(arguments[6]), arguments[7]),

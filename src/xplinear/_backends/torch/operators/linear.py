@@ -21,7 +21,7 @@ from . import activations
 from .registration import (
     TURNED,
     accepted,
-    autocast_tensor,
+    autocast_tensors,
     define,
     may_continue,
     product_call,
@@ -132,20 +132,16 @@ def _fake(X: Array, W: Array, b: Array, activation: str | None, layout: str) -> 
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
-    X, W, b, ctx.activation, ctx.layout = inputs
+    X, W, b, _, ctx.layout = inputs
     ctx.n, ctx.b_shape = X.shape[-1], None if b is None else b.shape
     row_stride, column_stride = W.stride()
     ctx.is_w_turned = bool(column_stride != 1 and row_stride == 1)
-    if ctx.activation is not None:
-        ctx.save_for_backward(X, W, b)
-    else:  # as F.linear does, only what a gradient will read
-        ctx.save_for_backward(X if W.requires_grad else None, W if X.requires_grad else None)
+    # As F.linear does, only what a gradient will read.
+    ctx.save_for_backward(X if W.requires_grad else None, W if X.requires_grad else None)
 
 
 def _backward(ctx: Any, dZ: Array) -> Any:
-    (X, W, *b), (wants_x, wants_w, wants_b, *_) = ctx.saved_tensors, ctx.needs_input_grad
-    if ctx.activation is not None:
-        dZ = activations.pulled_back(ctx.activation, LINEAR(X, W, *b, None, ctx.layout), dZ)
+    (X, W), (wants_x, wants_w, wants_b, *_) = ctx.saved_tensors, ctx.needs_input_grad
     own = _linear if may_continue(ctx, _SERVED_BACKWARD, dZ, X, W) else _torchs_product
     dZ = dZ.contiguous() if own is _linear and not ctx.is_traced else dZ
     rows, n, m = math.prod(dZ.shape[:-1]), ctx.n, dZ.shape[-1]
@@ -171,8 +167,8 @@ LINEAR, _linear = define(
     "linear(Tensor X, Tensor W, Tensor? b, str? activation, str layout) -> Tensor",
     _plan,
     fake=_fake,
-    vmap=vmap_as_rows("linear"),
+    vmap=vmap_as_rows,
     flops=product_flops,
     autograd=(_setup, _backward),
-    autocast=lambda *arguments: (*map(autocast_tensor, arguments[:3]), *arguments[3:]),
+    autocast=autocast_tensors,
 )

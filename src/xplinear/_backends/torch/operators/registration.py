@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ...._core.plans import PLANS, store
 from ...._core.routes import Route
 from ...._core.typing import OwnArray as Array
 from ...._core.typing import Shape
-from .. import states
+from .. import functional, states
 from ..library import LIBRARY, PLAIN
 
 TURNED = {"out_in": "in_out", "in_out": "out_in"}
@@ -37,7 +38,8 @@ def define(
 
     The tensors come first in `schema`. `plan` takes all arguments, and gives a function of the
     tensors that serves every call like this one. `autograd` is (setup_context, backward), for both
-    results. `autocast` gives the arguments to go on with, and is the operator's alone.
+    results, and never meets an activation: give the second none with a gradient. `autocast` gives
+    the operator's arguments to go on with. `vmap` gets the operator first.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     packet, qualified = getattr(torch.ops.xplinear, name), f"xplinear::{name}"
@@ -46,8 +48,7 @@ def define(
     compute = _planning(plan, count, has_lists="[]" in schema)
     _LIBRARY.impl(name, compute, "CPU")
     torch.library.register_fake(qualified, fake, lib=_LIBRARY)
-    vmap = vmap or (lambda info, axes, *given: looped(operator, info.batch_size, axes, *given))
-    torch.library.register_vmap(qualified, vmap, lib=_LIBRARY)
+    torch.library.register_vmap(qualified, partial(vmap or looped, operator), lib=_LIBRARY)
     recorded = compute
     if autograd is not None:
         rule = _autograd_kernel(name, operator, compute, *autograd)
@@ -119,6 +120,8 @@ def _autograd_kernel(
             return operator(*arguments)
 
     recorded = recording(f"Xplinear_{name}", below_autograd, *rule)
+    names = [each.name for each in operator._schema.arguments]
+    at = names.index("activation") if "activation" in names else None
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(states.has_tangent, arguments)):
@@ -126,7 +129,11 @@ def _autograd_kernel(
                 f"xplinear::{name} has no forward mode. Call xplinear's functions, which have."
             )
         if states.needs_gradient(*arguments):
-            return recorded(*arguments)
+            if at is None or arguments[at] is None:
+                return recorded(*arguments)
+            # The rules know no activation: a compiler fuses torch's own with what follows.
+            Z = recorded(*arguments[:at], None, *arguments[at + 1 :])
+            return functional.activation(LIBRARY, arguments[at])(Z)
         if (raw := keys.raw_repr()) not in _ONLY_CPU_FOLLOWS:
             _ONLY_CPU_FOLLOWS[raw] = (keys & _AFTER_AUTOGRAD).highestPriorityTypeId() == _CPU
         return compute(*arguments) if _ONLY_CPU_FOLLOWS[raw] else below_autograd(*arguments)
@@ -161,28 +168,30 @@ def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if is_eligible else dtype
 
 
-def autocast_tensor(tensor: Array) -> Array:
-    return None if tensor is None else tensor.to(autocast_dtype(tensor.dtype))
+def autocast_tensors(*arguments: Any) -> tuple[Any, ...]:
+    return tuple(a.to(autocast_dtype(a.dtype)) if torch.is_tensor(a) else a for a in arguments)
 
 
 def product_flops(x_shape: Shape, *_: Any, out_shape: Shape, **__: Any) -> Any:
     return 2 * x_shape[-1] * math.prod(out_shape)
 
 
-def vmap_as_rows(name: str) -> Callable[..., tuple[Any, Any]]:
+def vmap_as_rows(operator: Any, info: Any, axes: Any, first: Array, *others: Any) -> Any:
     """The vmap rule of an operator whose first argument may have any leading axes."""
-
-    def rule(info: Any, axes: tuple[Any, ...], first: Array, *others: Any) -> tuple[Any, Any]:
-        operator = getattr(torch.ops.xplinear, name)
-        if all(axis is None for axis in axes[1:]):
-            return operator(first.movedim(axes[0], 0), *others), 0
-        return looped(operator, info.batch_size, axes, first, *others)
-
-    return rule
+    if all(axis is None for axis in axes[1:]):
+        return operator(first.movedim(axes[0], 0), *others), 0
+    return looped(operator, info, axes, first, *others)
 
 
-def looped(operator: Any, count: int, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+def batch_first(tensor: Array, axis: int | None, rank: int) -> Array:
+    """For a vmap rule: the batch, or an axis of 1, and then `rank` axes."""
+    tensor = tensor[None] if axis is None else tensor.movedim(axis, 0)
+    return tensor[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
+
+
+def looped(operator: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
     """A vmap rule for what one call cannot take, such as a batch of weights."""
+    count = info.batch_size
 
     def member(argument: Any, axis: Any, index: int) -> Any:
         if isinstance(axis, list):
