@@ -3,7 +3,7 @@
 A converted torch module keeps its bias as a parameter, which may change between any two calls.
 """
 
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 from .._dispatch import is_dynamo_tracing
 from .._plan import cache
 from .._plan.frozen import FrozenState, plan_frozen

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core.calls import LinearCall
-from .._core.typing import Array, Shape
+from .._core.typing import Array, OwnArray, Shape
 
 
 class Access:
@@ -17,13 +17,14 @@ class Access:
     # Why the kernel must not read these operands now, or None. None itself where it always may.
     obstacle: Callable[..., str | None] | None = None
 
-    def maker(self, dtype: str) -> tuple[Callable[..., Array], Any, bool]:
+    def maker(self, dtype: str) -> tuple[Callable[..., OwnArray], Any, bool]:
         """How the kernel allocates: ``empty``, its dtype, and whether strides precede that."""
         return np.empty, np.dtype(dtype), False
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
         """A maker of empty results."""
-        return partial(np.empty, shape, np.dtype(dtype))
+        empty: Callable[..., OwnArray] = np.empty
+        return partial(empty, shape, np.dtype(dtype))
 
     def for_any_rows(self, call: LinearCall) -> Callable[[Array], Array]:
         """A maker of the empty result for an X, whatever its leading lengths are."""

@@ -13,6 +13,13 @@ from .._core.calls import (
 )
 from .._core.library import Library
 from .._core.routes import ANY_ROWS, Route, Shortcut, Unsuited
+from .._core.runs import (
+    ActivationGradientRoute,
+    ActivationRoute,
+    ArrangeRoute,
+    FrozenRoute,
+    LinearRoute,
+)
 from .._core.typing import Array
 from . import ABSENCE, ISA, native, packed, specs
 from .access import Access
@@ -29,7 +36,7 @@ def why_not(dtype: str, activation: str | None = None) -> str:
     return "" if specs.knows_activation(activation) else f"the kernel has no {activation}"
 
 
-def linear(access: Access, library: Library, call: LinearCall) -> Route | str:
+def linear(access: Access, library: Library, call: LinearCall) -> LinearRoute | str:
     if declined := why_not(call.dtype, call.activation):
         return declined
     form: dict[str, Any] = {"layout": call.layout, "batch_ndim": call.batch_ndim}
@@ -46,7 +53,7 @@ def linear(access: Access, library: Library, call: LinearCall) -> Route | str:
     return _product(access, library, call, run, spec)._replace(unsuited=_left_to_blas(call))
 
 
-def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> Route | str:
+def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     call, arrangement = frozen_call
     if declined := why_not(call.dtype, call.activation) or packed.why_unreadable(arrangement):
         return declined
@@ -62,13 +69,13 @@ def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> Route |
     return _product(access, library, call, run, spec, "memory")
 
 
-def arrange(access: Access, library: Library, call: ArrangeCall) -> Route | str:
+def arrange(access: Access, library: Library, call: ArrangeCall) -> ArrangeRoute | str:
     return packed.why_not_packed(call.weights) or Route(
         "kernel", lambda blocks: packed.PackedWeights(access, call, blocks)
     )
 
 
-def activation(access: Access, library: Library, call: ActivationCall) -> Route | str:
+def activation(access: Access, library: Library, call: ActivationCall) -> ActivationRoute | str:
     if declined := why_not(call.dtype, call.activation):
         return declined
     spec = specs.spec(call.z_dtype, None, None, call.dtype, call.activation)
@@ -83,7 +90,7 @@ def activation(access: Access, library: Library, call: ActivationCall) -> Route 
 
 def activation_gradient(
     access: Access, library: Library, call: ActivationGradientCall
-) -> Route | str:
+) -> ActivationGradientRoute | str:
     if declined := why_not(call.dtype, call.activation):
         return declined
     spec = specs.spec(call.dtype, None, call.dtype, call.dtype, call.activation)
@@ -122,7 +129,7 @@ def _product(
     run: Callable[[Array, Any, Any], Array],
     spec: bytes,
     memory_attribute: str | None = None,
-) -> Route:
+) -> LinearRoute:
     """The kernel reads floating arrays only, so integer operands are cast first."""
     casts = [dtype in dtypes.INTEGERS for dtype in (call.x_dtype, call.w_dtype, call.b_dtype)]
     if not any(casts):

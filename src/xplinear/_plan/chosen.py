@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core import thresholds
-from .._core.typing import Array
+from .._core.typing import OptionalArray, OwnArray
 from .._dispatch import backend_of, signature
 from .indexed import IndexedPlan, kept_plan, plan_frozen_experts
 
@@ -27,7 +27,9 @@ class _Alike(NamedTuple):
 _KNOWN: dict[int, _Alike] = {}  # by the hash of the tuple of layers
 
 
-def on_chosen(X: Any, layers: Sequence[Any], index: Any, activation: Any, layout: Any) -> Array:
+def on_chosen(
+    X: Any, layers: Sequence[Any], index: Any, activation: Any, layout: Any
+) -> OptionalArray:
     """The result of a call like one that was remembered, or None."""
     try:
         plan = _KNOWN[hash(tuple(layers))].plans[signature(X, index, None), activation, layout]
@@ -40,7 +42,7 @@ def on_chosen(X: Any, layers: Sequence[Any], index: Any, activation: Any, layout
     if min(experts) < 0 or max(experts) >= len(layers):
         return None
     # Choices that agree share the first one's layer, and so one product.
-    places = np.array(list(map(experts.index, experts)), np.int64).reshape(index.shape)
+    places: OwnArray = np.array(list(map(experts.index, experts)), np.int64).reshape(index.shape)
     states = [layers[expert]._state for expert in experts]
     return plan.route.run(
         X,

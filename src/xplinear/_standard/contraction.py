@@ -47,7 +47,7 @@ def contraction(
     x, w, output = indices
     letters = dict(zip(dict.fromkeys([*x, *w]), string.ascii_letters, strict=False))
     subscripts = "{},{}->{}".format(*("".join(map(letters.__getitem__, each)) for each in indices))
-    einsum: Any = library.einsum
+    einsum: Callable[..., Array] = library.einsum
     wide = dtypes.accumulator(call.dtype)
     summed = [(x.index(label), w.index(label)) for label in x if label not in output]
     activate = None

@@ -15,7 +15,7 @@ from torch.overrides import BaseTorchFunctionMode, _get_current_function_mode_st
 from torch.utils._device import DeviceContext
 
 from ... import _kernel
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 from .library import PLAIN
 
 # These change nothing in a call whose operands are tensors, so every route hides from them.

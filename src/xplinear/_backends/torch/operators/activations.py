@@ -53,7 +53,8 @@ def _backward(ctx: Any, dY: Array) -> tuple[Array, None]:
     if states.obstacle(("profiler",), Z, dY) is None:
         return _mapped(_kernel.native.pull_back, name, Z, dY), None
     wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(Z)))
-    return ACTIVATIONS[name].pull_back(LIBRARY.xp, Z.to(wide), dY.to(wide)).to(Z.dtype), None
+    dZ: Array = ACTIVATIONS[name].pull_back(LIBRARY.xp, Z.to(wide), dY.to(wide))
+    return dZ.to(Z.dtype), None
 
 
 _recorded = recording("KernelActivation", _forward, _setup, _backward)

@@ -10,8 +10,9 @@ import torch
 from ...._core import thresholds
 from ...._core.calls import LinearCall
 from ...._core.library import Library
-from ...._core.routes import Route
-from ...._core.typing import Array, Shape
+from ...._core.runs import LinearRoute
+from ...._core.typing import OwnArray as Array
+from ...._core.typing import Shape
 from ...._kernel import routes
 from ... import accelerate
 from .. import functional, states, worth
@@ -35,7 +36,7 @@ _SERVED = (*_SERVED_BACKWARD, "autocast")
 _kernels = accelerate.leaving_large_products(partial(routes.linear, ACCESS))
 
 
-def route(library: Library, call: LinearCall) -> Route | str:
+def route(library: Library, call: LinearCall) -> LinearRoute | str:
     lengths = *call.x_shape, *call.w_shape
     if declined := states.why_not(call.device, lengths) or routes.why_not(call.dtype):
         return declined
@@ -69,7 +70,7 @@ def route(library: Library, call: LinearCall) -> Route | str:
         return None
 
     if bare.shortcut and bare.shortcut.bind:  # where the answer is sure, the kernel need not ask
-        own = functional.linear_route(library, call).run
+        own: Callable[..., Array] = functional.linear_route(library, call).run
         bind = partial(bare.shortcut.bind, own, worth.least_repaying_rows(call.n, call.m))
         bare = bare._replace(shortcut=bare.shortcut._replace(bind=bind))
     return joined(bare, through_operator, _SERVED, why_slower=why_slower)
@@ -87,7 +88,7 @@ def has_operator(call: LinearCall) -> bool:
     return len(call.b_shape or ()) <= len(call.shape)
 
 
-def _bare(call: LinearCall) -> Route | str:
+def _bare(call: LinearCall) -> LinearRoute | str:
     found = _kernels(LIBRARY, call)
     if isinstance(found, str):
         return found
@@ -110,7 +111,7 @@ def _plan(
     found = accepted(_bare(call))
     if not found.why_unsuited(call.rows):
         return found.run
-    own = functional.linear_route(LIBRARY, call).run
+    own: Callable[..., Array] = functional.linear_route(LIBRARY, call).run
     # Autograd forbids changing a view that a function returns, and F.linear may give one.
     return lambda X, W, b: own(X, W, b).contiguous().detach()
 
