@@ -8,7 +8,7 @@ import reference
 from layer_reference import CHAINED_ROUNDINGS, assert_gradients, finite_differences
 from reference import assert_close, random
 
-from xplinear import Linear, attention, einlinear, linear_vjp
+from xplinear import FrozenLinear, Linear, attention, einlinear, indexed_linear, linear_vjp
 
 MASK = np.array([[True, False, True], [False, False, False]])
 # name: (the function, its reference, the shapes of its operands)
@@ -78,3 +78,56 @@ def test_a_pullback_is_itself_differentiable(xp):
     b = random(3)
     expected = -2 * np.tanh(b) / np.cosh(b) ** 2
     assert_gradients(xp, [jax.jit(jax.grad(bias_gradient))(b)], [expected])
+
+
+@jax.tree_util.register_pytree_node_class
+class Param:
+    """What Flax's `nnx.Param` is to this package."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def __jax_array__(self):
+        return self.value
+
+    def __array__(self, dtype=None, copy=None):
+        return np.asarray(self.value, dtype)
+
+    def tree_flatten(self):
+        return [self.value], None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+def test_wrapped_parameters_work_under_jit_and_grad(xp):
+    table = Linear(xp.asarray(random((3, 4)))).freeze()
+
+    def model(X, W, b, stack, index):
+        layer = Linear(W, b)
+        return (
+            layer(X) + layer.weight[0, 0] + layer.bias + linear_vjp(X, W)[0],
+            einlinear("bn,mn->bm", X, W, b),
+            attention(X, W, W, bias=b),
+            indexed_linear(X, stack, index),
+            table.rows(index),
+        )
+
+    arrays = [xp.asarray(random(shape)) for shape in [(2, 4), (3, 4), 3, (2, 3, 4)]]
+    arrays.append(xp.asarray([1, 0], "int32"))
+    compiled = jax.jit(model)
+    for found, wanted in zip(compiled(*map(Param, arrays)), compiled(*arrays), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+    dW = jax.grad(lambda W: Linear(W)(arrays[0]).sum())(Param(arrays[1])).value
+    assert_close(xp, dW, np.tile(random((2, 4)).sum(axis=0), (3, 1)), "float32")
+
+
+def test_a_state_dict_loads_under_jit_if_its_description_is_not_traced(xp):
+    layer, X = Linear(xp.asarray(random((3, 4)))).freeze("int8"), xp.asarray(random(4))
+    tensors = layer.state_dict()
+    with pytest.raises(TypeError, match=r"^'description' has no values here.*close over"):
+        jax.jit(lambda tensors: FrozenLinear.from_state_dict(tensors)(X))(tensors)
+    fixed = {"description": tensors.pop("description")}
+    Y = jax.jit(lambda tensors: FrozenLinear.from_state_dict(tensors | fixed)(X))(tensors)
+    assert_close(xp, Y, xp.to_numpy(layer(X)), "float32")

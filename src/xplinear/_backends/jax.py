@@ -26,6 +26,10 @@ class JaxLibrary(Library):
     accepts_numpy = True
     has_views = True
 
+    def adopt(self, argument: str, value: Any) -> Array:
+        is_wrapped = not isinstance(value, jax.Array) and hasattr(value, "__jax_array__")
+        return value.__jax_array__() if is_wrapped else value
+
     def device(self, array: Array) -> Any:
         # Tracers have no device, and JAX places uncommitted arrays wherever they are needed.
         if isinstance(array, (jax.core.Tracer, np.ndarray)) or not array.committed:

@@ -61,6 +61,11 @@ def _other_backend(value: Any) -> Backend | None:
             "shapes or dtypes to check. Make the calling function a leaf with torch.fx.wrap, or "
             "trace with torch.export or make_fx."
         )
+    if "jax" in _modules and hasattr(type(value), "__jax_array__"):
+        # Such as Flax's `nnx.Param`: an array-like, unless it holds what NumPy cannot read.
+        inner = value.__jax_array__()
+        if isinstance(inner, _modules["jax"].core.Tracer):
+            return backend_of(inner)
     if not hasattr(type(value), "__array_namespace__"):
         return None
     xp = array_api_compat.array_namespace(value)

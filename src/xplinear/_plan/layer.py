@@ -29,7 +29,7 @@ def checked_arrays(W: Any, b: Any, layout: str) -> tuple[Library, OwnArray, OwnA
 
 def kept(library: Library, given: Any, converted: Array) -> OwnArray:
     """A library's own array as it came, even where a call must convert it; else its conversion."""
-    if given is None or backend_of(given) is not None:
+    if given is None or (backend_of(given) is not None and not hasattr(given, "__jax_array__")):
         return given
     # pandas lends read-only memory, on which ``layer.weight -= g`` would fail.
     read_only = isinstance(converted, np.ndarray) and not converted.flags.writeable
