@@ -12,8 +12,10 @@ import numpy as np
 
 from .._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
 from .._core.library import Library
-from .._core.routes import Backend, Route
-from .._core.typing import Array, Namespace
+from .._core.routes import Backend
+from .._core.runs import LinearRoute
+from .._core.typing import Namespace
+from .._core.typing import OwnArray as Array
 from .._standard.activations import gated
 from .._standard.routes import linear_route
 from . import jax_frozen
@@ -109,7 +111,7 @@ def _without_transposing(xp: Namespace, X: Array, W: Array, b: Any, activation: 
     return Z if activation is None else activation(xp, Z)
 
 
-def _product(library: Library, call: LinearCall) -> Route:
+def _product(library: Library, call: LinearCall) -> LinearRoute:
     """The standard has no erf, and its stand-in takes thirty operations."""
     activation = _gelu if call.activation == "gelu" else None
     if call.layout == "out_in" and len(call.w_shape) > 1:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.typing import Array
+from .._core.typing import OwnArray as Array
 
 # The dataframe interchange protocol's DtypeKind, for the columns that hold no numbers.
 _PROTOCOL_KINDS = {21: "text", 22: "datetime", 23: "categorical"}
