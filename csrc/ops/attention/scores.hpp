@@ -67,9 +67,8 @@ class ScorePlan {
       height = next_height(rows - row, most);
       if (fetcher) fetcher->advance();
       tile.x = reinterpret_cast<const T*>(x.data) + row * tile.x_stride;
-      const Index widest = most_vectors<T>(static_cast<int>(height));
       for (Index vector = 0, width; vector < vectors; vector += width) {
-        width = next_height(vectors - vector, widest);
+        width = next_width<T, Floats<kTypeOf<T>>>(vectors - vector, static_cast<int>(height));
         tile.w = reinterpret_cast<const char*>(panel + vector * kLanes<T>);
         tile.sums = sums + row * sums_stride + vector * kLanes<T>;
         panel_tile_for<T, Floats<kTypeOf<T>>>(
