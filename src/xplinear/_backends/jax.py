@@ -82,6 +82,14 @@ class JaxLibrary(Library):
     def astype(self, array: Array, dtype: str) -> Array:
         return jnp.asarray(array, dtype=self.offered(dtype, None))
 
+    def settled(self, array: Array) -> Array:
+        # XLA's CPU fusions repeat a scale's decoding for each weight, and ignore a barrier. They
+        # do not reach into a branch whose condition they cannot see.
+        if not isinstance(array, jax.core.Tracer) or jax.default_backend() != "cpu":
+            return array
+        is_true = jax.lax.optimization_barrier(jnp.asarray(True))
+        return jax.lax.cond(is_true, lambda same: same, lambda other: other + other, array)
+
     def copy(self, array: Array) -> Array:
         return jax.lax.stop_gradient(jnp.array(array))
 
@@ -111,20 +119,29 @@ def _without_transposing(xp: Namespace, X: Array, W: Array, b: Any, activation: 
     return Z if activation is None else activation(xp, Z)
 
 
-def _product(library: Library, call: LinearCall) -> LinearRoute:
+def _product(library: Library, call: LinearCall, transposes: bool = False) -> LinearRoute:
     """The standard has no erf, and its stand-in takes thirty operations."""
     activation = _gelu if call.activation == "gelu" else None
-    if call.layout == "out_in" and len(call.w_shape) > 1:
-        return linear_route(library, call, activation, _without_transposing)
-    return linear_route(library, call, activation)
+    if transposes or call.layout == "in_out" or len(call.w_shape) == 1:
+        return linear_route(library, call, activation)
+    return linear_route(library, call, activation, _without_transposing)
+
+
+_transposing_product = partial(_product, transposes=True)
+
+
+def _frozen(library: Library, call: FrozenCall | FrozenGradientCall) -> Route | str:
+    """Beside one row, XLA fuses a transposition and a plain decoding into the product."""
+    is_plain = call.weights.format.name in (None, "float16", "bfloat16", "int8", "affine8")
+    return jax_frozen.frozen_route(_transposing_product if is_plain else _product, library, call)
 
 
 BACKEND = Backend(
     JaxLibrary("jax", jnp),
     {
         LinearCall: (_product,),
-        FrozenCall: (partial(jax_frozen.frozen_route, _product),),
-        FrozenGradientCall: (partial(jax_frozen.frozen_route, _product),),
+        FrozenCall: (_frozen,),
+        FrozenGradientCall: (_frozen,),
         DecodeCall: (jax_frozen.decode_route,),
     },
 )

@@ -189,6 +189,10 @@ class Library:
         """The same bytes as another dtype. For one of another size, `array` must be contiguous."""
         return array.view(self.dtype(dtype))
 
+    def settled(self, array: Array) -> Array:
+        """The same values, which a compiler is to compute once instead of at every use."""
+        return array
+
     def detached(self, array: Array) -> Array:
         """An array of the same values, outside any autograd graph; may share memory."""
         return array

@@ -57,8 +57,7 @@ def _refuse(argument: str, unusable: list[tuple[Any, Any]], convert: str, encode
 
 
 def _from_pandas(argument: str, table: Any) -> Array:
-    # A wide table has many columns, and few dtypes.
-    kinds = set(table.dtypes.tolist()) if table.ndim == 2 else {table.dtype}
+    kinds = _pandas_dtypes(table)
     if any(dtype.kind not in "biufc" for dtype in kinds):
         name = getattr(table, "name", None) if table.ndim == 1 else None
         columns = table.dtypes.items() if table.ndim == 2 else [(name, table.dtype)]
@@ -75,6 +74,14 @@ def _from_pandas(argument: str, table: Any) -> Array:
     if nullable and _has_missing(table):
         return table.to_numpy(dtype=dtype if floating else np.float64, na_value=np.nan)
     return table.to_numpy(dtype=dtype)
+
+
+def _pandas_dtypes(table: Any) -> set[Any]:
+    if table.ndim == 1:
+        return {table.dtype}
+    # `dtypes` makes a Series with an entry for each column, which takes longer than a product.
+    blocks = getattr(getattr(table, "_mgr", None), "blocks", None)
+    return set(table.dtypes) if blocks is None else {block.dtype for block in blocks}
 
 
 def _has_missing(table: Any) -> bool:

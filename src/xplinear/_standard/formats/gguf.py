@@ -34,15 +34,19 @@ class Block(NamedTuple):
 
 
 def _half(library: Library, blocks: Array, start: int) -> Array:
-    return from_half_bytes(library, blocks[:, start : start + 2])
+    return library.settled(from_half_bytes(library, library.settled(blocks[:, start : start + 2])))
+
+
+def _fields(library: Library, data: Array, bits: int, run: int) -> Array:
+    return fields(library, library.settled(data), bits, run)
 
 
 def _scaled(library: Library, levels: Array, scales: Array, minima: OptionalArray = None) -> Array:
     """``scales · levels - minima``, with one of each for every equal group of a block."""
     count, groups = library.shape(scales)
     levels = library.reshape(levels, (count, groups, library.shape(levels)[1] // groups))
-    W = scales[:, :, None] * levels
-    return W if minima is None else W - minima[:, :, None]
+    W = library.settled(scales)[:, :, None] * levels
+    return W if minima is None else W - library.settled(minima)[:, :, None]
 
 
 def _q8_0(library: Library, blocks: Array) -> Array:
@@ -50,17 +54,17 @@ def _q8_0(library: Library, blocks: Array) -> Array:
 
 
 def _q4_0(library: Library, blocks: Array) -> Array:
-    levels = unsigned(library, fields(library, blocks[:, 2:], 4, 16))
+    levels = unsigned(library, _fields(library, blocks[:, 2:], 4, 16))
     return _half(library, blocks, 0) * (levels - 8)
 
 
 def _q4_1(library: Library, blocks: Array) -> Array:
-    levels = unsigned(library, fields(library, blocks[:, 4:], 4, 16))
+    levels = unsigned(library, _fields(library, blocks[:, 4:], 4, 16))
     return _half(library, blocks, 0) * levels + _half(library, blocks, 2)
 
 
 def _five_bits(library: Library, data: Array) -> Array:
-    low, high = fields(library, data[:, 4:], 4, 16), fields(library, data[:, :4], 1, 1)
+    low, high = _fields(library, data[:, 4:], 4, 16), _fields(library, data[:, :4], 1, 1)
     return unsigned(library, low | (high << 4))
 
 
@@ -76,14 +80,17 @@ def _q5_1(library: Library, blocks: Array) -> Array:
 def _q2_k(library: Library, blocks: Array) -> Array:
     scales = _half(library, blocks, 80) * unsigned(library, blocks[:, :16] & 15)
     minima = _half(library, blocks, 82) * unsigned(library, blocks[:, :16] >> 4)
-    levels = unsigned(library, fields(library, blocks[:, 16:80], 2, 32))
+    levels = unsigned(library, _fields(library, blocks[:, 16:80], 2, 32))
     return _scaled(library, levels, scales, minima)
 
 
 def _q3_k(library: Library, blocks: Array) -> Array:
-    low, high = fields(library, blocks[:, 96:104], 4, 8), fields(library, blocks[:, 104:108], 2, 4)
+    low, high = (
+        _fields(library, blocks[:, 96:104], 4, 8),
+        _fields(library, blocks[:, 104:108], 2, 4),
+    )
     scales = _half(library, blocks, 108) * (unsigned(library, low | (high << 4)) - 32)
-    low, high = fields(library, blocks[:, 32:96], 2, 32), fields(library, blocks[:, :32], 1, 32)
+    low, high = _fields(library, blocks[:, 32:96], 2, 32), _fields(library, blocks[:, :32], 1, 32)
     return _scaled(library, unsigned(library, low | (high << 2)) - 4, scales)
 
 
@@ -100,34 +107,37 @@ def _with_six_bit_scales(library: Library, blocks: Array, levels: Array) -> Arra
 
 
 def _q4_k(library: Library, blocks: Array) -> Array:
-    return _with_six_bit_scales(library, blocks, fields(library, blocks[:, 16:], 4, 32))
+    return _with_six_bit_scales(library, blocks, _fields(library, blocks[:, 16:], 4, 32))
 
 
 def _q5_k(library: Library, blocks: Array) -> Array:
-    low, high = fields(library, blocks[:, 48:], 4, 32), fields(library, blocks[:, 16:48], 1, 32)
+    low, high = _fields(library, blocks[:, 48:], 4, 32), _fields(library, blocks[:, 16:48], 1, 32)
     return _with_six_bit_scales(library, blocks, low | (high << 4))
 
 
 def _q6_k(library: Library, blocks: Array) -> Array:
     scales = _half(library, blocks, 208) * signed(library, blocks[:, 192:208])
-    low, high = fields(library, blocks[:, :128], 4, 64), fields(library, blocks[:, 128:192], 2, 32)
+    low, high = (
+        _fields(library, blocks[:, :128], 4, 64),
+        _fields(library, blocks[:, 128:192], 2, 32),
+    )
     return _scaled(library, unsigned(library, low | (high << 4)) - 32, scales)
 
 
 def _iq4_nl(library: Library, blocks: Array) -> Array:
-    levels = looked_up(library, IQ4_LEVELS, fields(library, blocks[:, 2:], 4, 16))
+    levels = looked_up(library, IQ4_LEVELS, _fields(library, blocks[:, 2:], 4, 16))
     return _half(library, blocks, 0) * levels
 
 
 def _iq4_xs(library: Library, blocks: Array) -> Array:
-    low, high = fields(library, blocks[:, 4:8], 4, 1), fields(library, blocks[:, 2:4], 2, 1)
+    low, high = _fields(library, blocks[:, 4:8], 4, 1), _fields(library, blocks[:, 2:4], 2, 1)
     scales = _half(library, blocks, 0) * (unsigned(library, low | (high << 4)) - 32)
-    levels = looked_up(library, IQ4_LEVELS, fields(library, blocks[:, 8:], 4, 16))
+    levels = looked_up(library, IQ4_LEVELS, _fields(library, blocks[:, 8:], 4, 16))
     return _scaled(library, levels, scales)
 
 
 def _mxfp4(library: Library, blocks: Array) -> Array:
-    levels = looked_up(library, MXFP4_LEVELS, fields(library, blocks[:, 1:], 4, 16))
+    levels = looked_up(library, MXFP4_LEVELS, _fields(library, blocks[:, 1:], 4, 16))
     return looked_up(library, _MXFP4_SCALES, blocks[:, :1]) * levels
 
 
