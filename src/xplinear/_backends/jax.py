@@ -17,6 +17,7 @@ from .._core.runs import LinearRoute
 from .._core.typing import Namespace
 from .._core.typing import OwnArray as Array
 from .._standard.activations import gated
+from .._standard.formats.gguf import BLOCKS
 from .._standard.routes import linear_route
 from . import jax_frozen
 
@@ -131,9 +132,9 @@ _transposing_product = partial(_product, transposes=True)
 
 
 def _frozen(library: Library, call: FrozenCall | FrozenGradientCall) -> Route | str:
-    """Beside one row, XLA fuses a transposition and a plain decoding into the product."""
-    is_plain = call.weights.format.name in (None, "float16", "bfloat16", "int8", "affine8")
-    return jax_frozen.frozen_route(_transposing_product if is_plain else _product, library, call)
+    """Beside one row, XLA fuses the transposition with any decoding but that of GGUF's blocks."""
+    has_blocks = call.weights.format.kernel_name in BLOCKS
+    return jax_frozen.frozen_route(_product if has_blocks else _transposing_product, library, call)
 
 
 BACKEND = Backend(
