@@ -127,12 +127,12 @@ def experts() -> Iterator[Pair]:
 
 
 def rows() -> Iterator[Pair]:
-    dense = Linear(_array(4096, 2048))
-    for storage in (None, "bfloat16", "int8", "int4"):
-        layer = dense.freeze(storage)
+    weights = _array(4096, 2048)
+    for copies, storage in itertools.product((1, 8), (None, "bfloat16", "int8", "int4")):
+        layer = Linear(np.tile(weights, (copies, 1))).freeze(storage)
         W = layer.thaw().weight
-        for index in (_RANDOM.integers(4096, size=512), np.arange(512)):
-            name = f"{storage}, 512 {'random' if index[0] else 'consecutive'} rows of 2048"
+        for index in (_RANDOM.integers(1, len(W), size=512), np.arange(512)):
+            name = f"{storage}, 512 {'random' if index[0] else 'consecutive'} rows of {W.shape}"
             yield Pair(name, partial(layer.rows, index), partial(W.__getitem__, index), allowed=8)
 
 

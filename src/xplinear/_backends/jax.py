@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
 from .._core.library import Library
-from .._core.routes import Backend
+from .._core.routes import Backend, Route
 from .._core.runs import LinearRoute
 from .._core.typing import Namespace
 from .._core.typing import OwnArray as Array
