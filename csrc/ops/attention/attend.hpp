@@ -20,10 +20,9 @@ Outcome attend(const Attention& call, const Control& control) {
   const double work = work_of<T>(call);
   // The backward pass must find the very scores that `saved` came from, and has one arrangement.
   const bool has_many = call.queries > kFewQueries || call.saved;
-  // Beside a few queries, only a bias that the heads share repays its survey.
-  const Axes& batch = call.bias.batch;
   Surveys<T> surveys(call);
-  const Status status = surveys.take(has_many || batch.stride[batch.count - 1] == 0, control);
+  const Status status =
+      has_many ? surveys.take(control) : surveys.take_for_few_queries(call, control);
   if (status != Status::done) return {status, Survey<T>::kName};
   if (has_many) return launch(ManyQueries<T>(call, surveys), work, control);
   return launch(FewQueries<T>(call, surveys, threads_for(work, control)), work, control,
@@ -33,7 +32,7 @@ Outcome attend(const Attention& call, const Control& control) {
 template <class T>
 Outcome attend_backward(const AttentionGradients& call, const Control& control) {
   Surveys<T> surveys(call);
-  if (const Status status = surveys.take(true, control); status != Status::done)
+  if (const Status status = surveys.take(control); status != Status::done)
     return {status, Survey<T>::kName};
   Backward<T> plan(call, surveys);
   const double work = 2.5 * work_of<T>(call);

@@ -12,9 +12,20 @@ struct Surveys {
 
   explicit Surveys(const Attention& call) : mask(call, call.mask), bias(call, call.bias) {}
 
-  Status take(bool with_bias, const Control& control) {
+  Status take(const Control& control) {
     const Status status = mask.take(control);
-    return with_bias && status == Status::done ? bias.take(control) : status;
+    return status == Status::done ? bias.take(control) : status;
+  }
+
+  // A few queries repay a survey only if it skips keys, and that of a bias only if heads share it.
+  Status take_for_few_queries(const Attention& call, const Control& control) {
+    if (call.keys <= 2 * KeyWord::kKeys) return Status::done;
+    const Axes& batch = call.bias.batch;
+    const Status status = batch.stride[batch.count - 1] ? mask.take(control) : take(control);
+    if (status != Status::done) return status;
+    if (mask.mean_open_keys() == call.keys) mask.discard();
+    if (bias.mean_open_keys() == call.keys) bias.discard();
+    return status;
   }
 };
 

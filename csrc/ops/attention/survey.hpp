@@ -52,9 +52,7 @@ class Survey {
   Survey(const Attention& call, const Operand& operand)
       : a_(call), operand_(operand), terms_(call, scratch, kStrip * kRun) {}
   Survey(const Survey&) = delete;
-  ~Survey() {
-    if (table_ != small_) std::free(table_);
-  }
+  ~Survey() { discard(); }
 
   // Without this, every key counts as open and none as plain.
   Status take(const Control& control) {
@@ -98,6 +96,11 @@ class Survey {
     summarize(block, height, keys, words, worker);
   }
 
+  void discard() {
+    if (table_ != small_) std::free(table_);
+    table_ = nullptr;
+  }
+
   bool is_taken() const { return table_ != nullptr; }
 
   KeyWords words_for(Index batch, Index strip) const {
@@ -118,12 +121,12 @@ class Survey {
     return true;
   }
 
-  // About how many keys are open to a strip.
+  // About how many keys are open to a strip: all, unless some whole word is hidden.
   Index mean_open_keys() const {
-    if (!table_ || words_ == 1) return a_.keys;
+    if (!table_) return a_.keys;
     Index open = 0;
     for (Index i = 0; i < rows_ * words_; ++i) open += table_[i].open != 0;
-    return open * kWord / rows_;
+    return open == rows_ * words_ ? a_.keys : a_.keys * (1.0 * open / (rows_ * words_));
   }
 
  private:
@@ -210,8 +213,9 @@ class Survey {
   const Terms<T> terms_;
   // The table has a row of words for each strip of each matrix.
   Index rows_, strips_, words_, parts_;
+  KeyWord* table_ = nullptr;
   Axes numbers_, matrices_;  // from a batch to its matrix's number, and from that to its place
-  KeyWord *table_ = nullptr, small_[kSmallTable];
+  KeyWord small_[kSmallTable];
 };
 
 }  // namespace
