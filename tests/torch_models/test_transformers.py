@@ -57,6 +57,18 @@ def test_padded_batches_agree(name, how, dtype, attention_calls, monkeypatch):
     assert len(attention_calls) >= 2
 
 
+@pytest.mark.parametrize("name", ["bert", "llama", "gpt_oss"])
+@torch.inference_mode()
+def test_padding_reaches_attention_as_a_mask_that_it_can_skip(name, attention_calls):
+    model = build(name)
+    is_token = torch.arange(128) >= torch.tensor([[0], [100]])
+    batch = {"input_ids": torch.arange(256).view(2, 128) % VOCABULARY, "attention_mask": is_token}
+    assert_near(converted(model, "accelerate")(**batch).logits, model(**batch).logits)
+    assert len(attention_calls) == 2
+    for options in attention_calls:
+        assert not options["mask"][1, :, 100:, :100].any()
+
+
 @each_model
 def test_accelerated_models_have_the_same_gradients(name):
     model = build(name)

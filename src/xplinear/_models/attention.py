@@ -17,6 +17,8 @@ from .. import attention
 _NAMES = {"sdpa": "xplinear_sdpa", "eager": "xplinear_eager"}
 # Keywords with which a model's eager function chooses keys by itself.
 _SELECTIONS = ("indices", "block_indices", "head_mask")
+# With fewer scores, skipping some would not repay three more operations.
+_LEAST_SCORES_TO_SKIP = 1 << 16
 
 
 class ConfigView:
@@ -164,7 +166,20 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     bias = options.get("position_bias")
     if mask is not None and mask.dtype != torch.bool:
-        mask, bias = None, mask if bias is None else bias + mask
+        mask, bias = _keys_with_weight(Q, mask), mask if bias is None else bias + mask
     scale, grouped = options.get("scaling"), Q.shape[1] != K.shape[1]
     Y = attention(Q, K, V, mask=mask, bias=bias, scale=scale, grouped=grouped, **more)
     return Y.transpose(1, 2).contiguous(), None
+
+
+def _keys_with_weight(Q: torch.Tensor, added: torch.Tensor) -> torch.Tensor | None:
+    """A boolean mask for an additive one, whose lowest float would not let a block be skipped.
+
+    A row that has nothing higher keeps all its keys, as it does in the model's own attention.
+    """
+    if torch.compiler.is_compiling() or not added.is_floating_point():
+        return None
+    if Q.shape[:-1].numel() * added.shape[-1] < _LEAST_SCORES_TO_SKIP:
+        return None
+    added = added.detach()
+    return ~(added < added.amax(-1, keepdim=True) + torch.finfo(added.dtype).min / 2)
