@@ -18,7 +18,7 @@ class Launch:
 class Product:
     """One call of cuBLAS."""
 
-    dtype: str
+    dtype: str  # of the operands
     batch: int
     operands: tuple[int, int]  # the addresses that it read; in a batch, the first matrices'
     device: int

@@ -85,7 +85,12 @@ def _listed(addresses, data_type, leading, count):
 
 
 def _multiply(handle, operations, sizes, factors, A, B, C, compute_type):
-    if not A.dtype == B.dtype == C.dtype or compute_type not in _FULL_PRECISION:
+    widens = A.dtype.itemsize == 2 and C.dtype == "float32"
+    if (
+        A.dtype != B.dtype
+        or not (widens or A.dtype == C.dtype)
+        or compute_type not in _FULL_PRECISION
+    ):
         dtypes = ", ".join(str(operand.dtype) for operand in (A, B, C))
         raise NotSimulatedError(f"a product of {dtypes} with compute type {compute_type}")
     (m, n, k), work = sizes, np.dtype("float32") if C.dtype.itemsize == 2 else C.dtype
@@ -98,7 +103,7 @@ def _multiply(handle, operations, sizes, factors, A, B, C, compute_type):
             total = total if alpha == 1 else alpha * total  # a complex 1 times infinity is NaN
             result[...] = total + beta * result.astype(work) if beta else total
     operands, stream = (A.addresses[0], B.addresses[0]), _streams.get(handle, 0)
-    note("products", Product(C.dtype.name, len(C.addresses), operands, device.current(), stream))
+    note("products", Product(A.dtype.name, len(C.addresses), operands, device.current(), stream))
 
 
 # The parameters are cuBLAS's, a line for each operand.

@@ -1,7 +1,7 @@
 """The CUDA runtime: devices, memory, streams and events. All work is done before a call returns."""
 
 import ctypes
-from ctypes import POINTER, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_float, c_int, c_size_t, c_void_p
 
 from cuda.bindings import cyruntime
 
@@ -139,6 +139,11 @@ def fill(address: Address, byte: c_int, nbytes: c_size_t):
 )
 def create(handle: HandleOut):
     handle[0] = new_handle()
+
+
+@api.implements("cudaEventElapsedTime")
+def measure_time(milliseconds: POINTER(c_float)):
+    milliseconds[0] = 1000  # no time here means anything, and a long one ends a benchmark soon
 
 
 @api.implements("cudaStreamIsCapturing")

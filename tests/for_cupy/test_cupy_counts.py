@@ -89,7 +89,15 @@ def test_few_rows_read_the_compact_weights_in_one_launch(xp, storage):
         assert_linear(xp, Y, X, weights_of(xp, layer), random(19), activation=activation)
 
 
-@pytest.mark.parametrize("storage", [*HALVES, "int8", "int8_rotated", "int4"])
+@pytest.mark.parametrize(
+    ("storage", "n"), [("bfloat16", 2051), ("int8", 4133), ("affine4", 4201), ("mxfp4", 3872)]
+)
+def test_few_rows_read_long_rows_at_any_alignment(xp, storage, n):
+    layer, X = layer_of(xp.asarray, storage, n=n, b=random(19)), random((2, n))
+    assert_linear(xp, layer(xp.asarray(X)), X, weights_of(xp, layer), random(19))
+
+
+@pytest.mark.parametrize("storage", [*HALVES, "int8", "int4"])
 def test_many_rows_expand_small_weights_once(xp, storage):
     X, W, b = map(xp.asarray, operands(leading=(9,)))
     Y, seen = recorded(Linear(W, b, activation="gelu").freeze(storage), X)

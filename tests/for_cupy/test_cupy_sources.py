@@ -79,5 +79,8 @@ def test_the_kernels_of_frozen_weights(xp, storage):
     layer = layer_of(xp.asarray, storage)
     with cuda_simulator.record() as seen:
         layer(xp.asarray(random((4, 256))))
-    (source,) = own_sources(seen)
-    assert ".entry expand" in checked_ptx(source, ARCHITECTURES[-1])
+        layer(xp.asarray(random((9, 256))))
+    compiled = [checked_ptx(source, ARCHITECTURES[-1]) for source in own_sources(seen)]
+    kernels = dict(re.findall(r"\.entry (\w+)(.*?)\n}", "".join(compiled), re.DOTALL))
+    assert not re.search(r"(div|rem)\.[su]64", kernels["multiply"])
+    assert re.search(r"ld\.global(\.nc)?\.v4\.u32", kernels["multiply"]), "no 16-byte load"

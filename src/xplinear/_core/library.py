@@ -144,6 +144,13 @@ class Library:
         """The dtype in which the library's own product hands ``X Wᵀ + b`` to an activation."""
         return dtypes.accumulator(dtype)
 
+    def narrowed(self, dZ: Array, dtype: str) -> tuple[Array, Array]:
+        """A wide gradient, rounded if that speeds up its products with operands of `dtype`.
+
+        With it comes a 0-D factor for those products, or None.
+        """
+        return dZ, None
+
     def holder_of(self, half: str, device: Any) -> str:
         """The smallest dtype that holds "float16" or "bfloat16" values. uint16 holds their bits."""
         return half if hasattr(self.xp, half) else "float32"
@@ -167,6 +174,10 @@ class Library:
 
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         return self.xp.asarray(array, dtype=self.dtype(dtype), device=device)
+
+    def constant(self, table: tuple[Any, ...], dtype: str, like: Array) -> Array:
+        """`table` on the device of `like`. Not to be changed: it may be kept for the next call."""
+        return self.from_numpy(table, dtype, self.device(like))
 
     def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
         return self.xp.zeros(shape, dtype=self.dtype(dtype), device=device)

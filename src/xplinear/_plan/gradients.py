@@ -44,10 +44,13 @@ def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array
             dZ = activation.backward.run(Z, library.astype(dZ, library.dtype_name(Z)))
         elif library.dtype_name(dZ) != call.dtype:
             dZ = library.astype(dZ, dtypes.accumulator(call.dtype))
-        dZ_rows = dZ[..., None] if len(call.w_shape) == 1 else dZ
+        dZ_rows, factor = dZ[..., None] if len(call.w_shape) == 1 else dZ, None
+        is_plain = not (call.batch_ndim or isinstance(W, Weights))
+        if activation is not None and is_plain and call.x_dtype == call.w_dtype == call.dtype:
+            dZ_rows, factor = library.narrowed(dZ_rows, call.dtype)
         return (
-            _input_gradient(backend, call, dZ_rows, W) if "X" in wanted else None,
-            _weight_gradient(backend, call, dZ_rows, X) if "W" in wanted else None,
+            _input_gradient(backend, call, dZ_rows, W, factor) if "X" in wanted else None,
+            _weight_gradient(backend, call, dZ_rows, X, factor) if "W" in wanted else None,
             _bias_gradient(library, call, dZ) if "b" in wanted else None,
         )
 
@@ -64,7 +67,9 @@ def _activation(backend: Backend, call: LinearCall, name: str, W: Any) -> _Activ
     )
 
 
-def _input_gradient(backend: Backend, call: LinearCall, dZ: Array, W: Array) -> Array:
+def _input_gradient(
+    backend: Backend, call: LinearCall, dZ: Array, W: Array, factor: Array
+) -> Array:
     library = backend.library
     if isinstance(W, Weights):
         gradient = FrozenCall(call, W.arrangement).gradient(library.dtype_name(dZ))
@@ -74,11 +79,13 @@ def _input_gradient(backend: Backend, call: LinearCall, dZ: Array, W: Array) -> 
         dX = _matmul(backend, call.device, dZ, W)
         return library.astype(_unbroadcast(library, call, dX, call.x_shape), call.x_dtype)
     matrix = library.reshape(W, (1, call.n)) if len(call.w_shape) == 1 else W
-    dX = _linear(dZ, matrix, "in_out" if call.layout == "out_in" else "out_in")
+    dX = _linear(dZ, matrix, "in_out" if call.layout == "out_in" else "out_in", factor)
     return library.astype(dX, call.x_dtype)
 
 
-def _weight_gradient(backend: Backend, call: LinearCall, dZ: Array, X: Array) -> Array:
+def _weight_gradient(
+    backend: Backend, call: LinearCall, dZ: Array, X: Array, factor: Array
+) -> Array:
     library = backend.library
     if call.batch_ndim:
         dW = _matmul(backend, call.device, library.transposed(dZ), X)
@@ -89,7 +96,11 @@ def _weight_gradient(backend: Backend, call: LinearCall, dZ: Array, X: Array) ->
     left = library.transposed(left)
     # `linear` refuses to sum over an unknown length, which only a lazy array has.
     is_lazy = rows is None
-    dW = _matmul(backend, call.device, left, right) if is_lazy else _linear(left, right, "in_out")
+    dW = (
+        _matmul(backend, call.device, left, right)
+        if is_lazy
+        else _linear(left, right, "in_out", factor)
+    )
     return library.astype(library.reshape(dW, call.w_shape), call.w_dtype)
 
 
@@ -105,9 +116,13 @@ def _bias_gradient(library: Library, call: LinearCall, dZ: Array) -> Array:
     return library.astype(library.reshape(db, call.b_shape or ()), call.b_dtype or call.dtype)
 
 
-def _linear(X: Array, W: Array, layout: str) -> Array:
+def _linear(X: Array, W: Array, layout: str, factor: Array) -> Array:
     plan, operands = plan_linear(X, W, None, None, layout)
-    return plan.route.run(*operands)
+    if factor is None:
+        return plan.route.run(*operands)
+    call = plan.call._replace(dtype=dtypes.accumulator(plan.call.dtype))
+    with plan.backend.library.computing(call.device):
+        return route(plan.backend, call).run(*operands) * factor
 
 
 def _matmul(backend: Backend, device: Any, A: Array, B: Array) -> Array:

@@ -17,7 +17,7 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route
     decode, runs = find(DecodeCall(held)).run, expanded_runs(library, call, held)
     if len(runs) == 1:
         return _on_decoded(find(call), decode)
-    products = _products(find, call, runs)
+    products = run_products(find, call, runs)
 
     def run(X: Array, weights: Weights, b: Any) -> Array:
         pieces = [
@@ -38,7 +38,7 @@ def frozen_gradient_route(library: Library, gradient_call: FrozenGradientCall, f
         whole = find(call)
         return Route(whole.name, lambda dZ, weights: whole.run(dZ, decode(**weights.parts()), None))
     wide = dtypes.accumulator(call.dtype)
-    products = _products(find, call._replace(dtype=wide), runs)
+    products = run_products(find, call._replace(dtype=wide), runs)
 
     def run(dZ: Array, weights: Weights) -> Array:
         total = None
@@ -118,7 +118,8 @@ def in_runs(product: Route, run: Callable[..., Array], runs: list[Any]) -> Route
     return Route(product.name, run, product.reason, details=lambda *operands: note)
 
 
-def _products(find: Find, call: LinearCall, runs: list[Any]) -> list[Route]:
+def run_products(find: Find, call: LinearCall, runs: list[Any]) -> list[Route]:
+    """The route of `call` for each run of rows."""
     usual, last = (find(on_rows(call, rows.stop - rows.start)) for rows in (runs[0], runs[-1]))
     return [usual] * (len(runs) - 1) + [last]
 

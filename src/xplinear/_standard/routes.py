@@ -107,11 +107,12 @@ def arrange_route(library: Library, call: ArrangeCall) -> Route:
 def attention_route(library: Library, call: AttentionCall) -> Route:
     def run(operands: AttentionOperands) -> Array:
         dtype = library.product_dtype(call.dtype, call.device)
-        if is_empty(library, call):
+        seen, operands = within_window(library, call, operands)
+        if is_empty(library, seen):
             return library.zeros_from(operands, call.shape, dtype, call.device)
         with library.computing(call.device):
-            aligned = _aligned(library, call, operands)
-            Y = attention(library.xp, aligned, call, in_runs=library.is_fixed(call.keys))
+            aligned = _aligned(library, seen, operands)
+            Y = attention(library.xp, aligned, seen, in_runs=library.is_fixed(call.keys))
             return library.astype(library.reshape(Y, call.shape), dtype)
 
     return _portable(run)
@@ -157,6 +158,29 @@ def split_heads(library: Library, call: AttentionCall, array: Array) -> Array:
     if call.group == 1:
         return array
     return library.reshape(array, call.split_heads(library.shape(array)))
+
+
+def within_window(
+    library: Library, call: AttentionCall, operands: AttentionOperands
+) -> tuple[AttentionCall, AttentionOperands]:
+    """Without the keys that the window hides from every query, and without it if that is all."""
+    if call.lower_diagonal is None or not all(map(library.is_fixed, (call.queries, call.keys))):
+        return call, operands
+    seen = call.keys_seen_by(slice(0, call.queries))
+    if (keys := seen.stop - seen.start) == call.keys:
+        return call, operands
+    mask, bias = (
+        array
+        if array is None or library.surely_equal(library.shape(array)[-1], 1)
+        else array[..., seen]
+        for array in (operands.mask, operands.bias)
+    )
+    K, V = operands.K[..., seen, :], operands.V[..., seen, :]
+    call = call.shifted(-seen.start)._replace(keys=keys)
+    if call.band[0] + call.queries <= 1 and call.diagonal == keys - call.queries:
+        keywords = tuple(keyword for keyword in call.keywords if keyword != "window")
+        call = call._replace(lower_diagonal=None, keywords=keywords)
+    return call, operands._replace(K=K, V=V, mask=mask, bias=bias)
 
 
 def band_mask(library: Library, call: AttentionCall, mask: Array = None) -> Array:

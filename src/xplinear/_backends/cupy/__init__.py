@@ -6,23 +6,29 @@ from ..._core import calls
 from ..._core.indexed import IndexedCall
 from ..._core.routes import Backend, Composed
 from ..blockwise import Blockwise
-from . import decoding, frozen, indexed, routes
+from . import decoding, frozen, indexed, prompts, routes
 from .library import CuPyLibrary
 
 # A block of float32 scores is 36 MiB. Each costs some twenty launches, so fewer are better.
+# The gradients stay in float32: they subtract nearly equal products, whose roundings would remain.
 _BLOCKWISE = Blockwise(cupy, cupy.matmul, side=3072)
 
 BACKEND = Backend(
     CuPyLibrary("cupy"),
     {
         calls.LinearCall: (routes.linear_route,),
-        calls.FrozenCall: (frozen.in_place_route, frozen.fused_route),
-        calls.FrozenGradientCall: (frozen.in_place_route,),
+        calls.FrozenCall: (
+            Composed(frozen.widening_route),
+            frozen.in_place_route,
+            frozen.fused_route,
+            frozen.half_route,
+        ),
+        calls.FrozenGradientCall: (frozen.in_place_route, frozen.half_gradient_route),
         calls.DecodeCall: (frozen.decode_route,),
-        IndexedCall: (indexed.fused_route, Composed(indexed.tiled_route)),
+        IndexedCall: (indexed.fused_route, frozen.experts_route, Composed(indexed.tiled_route)),
         calls.ActivationCall: (routes.activation_route,),
         calls.ActivationGradientCall: (routes.activation_gradient_route,),
-        calls.AttentionCall: (decoding.route, _BLOCKWISE.attention),
+        calls.AttentionCall: (decoding.route, prompts.route, _BLOCKWISE.attention),
         calls.AttentionGradientCall: (_BLOCKWISE.gradients,),
     },
 )

@@ -1,30 +1,11 @@
 // Attention for a few queries, in two launches. decoding.py defines KEY, VALUE, KEYS and ROWS, and
-// puts elements.cu before this text.
+// puts scores.cu before this text.
 //
 // `attend_to_split` gives each block KEYS keys of one head, and up to ROWS of the queries that
 // share that head, so a long cache fills the GPU and is read once. `join_splits` weighs their
 // results.
 
-// An operand: its address, and its strides in bytes along two batch axes, heads, rows and columns.
-#define OPERAND(x) const char *x, Index x##_0, Index x##_1, Index x##_h, Index x##_r, Index x##_c
-#define MATRIX(x, head) (x + outer * x##_0 + inner * x##_1 + (head) * x##_h)
-
-constexpr int kWarp = 32, kWarps = KEYS / kWarp;
-
-__device__ inline Real hidden() { return __uint_as_float(0xFF800000u); }
-__device__ inline Real higher(Real peak, Real score) { return score > peak ? score : peak; }
-__device__ inline Real shift_for(Real peak) { return peak == hidden() ? Real(0) : peak; }
-
-// For operands that are read too seldom to deserve a compilation for each type. A finite float64
-// stays finite, since -inf would hide its key.
-__device__ inline Real read_any(const char* at, Index type) {
-  if (type == 0) return reinterpret_cast<const float32*>(at)->read();
-  if (type == 1) return reinterpret_cast<const float16*>(at)->read();
-  if (type == 2) return reinterpret_cast<const bfloat16*>(at)->read();
-  const double x = reinterpret_cast<const float64*>(at)->read(), most = 3.4028234663852886e38;
-  if (sizeof(Real) == 8 || x - x != 0) return x;
-  return x > most ? most : x < -most ? -most : x;
-}
+constexpr int kWarps = KEYS / kWarp;
 
 // Writes (queries of all heads, splits, value_depth + 2): an average, its peak and its total.
 extern "C" __global__ void __launch_bounds__(KEYS)
@@ -79,8 +60,7 @@ extern "C" __global__ void __launch_bounds__(KEYS)
     Real score = hidden();
     if (thread < keys && i + lowest <= j && j <= i + highest &&
         (!mask || MATRIX(mask, head)[i * mask_r + j * mask_c])) {
-      score = weights[r][thread];
-      if (softcap > 0) score = Real(softcap) * tanh(score / Real(softcap));
+      score = capped(weights[r][thread], softcap);
       if (bias) score += read_any(MATRIX(bias, head) + i * bias_r + j * bias_c, bias_type);
     }
     weights[r][thread] = score;
@@ -91,11 +71,10 @@ extern "C" __global__ void __launch_bounds__(KEYS)
   for (int r = warp; r < rows; r += kWarps) {
     Real peak = hidden(), total = 0;
     for (int j = lane; j < KEYS; j += kWarp) peak = higher(peak, weights[r][j]);
-    for (int step = kWarp / 2; step; step /= 2)
-      peak = higher(peak, __shfl_xor_sync(~0u, peak, step));
+    peak = warp_peak(peak);
     for (int j = lane; j < KEYS; j += kWarp)
       total += weights[r][j] = exp(weights[r][j] - shift_for(peak));
-    for (int step = kWarp / 2; step; step /= 2) total += __shfl_xor_sync(~0u, total, step);
+    total = warp_sum(total);
     for (int j = lane; j < KEYS && total != 0; j += kWarp) weights[r][j] /= total;
     if (lane == 0) part_of(r)[value_depth] = peak, part_of(r)[value_depth + 1] = total;
   }
@@ -123,17 +102,6 @@ extern "C" __global__ void __launch_bounds__(KEYS)
   }
 }
 
-// A sum whose error does not grow with its terms (Knuth's two-sum).
-struct ExactSum {
-  Real high = 0, low = 0;
-  __device__ void add(Real term) {
-    const Real sum = high + term, taken = sum - high;
-    low += (high - (sum - taken)) + (term - taken);
-    high = sum;
-  }
-  __device__ Real value() const { return low == low ? high + low : high; }  // NaN after an infinity
-};
-
 // A block for each query of each head.
 extern "C" __global__ void join_splits(Element* y, const Real* parts, const char* sinks,
                                        Index sinks_h, Index sinks_type, Index heads, Index queries,
@@ -143,17 +111,9 @@ extern "C" __global__ void join_splits(Element* y, const Real* parts, const char
   const Real sink =
       sinks ? read_any(sinks + row / queries % heads * sinks_h, sinks_type) : hidden();
   for (Index e = threadIdx.x; e < value_depth; e += blockDim.x) {
-    Real peak = sink;
-    for (Index s = 0; s < splits; ++s) peak = higher(peak, peaks[s * length]);
-    const Real shift = shift_for(peak);
-    const auto weight = [&](Index s) {
-      return peaks[s * length + 1] * exp(peaks[s * length] - shift);
+    const auto part = [&](Index s) {
+      return Part{averages[s * length + e], peaks[s * length], peaks[s * length + 1]};
     };
-    ExactSum total, average;
-    total.add(exp(sink - shift));
-    for (Index s = 0; s < splits; ++s) total.add(weight(s));
-    const Real divisor = total.value() == 0 ? Real(1) : total.value();
-    for (Index s = 0; s < splits; ++s) average.add(weight(s) / divisor * averages[s * length + e]);
-    y[row * value_depth + e].write(average.value());
+    y[row * value_depth + e].write(joined(splits, sink, part));
   }
 }

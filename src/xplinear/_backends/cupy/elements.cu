@@ -1,4 +1,4 @@
-// The element types that all kernels share. ELEMENT is defined before this text.
+// The element types and the helpers that all kernels share. ELEMENT is defined before this text.
 
 typedef long long Index;
 
@@ -38,3 +38,45 @@ struct bfloat16 {
 
 typedef ELEMENT Element;
 typedef Element::Real Real;
+
+constexpr int kWarp = 32;
+
+// It passes over NaN.
+__device__ inline Real higher(Real peak, Real x) { return x > peak ? x : peak; }
+
+// Every lane of the warp takes part, and gets the result.
+
+__device__ inline Real warp_peak(Real x) {
+#pragma unroll
+  for (int step = kWarp / 2; step; step /= 2) x = higher(x, __shfl_xor_sync(~0u, x, step));
+  return x;
+}
+
+__device__ inline Real warp_sum(Real x) {
+#pragma unroll
+  for (int step = kWarp / 2; step; step /= 2) x += __shfl_xor_sync(~0u, x, step);
+  return x;
+}
+
+// float16 has too little range for gradients and for decoded weights, so they are multiplied by a
+// power of two before they are rounded to it, and their products are divided by that.
+
+__device__ inline Real higher_finite(Real peak, float x) {
+  return x - x == 0 ? higher(peak, fabsf(x)) : peak;
+}
+
+// Every thread of the block takes part, and gets the result.
+__device__ inline Real block_peak(Real peak) {
+  __shared__ Real peaks[kWarp];
+  peak = warp_peak(peak);
+  if (threadIdx.x % kWarp == 0) peaks[threadIdx.x / kWarp] = peak;
+  __syncthreads();
+  for (int warp = 0; warp < blockDim.x / kWarp; ++warp) peak = higher(peak, peaks[warp]);
+  return peak;
+}
+
+// It takes `peak` to between 2^14 and 2^15.
+__device__ inline float gain_for(float peak) {
+  const int exponent = max(int(__float_as_uint(peak) >> 23) - 127, -100);
+  return __uint_as_float((127 + 14 - exponent) << 23);
+}

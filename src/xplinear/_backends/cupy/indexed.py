@@ -20,7 +20,7 @@ from . import kernels
 MOST_FUSED_ROWS_AN_EXPERT = 6
 
 _TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
-_WARP, _RUNS = 32, 64
+_RUNS = 64
 
 
 def fused_route(library: Library, call: IndexedCall) -> Route | str:
@@ -35,26 +35,32 @@ def fused_route(library: Library, call: IndexedCall) -> Route | str:
     if plain.activation is not None and not kernels.has_activation(plain.activation):
         return f"there is no CUDA kernel for {plain.activation}"
     function = _kernel("multiply_chosen", plain.dtype, plain.activation)
-    # Top-k routing repeats each row of X, which then needs no copy.
-    is_top_k = plain.x_shape[:-1] == (*call.leading[:-1], 1)
-    x_shape = plain.x_shape if is_top_k else (*call.leading, plain.n)
-    sizes = call.experts, rows, rows // math.prod(x_shape[:-1]), plain.n, plain.m
 
     def run(X: Array, W: Array, index: Array, b: Array) -> Array:
         with plain.device:
-            X = cupy.ascontiguousarray(cupy.broadcast_to(X, x_shape))
-            index = cupy.ascontiguousarray(cupy.broadcast_to(index, call.leading), "int64")
+            X, index, repeats = flat_operands(call, X, index)
+            sizes = call.experts, rows, repeats, plain.n, plain.m
             b = None if b is None else cupy.ascontiguousarray(b)
             W = W if plain.layout == "out_in" else W.swapaxes(1, 2)
             strides = [stride // W.itemsize for stride in W.strides]
-            split = _WARP if abs(strides[2]) <= abs(strides[1]) else 4  # lanes read neighbours
-            warps = rows * -(-plain.m * split // _WARP)
+            split = (
+                kernels.WARP if abs(strides[2]) <= abs(strides[1]) else 4
+            )  # lanes read neighbours
+            warps = rows * -(-plain.m * split // kernels.WARP)
             Y = cupy.empty(plain.shape, plain.dtype)
-            grid = (-(-warps * _WARP // kernels.THREADS),)
-            function(grid, (kernels.THREADS,), (Y, X, W, index, b, *sizes, *strides, split))
+            kernels.run(function, warps * kernels.WARP, Y, X, W, index, b, *sizes, *strides, split)
             return Y
 
     return Route("fused", run, "one kernel reads the chosen weights and finishes the result")
+
+
+def flat_operands(call: IndexedCall, X: Array, index: Array) -> tuple[Array, Array, int]:
+    """Both contiguous, and how many consecutive indices each row of X serves."""
+    # Top-k routing repeats each row of X, which then needs no copy.
+    is_top_k = X.shape[:-1] == (*call.leading[:-1], 1)
+    X = X if is_top_k else cupy.broadcast_to(X, (*call.leading, X.shape[-1]))
+    index = cupy.ascontiguousarray(cupy.broadcast_to(index, call.leading), "int64")
+    return cupy.ascontiguousarray(X), index, call.rows // math.prod(X.shape[:-1])
 
 
 def tiled_route(library: Library, call: IndexedCall, find: Find) -> Route | str:

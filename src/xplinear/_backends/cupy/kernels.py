@@ -12,6 +12,7 @@ import cupy
 from ..._core.typing import Array
 
 THREADS = 256  # in a block
+WARP = 32
 PACK_BYTES = 16  # what one thread of `finish` updates
 
 ELEMENTS = Path(__file__).with_name("elements.cu").read_text("ascii")
@@ -37,12 +38,16 @@ def kernel(name: str, dtype: str = "float32", activation: str | None = None) -> 
     return cupy.RawKernel(source(dtype, activation), name)
 
 
+def run(function: Any, threads: int, *arguments: Any) -> None:
+    """On at least so many threads."""
+    function((-(-threads // THREADS),), (THREADS,), arguments)
+
+
 def launch(function: Any, out: Array, *arguments: Any, per_thread: int = 1) -> Array:
     """Fill `out`. A kernel sees no strides, and takes Python numbers as 64-bit values."""
     size = out.size
     if size:
-        blocks = -(-size // (per_thread * THREADS))
-        function((blocks,), (THREADS,), (out, *arguments, size))
+        run(function, -(-size // per_thread), out, *arguments, size)
     return out
 
 

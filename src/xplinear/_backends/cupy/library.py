@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._core.library import Library
 from ..._core.typing import Array, Shape
+from . import blas, narrowing
 
 _ndarray = cupy.ndarray
 
@@ -42,6 +43,12 @@ class CuPyLibrary(Library):
 
     def offered(self, dtype: str, device: Any) -> str:
         return dtype
+
+    def narrowed(self, dZ: Array, dtype: str) -> tuple[Array, Array]:
+        if not (dZ.size and blas.multiplies(dtype, dZ.device)):
+            return dZ, None
+        with dZ.device:
+            return narrowing.narrowed(dZ) if dtype == "float16" else (self.astype(dZ, dtype), None)
 
     def holder_of(self, half: str, device: Any) -> str:
         return "uint16" if half == "bfloat16" else half  # so that ml_dtypes is not needed

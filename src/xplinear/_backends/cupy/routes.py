@@ -13,7 +13,7 @@ from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array, Shape
 from ..._standard.routes import activation_route as activation_definition
-from . import integers
+from . import blas, integers
 from .kernels import finish, has_activation, kernel, launch
 
 # Up to 14.2, a batched `@` takes half precision to float32 and back.
@@ -22,20 +22,22 @@ BATCHES_HALVES = tuple(map(int, cupy.__version__.split(".")[:2])) >= (14, 3)
 
 def linear_route(library: Library, call: LinearCall) -> Route:
     work = working_dtype(call)
-    multiply, add_bias_and_activate = product(call, work), _epilogue(library, call, work)
-    casts_x, casts_w = call.x_dtype != work, call.w_dtype != work
+    given = operand_dtype(call)
+    multiply = product(call, work) if given == work else _widening_product(call)
+    add_bias_and_activate = _epilogue(library, call, work)
+    casts_x, casts_w = call.x_dtype != given, call.w_dtype != given
     casts_b, rounds = call.b_dtype not in (None, work), call.dtype != work
     device = call.device
 
     def run(X: Array, W: Array, b: Any) -> Array:
         with device:
-            X = library.astype(X, work) if casts_x else X
-            Y = multiply(X, library.astype(W, work) if casts_w else W)
+            X = library.astype(X, given) if casts_x else X
+            Y = multiply(X, library.astype(W, given) if casts_w else W)
             if add_bias_and_activate is not None:
                 add_bias_and_activate(Y, library.astype(b, work) if casts_b else b)
             return library.astype(Y, call.dtype) if rounds else Y
 
-    reason = f"one {work} product serves all rows"
+    reason = f"one {given} product serves all rows"
     if add_bias_and_activate is not None:
         reason += ", and one kernel finishes it in place"
     return Route("matmul" if call.batch_ndim else "dot", run, reason)
@@ -76,6 +78,20 @@ def working_dtype(call: LinearCall) -> str:
     return dtypes.accumulator(call.dtype)
 
 
+def operand_dtype(call: LinearCall) -> str:
+    """That of the product, unless it is a float32 step towards a half-precision result.
+
+    Tensor cores truncate their sums, which the bound on a float32 result would not allow.
+    """
+    is_step = call.dtype == "float32" and call.x_dtype == call.w_dtype == (
+        call.b_dtype or call.x_dtype
+    )
+    lengths = call.rows or 0, call.n, call.m
+    fits = not call.batch_ndim and all(0 < length <= blas.MOST_LENGTH for length in lengths)
+    is_half = is_step and fits and blas.multiplies(call.x_dtype, call.device)
+    return call.x_dtype if is_half else working_dtype(call)
+
+
 def bias_repeats(b_shape: Shape, shape: Shape) -> bool:
     """Whether b, broadcast to `shape` and flattened, is its own values over and over."""
     kept = list(b_shape)
@@ -105,6 +121,16 @@ def product(call: LinearCall, work: str) -> Callable[[Array, Array], Array]:
         else:
             Y = integers.matmul(X, W)
         return Y.reshape(shape) if flattens or is_vector else Y
+
+    return multiply
+
+
+def _widening_product(call: LinearCall) -> Callable[[Array, Array], Array]:
+    def multiply(X: Array, W: Array) -> Array:
+        W = W.reshape(-1, 1) if W.ndim == 1 else W.T if call.layout == "out_in" else W
+        Z = cupy.empty((call.rows, call.m), "float32")
+        X = blas.readable(X.reshape(call.rows, call.n))
+        return blas.multiply(X, blas.readable(W), Z).reshape(call.shape)
 
     return multiply
 

@@ -1,19 +1,21 @@
-// The kernels that read frozen weights, on C-contiguous arrays. This text follows kernels.cu, and
-// frozen.py defines FORMAT, INPUT, BIAS, MOST_ROWS and the tables of levels before both.
+// The formats of frozen weights. This text follows kernels.cu, and frozen.py defines the tables of
+// levels before both.
 //
 // A format is a struct whose `read` gives an octet: 8 consecutive weights of a row, from a multiple
-// of 8 on. No format changes its scale inside one.
+// of 8 on. No format changes its scale inside one. `kBytes` is what the values of 256 weights take.
 
 typedef unsigned char Byte;
 typedef unsigned long long Octet;  // 8 bytes, the first in the lowest bits
 constexpr Octet EACH = 0x0101010101010101ull;
 
-// A format's parts, of which only `values` is always there, and its parameters.
-struct Matrix {
+// One row of a format's parts, of which only `values` is always there, and its parameters.
+struct Row {
   const Byte* values;
   const float* scales;
   const float* offsets;
-  Index n, group, zero;
+  unsigned n, group;
+  int zero;
+  unsigned first;  // the weight at which `values` starts: a multiple of 256
 };
 
 struct int8 {
@@ -23,7 +25,7 @@ struct int8 {
 
 // 8 elements from `first` on, with zeros for those beyond the `left` that its row has.
 template <typename T, typename Out>
-__device__ inline void read_elements(const T* first, Index left, Out (&out)[8]) {
+__device__ inline void read_elements(const T* first, unsigned left, Out (&out)[8]) {
   constexpr int ALIGNMENT = sizeof(T) == 1 ? 8 : 16;
   struct alignas(ALIGNMENT) Eight {
     T elements[8];
@@ -80,8 +82,9 @@ __device__ inline void looked_up(Octet levels, Octet low, Octet high, float scal
 
 template <typename T>
 struct Elements {
-  __device__ static void read(const Matrix& W, Index row, Index k, float (&w)[8]) {
-    read_elements(reinterpret_cast<const T*>(W.values) + row * W.n + k, W.n - k, w);
+  static constexpr int kBytes = 256 * sizeof(T);
+  __device__ static void read(const Row& W, unsigned k, float (&w)[8]) {
+    read_elements(reinterpret_cast<const T*>(W.values) + (k - W.first), W.n - k, w);
   }
 };
 struct from_float32 : Elements<float32> {};
@@ -89,38 +92,41 @@ struct from_float16 : Elements<float16> {};
 struct from_bfloat16 : Elements<bfloat16> {};
 
 // Turns stored levels into weights.
-__device__ inline void by_group(const Matrix& W, Index row, Index k, float (&w)[8]) {
-  Index at = row * ((W.n + W.group - 1) / W.group) + k / W.group;
+__device__ inline void by_group(const Row& W, unsigned k, float (&w)[8]) {
+  unsigned at = k / W.group;
   float scale = W.scales[at], offset = W.offsets ? W.offsets[at] : 0, zero = W.zero;
 #pragma unroll
   for (int i = 0; i < 8; ++i) w[i] = scale * (w[i] - zero) + offset;
 }
 
 struct from_affine8 {
-  __device__ static void read(const Matrix& W, Index row, Index k, float (&w)[8]) {
-    Elements<int8>::read(W, row, k, w);
-    by_group(W, row, k, w);
+  static constexpr int kBytes = 256;
+  __device__ static void read(const Row& W, unsigned k, float (&w)[8]) {
+    Elements<int8>::read(W, k, w);
+    by_group(W, k, w);
   }
 };
 struct from_int8 : from_affine8 {};
 
 struct from_affine4 {
-  __device__ static void read(const Matrix& W, Index row, Index k, float (&w)[8]) {
-    const Byte* pairs = W.values + row * ((W.n + 1) / 2) + k / 2;
+  static constexpr int kBytes = 128;
+  __device__ static void read(const Row& W, unsigned k, float (&w)[8]) {
+    const Byte* pairs = W.values + (k - W.first) / 2;
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
       int pair = k + i < W.n ? pairs[i / 2] : 0;
       w[i] = pair & 15, w[i + 1] = pair >> 4;
     }
-    by_group(W, row, k, w);
+    by_group(W, k, w);
   }
 };
 
 // signs * H(levels) * scale for blocks of 64 and runs of 256, as rotated.py defines it. H is a
 // transform of 8 across the block's octets, and then the same inside the one that is wanted.
 struct from_int8_rotated {
-  __device__ static void read(const Matrix& W, Index row, Index k, float (&w)[8]) {
-    const Byte* block = W.values + (row * ((W.n + 63) / 64) + k / 64) * 64;
+  static constexpr int kBytes = 256;
+  __device__ static void read(const Row& W, unsigned k, float (&w)[8]) {
+    const Byte* block = W.values + (k - W.first) / 64 * 64;
     int octet = int(k % 64) / 8;
     // Sums in 16 bits of level + 128, or of 127 - level where the sign is negative.
     constexpr Octet LOW = 0x00FF00FF00FF00FFull;
@@ -143,7 +149,7 @@ struct from_int8_rotated {
         sums[i] = first + second, sums[i + step] = first - second;
       }
     }
-    float scale = W.scales[row * ((W.n + 255) / 256) + k / 256];
+    float scale = W.scales[k / 256];
 #pragma unroll
     for (int i = 0; i < 8; ++i) w[i] = (is_odd(octet & i) ? -scale : scale) * sums[i];
   }
@@ -155,8 +161,9 @@ struct from_int8_rotated {
 // GGUF's blocks. Each `expand` gives the octet that starts at weight `j` of block `b`.
 template <typename Block, int WEIGHTS, int BYTES>
 struct Blocks {
-  __device__ static void read(const Matrix& W, Index row, Index k, float (&w)[8]) {
-    Index block = row * ((W.n + WEIGHTS - 1) / WEIGHTS) + k / WEIGHTS;
+  static constexpr int kBytes = 256 / WEIGHTS * BYTES;
+  __device__ static void read(const Row& W, unsigned k, float (&w)[8]) {
+    Index block = (k - W.first) / WEIGHTS;
     Block::expand(W.values + block * BYTES, int(k % WEIGHTS), w);
   }
 };
@@ -274,58 +281,3 @@ struct from_mxfp4 : Blocks<from_mxfp4, 32, 17> {
     looked_up(nibbles<Byte>(b + 1, j), MXFP4_LEVELS, scale, w);
   }
 };
-
-// The `m` rows of the matrix as float32, an octet to a thread.
-extern "C" __global__ void expand(float* out, const Byte* values, const float* scales,
-                                  const float* offsets, Index n, Index group, Index zero, Index m) {
-  Index octets = (n + 7) / 8, row = thread_index() / octets, k = thread_index() % octets * 8;
-  if (row >= m) return;
-  float w[8];
-  FORMAT::read(Matrix{values, scales, offsets, n, group, zero}, row, k, w);
-  out += row * n + k;
-  if (n % 8 == 0) {
-    reinterpret_cast<float4*>(out)[0] = make_float4(w[0], w[1], w[2], w[3]);
-    reinterpret_cast<float4*>(out)[1] = make_float4(w[4], w[5], w[6], w[7]);
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (k + i < n) out[i] = w[i];
-  }
-}
-
-// Y = activation(X W' + b) for up to MOST_ROWS rows of X, an output to a warp. b may be null.
-extern "C" __global__ void multiply(Element* Y, const INPUT* __restrict__ X, const BIAS* b,
-                                    Index rows, const Byte* __restrict__ values,
-                                    const float* scales, const float* offsets, Index n, Index group,
-                                    Index zero, Index m) {
-  Index output = thread_index() / 32;
-  int lane = threadIdx.x % 32;
-  if (output >= m) return;
-  Real sums[MOST_ROWS] = {};
-#pragma unroll 1
-  for (Index k = lane * 8; k < n; k += 32 * 8) {
-    float w[8];
-    FORMAT::read(Matrix{values, scales, offsets, n, group, zero}, output, k, w);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) w[i] = k + i < n ? w[i] : 0;  // padding may hold anything
-#pragma unroll
-    for (int row = 0; row < MOST_ROWS; ++row) {
-      if (row >= rows) continue;
-      Real x[8], sum = 0;
-      read_elements(X + row * n + k, n - k, x);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sum += x[i] * w[i];
-      sums[row] += sum;
-    }
-  }
-  Real own = 0;  // the sum of the row that this lane writes
-#pragma unroll
-  for (int row = 0; row < MOST_ROWS; ++row) {
-    if (row >= rows) continue;
-#pragma unroll
-    for (int step = 16; step; step /= 2) sums[row] += __shfl_xor_sync(~0u, sums[row], step);
-    if (lane == row) own = sums[row];
-  }
-  if (lane < rows) Y[lane * m + output].write(Activation::value(b ? own + b[output].read() : own));
-}

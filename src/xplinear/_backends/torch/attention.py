@@ -15,7 +15,7 @@ from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.typing import Array, Shape
-from ..._standard.routes import as_scores, band_mask, is_empty, with_rank
+from ..._standard.routes import as_scores, band_mask, is_empty, with_rank, within_window
 from .library import PLAIN, has_shape, live_shape
 
 _KEYWORDS = ("mask", "bias", "causal", "scale", "grouped", "window")
@@ -32,6 +32,7 @@ def is_causal(library: Library, call: AttentionCall) -> bool:
 
 
 def _attention(library: Library, call: AttentionCall, operands: AttentionOperands) -> Array:
+    call, operands = within_window(library, call, operands)
     Q, K, V, mask, bias = operands.Q, operands.K, operands.V, operands.mask, operands.bias
     # torch wants one dtype throughout, and a float32 bias must not be rounded to half.
     uniform = all(a is None or library.dtype_name(a) == call.dtype for a in (Q, K, V, bias))

@@ -31,7 +31,9 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route
         return _recomputing(frozen.frozen_route(library, frozen_call, find))
     if not all(type(length) is int for length in call.x_shape):
         return ""
-    wide = dtypes.accumulator(call.dtype)
+    # A GPU multiplies half precision many times faster than float32.
+    keeps_dtype = call.device.type == "cuda" and call.x_dtype == call.dtype
+    wide = call.dtype if keeps_dtype else dtypes.accumulator(call.dtype)
     bare = frozen_call._replace(product=call.without_epilogue()._replace(dtype=wide))
     calls = {"forward": bare, "backward": bare.gradient(wide)}
     # Found when first needed, since this very offer is among theirs.

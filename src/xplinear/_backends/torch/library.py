@@ -1,6 +1,7 @@
 """torch's primitives."""
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Hashable, Sequence
@@ -149,6 +150,11 @@ class TorchLibrary(Library):
         host = torch.from_numpy(np.array(array, order="C"))
         return host.to(device=device, dtype=self.dtype(dtype))
 
+    def constant(self, table: tuple[Any, ...], dtype: str, like: Array) -> Array:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(like) not in PLAIN:
+            return super().constant(table, dtype, like)
+        return _uploaded(table, self.dtype(dtype), like.device)
+
     def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
         return torch.zeros(live_shape(shape), dtype=self.dtype(dtype), device=device)
 
@@ -237,6 +243,17 @@ def has_shape(library: Library, array: Array, shape: Shape) -> bool:
 
 def live_shape(shape: Shape) -> list[Any]:
     return [lengths.live(length) for length in shape]
+
+
+@functools.cache
+def _uploaded(table: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Array:
+    """A plain tensor, whichever mode or transform the first call ran under."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
+        return torch.tensor(table, dtype=dtype, device=device)
 
 
 def _is_distributed(array: Array) -> bool:

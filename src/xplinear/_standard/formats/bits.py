@@ -32,7 +32,7 @@ def signed(library: Library, data: Array) -> Array:
 
 
 def looked_up(library: Library, table: tuple[float, ...], indices: Array) -> Array:
-    values = library.from_numpy(table, "float32", library.device(indices))
+    values = library.constant(table, "float32", indices)
     shape = library.shape(indices)
     flat = library.reshape(library.astype(indices, "int32"), (math.prod(shape),))
     return library.reshape(library.xp.take(values, flat, axis=0), shape)

@@ -7,8 +7,6 @@ Stored layers and the kernels depend on every number here.
 
 from typing import Any
 
-import numpy as np
-
 from ..._core.library import Library
 from ..._core.typing import Array
 from ..._core.weights import Format, Part, Parts, cannot_hold
@@ -19,7 +17,7 @@ _LARGEST = 2.0**127
 # H(levels) has at most 13 bits, so its product with such a scale is exact in float32.
 _SCALE_BITS = 11
 # Alone, H would turn a constant block into one spike. With these signs its result is flat.
-_SIGNS = np.array([(-1) ** (i & i >> 3).bit_count() for i in range(BLOCK)], "float32")
+_SIGNS = tuple(((-1.0) ** (i & i >> 3).bit_count(),) for i in range(BLOCK))
 
 
 def _parts(library: Library, device: Any, dtype: str, n: int) -> dict[str, Part]:
@@ -64,7 +62,7 @@ def _columns(library: Library, runs: Array) -> Array:
 
 
 def _signs(library: Library, like: Array) -> Array:
-    return library.from_numpy(_SIGNS[:, None], "float32", library.device(like))
+    return library.constant(_SIGNS, "float32", like)
 
 
 def _hadamard(library: Library, columns: Array) -> Array:

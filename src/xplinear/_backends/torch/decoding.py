@@ -1,0 +1,123 @@
+"""Quantized weights on CUDA, where each operation is a launch: few of them, on large runs of rows.
+
+The weights are decoded to the product's dtype, so half precision runs on the tensor cores.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._core import dtypes
+from ..._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
+from ..._core.library import Library
+from ..._core.routes import Find, Route
+from ..._core.typing import Array
+from ..._core.weights import Arrangement, Weights, row_runs
+from ..._standard import frozen
+from ..._standard.formats import gguf, int8
+from .library import PLAIN
+
+# The bytes of a run that is decoded directly. The definitions hold several float32 arrays of the
+# run's size, and so take fewer weights.
+_MOST_BYTES, _MOST_WEIGHTS_BY_DEFINITION = 1 << 27, 1 << 24
+_Q4_0 = gguf.BLOCKS["q4_0"]
+
+
+def route(library: Library, frozen_call: FrozenCall, find: Find) -> Route | str:
+    call, held = frozen_call
+    if not _is_served(call, held):
+        return ""
+    is_uniform = call.x_dtype == (call.b_dtype or call.dtype) == call.dtype
+    work = call.dtype if is_uniform else dtypes.accumulator(call.dtype)
+    runs, decode = _decoder(library, held, work, find)
+    products = frozen.run_products(find, call._replace(w_dtype=work), runs)
+
+    def run(X: Array, weights: Weights, b: Any) -> Array:
+        if len(runs) == 1:
+            return products[0].run(X, decode(weights, None), b)
+        pieces = [
+            product.run(X, decode(weights, rows), None if b is None else b[rows])
+            for rows, product in zip(runs, products, strict=True)
+        ]
+        return torch.cat(pieces, dim=-1)
+
+    return Route(products[0].name, run, f"the weights are decoded to {work}")
+
+
+def gradient_route(library: Library, gradient_call: FrozenGradientCall, find: Find) -> Route | str:
+    call, held = gradient_call
+    if not _is_served(call, held):
+        return ""
+    work = call.x_dtype if call.x_dtype in dtypes.HALVES else call.dtype
+    runs, decode = _decoder(library, held, work, find)
+    products = frozen.run_products(find, call._replace(w_dtype=work, dtype=work), runs)
+
+    def run(dZ: Array, weights: Weights) -> Array:
+        terms = (
+            library.astype(product.run(dZ[..., rows], decode(weights, rows), None), call.dtype)
+            for rows, product in zip(runs, products, strict=True)
+        )
+        return functools.reduce(torch.add, terms)
+
+    return Route(products[0].name, run, f"the weights are decoded to {work}")
+
+
+def _is_served(call: LinearCall, held: Arrangement) -> bool:
+    is_quantized = held.format.name is not None and held.parts[0][1].dtype in ("int8", "uint8")
+    is_real = call.x_dtype in dtypes.REALS and call.dtype in dtypes.REALS
+    return call.device.type == "cuda" and is_quantized and is_real and 0 not in held.shape
+
+
+def _decoder(
+    library: Library, held: Arrangement, work: str, find: Find
+) -> tuple[list[slice], Callable[[Weights, slice | None], Array]]:
+    """The runs of rows, and the function that decodes one."""
+    m, n = held.shape
+    direct = None if torch.compiler.is_compiling() else _DIRECT.get(held.format.kernel_name or "")
+    most = _MOST_BYTES // library.itemsize(work) if direct else _MOST_WEIGHTS_BY_DEFINITION
+    definition = find(DecodeCall(held)).run
+
+    def decode(weights: Weights, rows: slice | None) -> Array:
+        parts, dtype = weights.parts(rows), library.product_dtype(work, held.device)
+        if direct is None or not _may_write_in_place(parts["values"]):
+            return library.astype(definition(**parts), dtype)
+        return direct(library, n, library.dtype(dtype), **parts)
+
+    fits = m * n <= most
+    return [slice(0, m)] if fits else [
+        rows or slice(0, m) for rows in row_runs((m, n), most)
+    ], decode
+
+
+def _may_write_in_place(values: Array) -> bool:
+    is_followed = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return type(values) in PLAIN and values.is_contiguous() and not is_followed
+
+
+def _scaled(levels: Array, scales: Array, dtype: torch.dtype) -> Array:
+    """In float32 or wider, and rounded once, with no array between."""
+    return torch.mul(levels, scales, out=levels.new_empty(levels.shape, dtype=dtype))
+
+
+def _int8(library: Library, n: int, dtype: torch.dtype, values: Array, scales: Array) -> Array:
+    if n % int8.GROUP:
+        values = torch.nn.functional.pad(values, (0, -n % int8.GROUP))
+    W = _scaled(values.view(len(values), -1, int8.GROUP), scales.unsqueeze(-1), dtype)
+    return _first_inputs(W, n)
+
+
+def _q4_0(library: Library, n: int, dtype: torch.dtype, values: Array) -> Array:
+    blocks = values.view(len(values), -1, 1, _Q4_0.nbytes)
+    scales = blocks[..., :2].view(torch.float16).float()
+    shifts = library.constant(((0,), (4,)), "uint8", values)
+    levels = (blocks[..., 2:] >> shifts).bitwise_and_(15).view(torch.int8).sub_(8)
+    return _first_inputs(_scaled(levels, scales, dtype), n)
+
+
+def _first_inputs(groups: Array, n: int) -> Array:
+    return groups.as_strided((len(groups), n), (groups.stride(0), 1))
+
+
+_DIRECT: dict[str, Callable[..., Array]] = {"int8": _int8, "q4_0": _q4_0}
