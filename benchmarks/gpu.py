@@ -10,8 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from . import catalog_gpu
 from .libraries import GPU_BACKENDS
@@ -20,7 +22,7 @@ from .results import Record, new_run, save
 from .worker import ROOT
 
 _SECONDS = 450  # the rest of 8 minutes is for stopping and saving
-_SHARE_OF_TESTS = 0.45  # at most; the benchmarks get what the tests leave
+_SHARE_OF_TESTS = 0.35  # at most; the benchmarks get what the tests leave
 _SECONDS_TO_STOP = 5
 _EFFORT = Effort(turn_seconds=0.01, seconds_a_contender=0.12)
 _NO_TEST_FAILED, _UNUSABLE = 0, 4  # pytest's exit codes
@@ -53,6 +55,8 @@ def main() -> int:
     add("--backends", nargs="+", choices=choices, default=GPU_BACKENDS, help="a CPU one is a trial")
     add("--seconds", type=float, default=_SECONDS, help=f"the time budget; default: {_SECONDS}")
     add("--out", type=Path, default=Path("results/gpu.json"), help="default: results/gpu.json")
+    add("--small", action="store_true", help="tiny cases, which only try the benchmarks out")
+    add("--no-tests", action="store_true", help="only the benchmarks")
     options = parser.parse_args()
     if options.out.is_dir():
         parser.error(f"--out names the JSON file, and {options.out} is a folder.")
@@ -61,18 +65,28 @@ def main() -> int:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
     record = new_run() | {"GPU, driver, memory": _driver()}
-    seconds = _SHARE_OF_TESTS * options.seconds
-    print(f"Tests of {' and '.join(backends)}, for at most {seconds:.0f} s", flush=True)
+    seconds, tested = _SHARE_OF_TESTS * options.seconds, [] if options.no_tests else backends
+    if tested:
+        print(f"Tests of {' and '.join(tested)}, for at most {seconds:.0f} s", flush=True)
     with ThreadPoolExecutor(len(backends)) as pool:
-        outcomes = pool.map(_run_tests, backends, [seconds] * len(backends))
-        tests = record["tests"] = dict(zip(backends, outcomes, strict=True))
+        outcomes = pool.map(_run_tests, tested, [seconds] * len(tested))
+        tests = record["tests"] = dict(zip(tested, outcomes, strict=True))
     save(record, options.out)
 
-    usable = [backend for backend in backends if tests[backend]["exit code"] != _UNUSABLE]
+    def saving_each(cases: list[Any]) -> Iterator[Any]:
+        for case in cases:
+            yield case
+            save(record, options.out)
+
+    usable = [each for each in backends if tests.get(each, {}).get("exit code") != _UNUSABLE]
+    with_torch = any(backend.startswith("torch") for backend in usable)
     for index, backend in enumerate(usable):
         seconds = (deadline - time.monotonic()) / (len(usable) - index)
         print(f"{backend} benchmarks, for at most {seconds:.0f} s", flush=True)
-        measure(record, catalog_gpu.comparisons(backend), _EFFORT, seconds=seconds)
+        chosen = catalog_gpu.comparisons(
+            backend, small=options.small, every_shape=False, with_torch=with_torch
+        )
+        measure(record, chosen, _EFFORT, saving_each, seconds)
         save(record, options.out)
 
     passed = all(outcome["exit code"] == _NO_TEST_FAILED for outcome in tests.values())

@@ -9,7 +9,7 @@ from typing import Any, cast
 import cupy
 import numpy as np
 
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 
 MOST_LENGTH = 2**31 - 1
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 from . import kernels
 
 _TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")

@@ -12,7 +12,7 @@ from ..._core.blocks import blocks
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.routes import Route
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 from . import blas, kernels, scores
 
 _MOST_KEYS = 4096

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 from .kernels import ELEMENTS
 
 TEXT = ELEMENTS + Path(__file__).with_suffix(".cu").read_text("ascii")

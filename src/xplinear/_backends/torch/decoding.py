@@ -13,7 +13,7 @@ from ..._core import dtypes
 from ..._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
 from ..._core.library import Library
 from ..._core.routes import Find, Route
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 from ..._core.weights import Arrangement, Weights, row_runs
 from ..._standard import frozen
 from ..._standard.formats import gguf, int8
