@@ -26,13 +26,17 @@ class WrongResultError(Exception):
     pass
 
 
-def check(results: list[Array], answers: list[Array], precision: str) -> None:
+def check(results: list[Array], answers: list[Array], precision: str) -> list[float]:
+    """Returns each result's error."""
     shapes, wanted = [Y.shape for Y in results], [Y.shape for Y in answers]
     if shapes != wanted:
         raise WrongResultError(f"the result has shapes {shapes}, not {wanted}")
-    for Y, Z in zip(results, answers, strict=True):
-        if not (error := np.linalg.norm(Y - Z) / np.linalg.norm(Z)) <= _TOLERANCES[precision]:
+    pairs = zip(results, answers, strict=True)
+    errors = [float(np.linalg.norm(Y - Z) / np.linalg.norm(Z)) for Y, Z in pairs]
+    for error in errors:
+        if not error <= _TOLERANCES[precision]:
             raise WrongResultError(f"the result is off by {error:.1e}, too much for {precision}")
+    return errors
 
 
 def _random(seed: int, shape: tuple[int, ...], dtype: str, scale: float = 1) -> Array:

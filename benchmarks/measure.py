@@ -10,7 +10,7 @@ from typing import Any
 import threadpoolctl
 
 from . import machine, results
-from .cases import Case, WrongResultError, check
+from .cases import Case, Linear, WrongResultError, check
 from .comparison import Comparison, Contender, Reading
 from .results import Record
 from .worker import Worker, WorkerError
@@ -50,7 +50,7 @@ def measure(
                     race.close()  # a fresh process holds no buffers from earlier calls
                 rounds, busy = race.prepare(case, method, list(dict.fromkeys(fields[index]))), False
                 if method == "result":
-                    rounds, busy = race.alternate(case, list(rounds), effort)
+                    rounds, busy = race.alternate(case, rounds, effort)
             except TimeoutError:
                 left = f"{len(heats) - index} of {len(heats)} cases left"
                 run["failures"].append(f"the time ran out with {left}")
@@ -76,14 +76,19 @@ class _Race:
         for contender in field:
             with self._recording_failure(case, contender) as worker:
                 (parts, reading), view = worker.answer(), contender.view(case)
-                check(parts, answers(view), view.precision)
+                errors = check(parts, answers(view), view.precision)
+                if method == "result" and isinstance(view, Linear) and "int" in view.precision:
+                    reading |= {"error, %": round(100 * max(errors), 2)}
                 if contender in new:
                     self._run["software"] |= worker.ask("software").answer()
                 readings[contender] = [reading]
         return readings
 
-    def alternate(self, case: Case, field: list[Contender], effort: Effort) -> tuple[Any, bool]:
-        """Each contender's readings, and whether other programs disturbed them."""
+    def alternate(
+        self, case: Case, first: dict[Contender, Any], effort: Effort
+    ) -> tuple[Any, bool]:
+        """Each contender's readings, added to its first; and whether other programs disturbed."""
+        field = list(first)
         readings: dict[Contender, list[Reading]] = {contender: [] for contender in field}
         groups = {worker.group for worker in self._workers.values()}
         start, taken, rounds = time.monotonic(), machine.seconds_of_other_programs(groups), 0
@@ -91,7 +96,8 @@ class _Race:
         while field and (rounds < effort.fewest_rounds or time.monotonic() < end):
             for contender in field:
                 with self._recording_failure(case, contender) as worker:
-                    readings[contender].append(worker.ask("time", effort.turn_seconds).answer())
+                    timing = worker.ask("time", effort.turn_seconds).answer()
+                    readings[contender].append(first[contender][0] | timing)
             # Reversed, so that a drift in the machine's speed favours nobody.
             field = [contender for contender in reversed(field) if contender in self._workers]
             rounds += 1

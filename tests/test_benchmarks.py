@@ -144,3 +144,11 @@ def test_comparisons_and_their_cases_have_names_of_their_own(backend):
     assert len({comparison.name for comparison in comparisons}) == len(comparisons)
     for comparison in comparisons:
         assert len({case.label for case in comparison.cases}) == len(comparison.cases) > 0
+
+
+def test_a_quantized_layer_has_its_error_beside_its_speed():
+    ours, run = Contender("frozen", contenders.frozen, storage="int8"), results.new_run()
+    measure(run, [Comparison("c", "", ours, [TYPED], [LARGE])], Effort(0.001, 0, fewest_rounds=1))
+    (row,) = run["rows"]
+    assert 0.05 < row["notes"]["error, %"] < 2
+    assert row["peer notes"] == {}
