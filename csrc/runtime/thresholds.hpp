@@ -82,6 +82,12 @@ constexpr Index kLeastRowsToWiden = 9;
 // Rows that share one widening. Their sums still fit an L1 cache beside the levels.
 constexpr Index kGroupedStrip = 72;
 
+// One stream from main memory gives an Intel core three quarters of what four do. On other CPUs
+// this has not been measured.
+static inline bool gains_from_several_streams() {
+  return !__builtin_strcmp(kMachine.vendor, "intel");
+}
+
 // ---- Paths. These fix a result's bits, so they never depend on the caches or the threads.
 // `python -m benchmarks.paths` lists the shapes where they choose badly.
 

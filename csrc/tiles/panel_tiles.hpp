@@ -22,6 +22,7 @@ struct PanelTile : Tile<T> {
   T* y;
   Index y_stride;
   const T* bias;
+  bool fetches_by_pages;  // only for up to kOnePassRows
 
   // Takes weights that lie as rows of `width` elements of T.
   void read_staged(const T* weights, Index width) {
@@ -78,6 +79,7 @@ void panel_tile(PanelTile<T>& tile) {
   const T* x = tile.x;
   const char* w = tile.w;
   Lookahead ahead = tile.ahead;
+  const bool by_pages = R <= kOnePassRows && tile.fetches_by_pages;
   Index k = 0;
   do {
     const bool fresh = tile.fresh && k == 0;
@@ -121,7 +123,8 @@ void panel_tile(PanelTile<T>& tile) {
       };
       Index left = end - k;
       _Pragma("GCC unroll 1") for (; left >= unrolled; left -= unrolled) {
-        if (unrolled == kTurn || left % kTurn == 0) ahead.advance();
+        if (unrolled == kTurn || left % kTurn == 0)
+          by_pages ? ahead.advance_by_pages() : ahead.advance();
         XPLINEAR_UNROLL
         for (int i = 0; i < unrolled; ++i) step(i % positions);
       }

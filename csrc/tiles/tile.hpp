@@ -23,6 +23,8 @@ XPLINEAR_INLINE void prefetch(std::uintptr_t address) {
 
 // How far ahead of its loads a tile fetches weights that it reads only once.
 constexpr Index kNear = 2048;
+// The pages that `advance_by_pages` reads side by side, and how far ahead that must be.
+constexpr Index kPageBytes = 4096, kPagesAtOnce = 4, kNearByPages = 3 * kPageBytes;
 
 // Memory to fetch while a tile runs: `step` bytes at each advance.
 struct Lookahead {
@@ -32,6 +34,18 @@ struct Lookahead {
   XPLINEAR_INLINE void advance() {
     _Pragma("GCC unroll 1") for (Index offset = 0; offset < step; offset += 64)
         prefetch(address + offset);
+    address += step;
+  }
+
+  // The same memory in the end, but as several streams: the CPU's own prefetcher follows each page.
+  XPLINEAR_INLINE void advance_by_pages() {
+    const std::uintptr_t within = address % (kPagesAtOnce * kPageBytes);
+    const std::uintptr_t first = address - within + within / kPagesAtOnce;
+    _Pragma("GCC unroll 1") for (Index offset = 0; offset * kPagesAtOnce < step; offset += 64) {
+      XPLINEAR_UNROLL
+      for (Index page = 0; page < kPagesAtOnce; ++page)
+        prefetch(first + offset + page * kPageBytes);
+    }
     address += step;
   }
 };

@@ -8,7 +8,7 @@ namespace {
 
 template <class T>
 class StreamedPath : public PathBase<T> {
-  using PathBase<T>::p, PathBase<T>::blocking, PathBase<T>::sums;
+  using PathBase<T>::p, PathBase<T>::blocking, PathBase<T>::sums, PathBase<T>::distance;
 
  public:
   static constexpr const char* kName = "streamed";
@@ -41,6 +41,9 @@ class StreamedPath : public PathBase<T> {
         tile.panel = locate_panel<Format>(p.packed, p.m, p.n, part.column, strip.slice.k);
         next = upcoming_packed<Format>(p, strip.block, strip.slice, tile.panel);
       });
+      tile.fetches_by_pages =
+          p.rows <= kOnePassRows && distance == Distance::far && gains_from_several_streams();
+      if (tile.fetches_by_pages) next.address += kNearByPages - kNear;
       return next;
     });
   }
