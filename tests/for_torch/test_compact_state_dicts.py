@@ -113,6 +113,8 @@ def test_any_missing_cut_or_retyped_tensor_is_named_and_changes_nothing(frozen):
         assert_refused(tensors | {key: tensor[:-1] if tensor.ndim else tensor[None]}, key)
         assert_refused(tensors | {key: tensor.double()}, key)
         assert_refused(tensors | {key: tensor.tolist()}, key)
+    values = tensors["1.weight.values"]
+    assert_refused(tensors | {"1.weight.values": values[0].clone().expand_as(values)}, "1.weight")
     assert_refused(tensors | {"5.weight": torch.ones(2)}, "5.weight")
     assert_refused(tensors, "0.weight", language_model(words=201))
     assert_refused(tensors, "5.weight", language_model().append(nn.Linear(2, 2)))

@@ -75,6 +75,8 @@ def test_its_memory_is_never_touched(model):
     W = model[0].weight
     assert W.share_memory_() is W
     assert torch.equal(W[3].share_memory_(), W.clone()[3])
+    with pytest.raises(RuntimeError, match=r"0\.weight: .*share"):
+        W.untyped_storage().share_memory_()
     other = nn.Linear(64, 96)
     for data in (W.data, W[:]):
         with pytest.raises(RuntimeError, match=r"0\.weight: .*\.clone\(\)"):

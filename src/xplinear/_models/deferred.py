@@ -42,7 +42,7 @@ class Deferred(ReadOnly):
         with torch.inference_mode(False):
             torch.utils.swap_tensors(self, self.dense().detach())
 
-    share_memory_ = torch.Tensor.share_memory_
+    share_memory_, untyped_storage = torch.Tensor.share_memory_, torch.Tensor.untyped_storage
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.detach().numpy(force=force)

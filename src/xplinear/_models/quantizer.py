@@ -50,7 +50,7 @@ class FreezeQuantizer(HfQuantizer):  # type: ignore[misc]
         self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         files = [file for file in checkpoint_files or () if str(file).endswith(".safetensors")]
-        with torch.device("cpu"):  # it was meta
+        with torch._C.DisableTorchFunction():  # whose mode makes new tensors on meta, and is slow
             # These map the files, and read nothing yet.
             tensors = {key: value for file in files for key, value in load_file(file).items()}
             if saved.is_compact(tensors):

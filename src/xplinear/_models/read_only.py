@@ -67,6 +67,12 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
 
     map_ = map2_ = apply_
 
+    def untyped_storage(self) -> Any:
+        storage = super().untyped_storage()
+        # torch would copy from its null pointer.
+        storage._share_fd_cpu_ = storage._share_filename_cpu_ = partial(_refuse_sharing, self.key)
+        return storage
+
     def share_memory_(self) -> Self:
         """Nothing writes to it, so another process loses nothing by having a copy."""
         return self
@@ -109,6 +115,10 @@ class _View(ReadOnly):
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.dense()
+
+
+def _refuse_sharing(key: str, *args: Any) -> NoReturn:
+    raise refusal("share its storage, which has no memory", key)
 
 
 def _check_assignment(tensor: torch.Tensor, data: torch.Tensor) -> Any:

@@ -88,6 +88,7 @@ class Saved:
         self.converted: set[str] | None = None  # unknown without a manifest
         self.headers: set[str] = set()
         self.parts: set[str] = set()  # the keys under a frozen weight's
+        self._read_headers: dict[str, dict[str, Any]] = {}
         for key, value in self.tensors.items():
             if not isinstance(key, str) or not (isinstance(value, torch.Tensor) or layers(value)):
                 raise damaged(key, f"is a {type(value).__name__}, not a tensor or a FrozenLinear")
@@ -173,14 +174,19 @@ class Saved:
             raise damaged(key, "is missing")
         if _described(tensor) != wanted:
             raise damaged(key, f"has dtype and shape {_described(tensor)}, but had {wanted}")
+        # With a stride of 0, a few bytes of a file could stand for any number.
+        if tensor.layout != torch.strided or tensor.nbytes > tensor.untyped_storage().nbytes():
+            raise damaged(key, "has fewer values than its shape says")
 
     def _header(self, key: str) -> dict[str, Any]:
+        if key in self._read_headers:
+            return self._read_headers[key]
         header = _decoded(key, self.tensors[key])
         kinds = {"shape": list, "dtype": str, "in_out": bool, "quantize_inputs": bool}
         is_whole = all(type(header.get(name)) is kind for name, kind in kinds.items())
         if not is_whole or header["dtype"] not in _DTYPES:
             raise damaged(key, "is no header of a frozen weight")
-        return header
+        return self._read_headers.setdefault(key, header)
 
     def _layer(self, prefix: str, quantize_inputs: bool) -> FrozenLinear:
         try:
@@ -251,7 +257,7 @@ def _encoded(fields: dict[str, Any]) -> torch.Tensor:
 
 def _decoded(key: str, tensor: Any) -> dict[str, Any]:
     is_text = isinstance(tensor, torch.Tensor) and (tensor.dtype, tensor.ndim) == (torch.uint8, 1)
-    try:  # a stride of 0 could make a few bytes of a file into any number
+    try:
         text = tensor.numpy(force=True).tobytes() if is_text and tensor.is_contiguous() else b""
         fields = json.loads(text)
     except (ValueError, RuntimeError):
