@@ -245,6 +245,15 @@ def test_the_bias_is_the_one_that_is_there_now(change):
     assert torch.equal(twin(X), before)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_an_activation_may_be_torchscript():
+    model = nn.Sequential(nn.Linear(32, 32), torch.jit.script(nn.Tanh()), *sequence())
+    model.append(torch.jit.script(nn.Linear(32, 4)))
+    wanted = model(X)
+    assert freeze(model).left == {"6": "it is TorchScript"}
+    assert_near(model(X), wanted)
+
+
 def test_a_later_patch_of_the_class_is_followed(monkeypatch):
     model = converted(Steps(), "int8")
     monkeypatch.setattr(Steps, "forward", lambda self, X: self.up(X))

@@ -171,6 +171,7 @@ def test_mistakes(tmp_path):
 def test_an_exported_model(name):
     model = converted(build(name, use_cache=False), "int8")
     program, _ = exported_again(torch.export.export(model, (), inputs(name), strict=False))
+    assert "xplinear.module_attention" in str(program.graph)
     assert_near(program.module()(**inputs(name)).logits, logits(model, name))
 
 

@@ -94,6 +94,19 @@ def test_dora_says_that_it_expands_the_weights():
     assert len(caught) == 1
 
 
+def test_models_that_read_or_write_their_weights_name_the_module():
+    sizes = {"vocab_size": 20, "hidden_size": 32, "num_hidden_layers": 2}
+    tokens = torch.tensor([[3, 4, 5]])
+    mamba = converted(transformers.MambaModel(transformers.MambaConfig(**sizes)).eval(), "int8")
+    with pytest.warns(UserWarning, match=r"layers\.0\.mixer\.dt_proj\.weight is frozen"):
+        mamba(tokens)
+    mamba(tokens)
+    config = transformers.RwkvConfig(**sizes, rescale_every=1)
+    rwkv = converted(transformers.RwkvModel(config).eval(), "int8")
+    with pytest.raises(RuntimeError, match=r"blocks\.0\.attention\.output\.weight: .*skip"):
+        rwkv(tokens)
+
+
 def test_trainer_with_checkpoints_on_two_ranks(tmp_path):
     script = Path(__file__).with_name("train_on_ranks.py")
     ranks = [subprocess.Popen([sys.executable, script, tmp_path, rank]) for rank in "01"]

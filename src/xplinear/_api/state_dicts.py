@@ -161,7 +161,7 @@ def _check_fields(fields: dict[str, Any], has_bias: bool) -> None:
 
 
 def _like(library: Library, dtype: str, device: Any) -> Array:
-    if dtype == "bfloat16":
+    if dtype == "bfloat16" and library.name != "torch":  # the import may take a second
         with contextlib.suppress(ImportError):
             importlib.import_module("ml_dtypes")  # which teaches NumPy and CuPy the name
     try:

@@ -1,6 +1,7 @@
 """Which of the kernel's activations a module or a function computes."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -54,14 +55,14 @@ def name_of(activation: Any) -> Any:
     """Its name for `linear`, or None."""
     if not isinstance(activation, nn.Module):
         return _FUNCTIONS.get(id(activation))
-    rule = _rule(type(activation).forward)
+    rule = _rule(getattr(type(activation), "forward", None))  # TorchScript's classes have none
     return rule(activation) if callable(rule) else rule
 
 
 @functools.lru_cache(maxsize=256)
 def _rule(forward: Any) -> Any:
     """From its code, which a patch that borrows the original's names does not have."""
-    if not hasattr(forward, "__code__"):
+    if not inspect.isfunction(forward):
         return None
     owner = forward.__code__.co_qualname.removesuffix(".forward")
-    return _MODULES.get((forward.__globals__.get("__name__"), owner))
+    return _MODULES.get((forward.__globals__.get("__name__", ""), owner))

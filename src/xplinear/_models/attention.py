@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 from .. import attention
+from . import exporting
+from .weight import FrozenWeight
 
 _NAMES = {"sdpa": "xplinear_sdpa", "eager": "xplinear_eager"}
 # Keywords with which a model's eager function chooses keys by itself.
@@ -46,7 +48,8 @@ class ConfigView:
 
 
 def uses_the_interface(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    forward: Any = getattr(type(module), "forward", None)  # TorchScript's classes have none
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
@@ -114,7 +117,7 @@ def _in_place_of_sdpa(
     # A mask holds the causal pattern and the window. Without one, a lone query sees every key,
     # and further keys than queries are the empty places of a static cache.
     causal = "upper_left" if query.shape[2] > 1 and attention_mask is None and is_causal else False
-    return _attend(query, key, value, attention_mask, options, causal=causal)
+    return _attend(module, query, key, value, attention_mask, options, causal=causal)
 
 
 def _in_place_of_eager(
@@ -135,7 +138,7 @@ def _in_place_of_eager(
         return _eager_function(module)(module, query, key, value, attention_mask, *args, **options)
     sinks = options.get("s_aux", options.get("sinks"))
     softcap = options.get("softcap")
-    return _attend(query, key, value, attention_mask, options, softcap=softcap, sinks=sinks)
+    return _attend(module, query, key, value, attention_mask, options, softcap=softcap, sinks=sinks)
 
 
 def _eager_function(module: nn.Module) -> Any:
@@ -157,6 +160,7 @@ def _suits(query: torch.Tensor, mask: torch.Tensor | None, options: dict[str, An
 
 
 def _attend(
+    module: nn.Module,
     Q: torch.Tensor,
     K: torch.Tensor,
     V: torch.Tensor,
@@ -168,7 +172,11 @@ def _attend(
     if mask is not None and mask.dtype != torch.bool:
         mask, bias = _keys_with_weight(Q, mask), mask if bias is None else bias + mask
     scale, grouped = options.get("scaling"), Q.shape[1] != K.shape[1]
-    Y = attention(Q, K, V, mask=mask, bias=bias, scale=scale, grouped=grouped, **more)
+    if exporting.is_exporting() and any(type(W) is FrozenWeight for W in module.parameters()):
+        sinks, causal, softcap = more.get("sinks"), bool(more.get("causal")), more.get("softcap")
+        Y = exporting.ATTENTION(Q, K, V, mask, bias, sinks, causal, scale, softcap)
+    else:
+        Y = attention(Q, K, V, mask=mask, bias=bias, scale=scale, grouped=grouped, **more)
     return Y.transpose(1, 2).contiguous(), None
 
 

@@ -1,6 +1,6 @@
 """The operators that stand for frozen modules in an exported program.
 
-Each takes the frozen parameter itself, which torch saves as its pickle. So a saved program is
+A layer's takes the frozen parameter itself, which torch saves as its pickle. So a saved program is
 compact and the same on every CPU, and these schemas are stored data.
 """
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import attention
 from . import callers
 from .read_only import refusal
 from .weight import FrozenWeight, NotTraceableError
@@ -71,3 +72,32 @@ EXPERTS = _define(
     lambda X, W, index, b: W.compact.indexed_product(X, index, b),
     lambda X, m, n, index, b: (*index.shape, m),
 )
+
+
+def _attention(
+    Q: torch.Tensor,
+    K: torch.Tensor,
+    V: torch.Tensor,
+    mask: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    softcap: float | None,
+) -> Any:
+    options: dict[str, Any] = {"causal": is_causal and "upper_left", "softcap": softcap}
+    grouped = bool(Q.shape[1] != K.shape[1])
+    Y = attention(
+        Q, K, V, mask=mask, bias=bias, sinks=sinks, scale=scale, grouped=grouped, **options
+    )
+    return Y.contiguous()
+
+
+# Rounding a layer's inputs makes much of the least difference in them, so the attention between
+# frozen layers is the kernel's too.
+_LIBRARY.define(
+    "module_attention(Tensor Q, Tensor K, Tensor V, Tensor? mask, Tensor? bias, Tensor? sinks, "
+    "bool is_causal, float? scale, float? softcap) -> Tensor"
+)
+_LIBRARY.impl("module_attention", _attention, "CompositeImplicitAutograd")
+ATTENTION = torch.ops.xplinear.module_attention.default

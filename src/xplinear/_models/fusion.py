@@ -29,7 +29,8 @@ _MADE_FOR_SUBCLASSES = "GradientCheckpointingLayer"  # of transformers, which ex
 
 def activated(activation: Any, layer: Any, X: Any) -> Any:
     """``activation(layer(X))``, in one pass if nothing could tell."""
-    if getattr(type(layer), "forward", None) in _FORWARDS and _is_unwatched(layer):
+    is_layer = not is_dynamo_compiling() and getattr(type(layer), "forward", None) in _FORWARDS
+    if is_layer and _is_unwatched(layer):
         name = activations.name_of(activation)
         if name and (not isinstance(activation, nn.Module) or _is_unwatched(activation)):
             Y = layer._activated(X, name)

@@ -19,7 +19,11 @@ def watch() -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> None:
-    if isinstance(parent, nn.parallel.DistributedDataParallel) and model is not None:
+    if (
+        name == "module"
+        and model is not None
+        and isinstance(parent, nn.parallel.DistributedDataParallel)
+    ):
         ignored = parent.parameters_to_ignore
         named = model.named_parameters()
         frozen = {key: W for key, W in named if type(W) is FrozenWeight and key not in ignored}
