@@ -73,12 +73,8 @@ add_project_arguments(cpp.get_supported_arguments('-fno-version-loops-for-stride
 # The tiles are unrolled and ordered by hand, so these passes of GCC's only take time.
 by_hand = []
 if host_machine.cpu_family() == 'x86_64' and cpp.get_id() == 'gcc'
-  foreach pass : [
-    'code-hoisting', 'gcse', 'gcse-after-reload', 'predictive-commoning', 'schedule-insns2', 'split-loops',
-    'split-paths', 'thread-jumps', 'tree-dominator-opts', 'tree-partial-pre', 'tree-pre', 'tree-vrp',
-  ]
-    by_hand += '-fno-' + pass
-  endforeach
+  by_hand = ['-fno-schedule-insns2', '-fno-gcse', '-fno-gcse-after-reload', '-fno-tree-pre', '-fno-tree-partial-pre']
+  by_hand += ['-fno-code-hoisting', '-fno-split-loops', '-fno-split-paths', '-fno-predictive-commoning']
 endif
 emulation = []
 if get_option('emulate')
