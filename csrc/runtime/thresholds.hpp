@@ -95,7 +95,7 @@ static inline bool gains_from_several_streams() {
 constexpr Index kMostShortInputs = 16;
 // By the outputs, up to 4: the inputs from which full lanes repay the sums across them.
 // One output with fewer gets the bits of short tiles.
-constexpr Index kLeastNarrowInputs[] = {0, kMostShortInputs + 1, 8, 24, 32};
+constexpr Index kLeastNarrowInputs[] = {0, kMostShortInputs + 1, 4, 12, 16};
 // Up to here, copying so many outputs' weights costs more than streaming X past them gains.
 static constexpr Index most_rows_without_copy(Index m) { return larger(6, 2 * m * m); }
 
