@@ -14,7 +14,7 @@ import array_api_compat
 import numpy as np
 
 from . import dtypes
-from .typing import Array, Namespace, Shape
+from .typing import Array, Namespace, OptionalArray, OwnArray, Shape
 
 _NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32"}
 
@@ -28,7 +28,7 @@ class Library:
     has_views = False  # whether `reinterpret` works
     einsum: Any = None  # the library's own, where it beats a batch of tiny matrix products
 
-    def __init__(self, name: str, xp: Namespace = None, title: str | None = None) -> None:
+    def __init__(self, name: str, xp: Namespace | None = None, title: str | None = None) -> None:
         self.name = name
         self.title = title or name  # what messages call its arrays
         self._xp = xp
@@ -42,7 +42,7 @@ class Library:
 
     # Describing operands
 
-    def adopt(self, argument: str, value: Any) -> Array:
+    def adopt(self, argument: str, value: Any) -> OwnArray:
         """`value` in the form that the routes take, or a refusal."""
         return value
 
@@ -130,8 +130,8 @@ class Library:
         """`dtype`, or its 32-bit kin on a device with no 64-bit types."""
         if dtype not in _NARROWER or not hasattr(self.xp, "__array_namespace_info__"):
             return dtype
-        on_device = self.xp.__array_namespace_info__().dtypes(device=device, kind=None)
-        return dtype if dtype in on_device else _NARROWER[dtype]
+        info: Any = self.xp.__array_namespace_info__()
+        return dtype if dtype in info.dtypes(device=device, kind=None) else _NARROWER[dtype]
 
     def check_product(self, dtype: str, device: Any) -> None:
         """Refuse a dtype that `device` cannot multiply."""
@@ -172,7 +172,7 @@ class Library:
         """
         return None
 
-    def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
+    def from_numpy(self, array: OwnArray, dtype: str, device: Any) -> Array:
         return self.xp.asarray(array, dtype=self.dtype(dtype), device=device)
 
     def constant(self, table: tuple[Any, ...], dtype: str, like: Array) -> Array:
@@ -182,7 +182,9 @@ class Library:
     def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
         return self.xp.zeros(shape, dtype=self.dtype(dtype), device=device)
 
-    def zeros_from(self, operands: Sequence[Array], shape: Shape, dtype: str, device: Any) -> Array:
+    def zeros_from(
+        self, operands: Sequence[OptionalArray], shape: Shape, dtype: str, device: Any
+    ) -> Array:
         """Zeros as a result of `operands`, for an autograd that must reach them through it."""
         return self.zeros(shape, dtype, device)
 
@@ -198,7 +200,9 @@ class Library:
 
     def reinterpret(self, array: Array, dtype: str) -> Array:
         """The same bytes as another dtype. For one of another size, `array` must be contiguous."""
-        return array.view(self.dtype(dtype))
+        own: OwnArray = array  # the standard has no view
+        viewed: Array = own.view(self.dtype(dtype))
+        return viewed
 
     def settled(self, array: Array) -> Array:
         """The same values, which a compiler is to compute once instead of at every use."""

@@ -7,6 +7,7 @@ from .._core import dtypes, lengths
 from .._core.calls import ActivationCall, ActivationGradientCall, FrozenCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
+from .._core.runs import ActivationGradientRoute, ActivationRoute
 from .._core.typing import Array, Pullback, Shape
 from .._core.weights import Weights
 from .._dispatch import route
@@ -19,8 +20,8 @@ class _Activation(NamedTuple):
     """The routes of a call whose pre-activation is kept."""
 
     product: Route
-    forward: Route
-    backward: Route
+    forward: ActivationRoute
+    backward: ActivationGradientRoute
 
 
 def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array, Pullback]:
@@ -119,7 +120,8 @@ def _bias_gradient(library: Library, call: LinearCall, dZ: Array) -> Array:
 def _linear(X: Array, W: Array, layout: str, factor: Array) -> Array:
     plan, operands = plan_linear(X, W, None, None, layout)
     if factor is None:
-        return plan.route.run(*operands)
+        Y: Array = plan.route.run(*operands)
+    return Y
     call = plan.call._replace(dtype=dtypes.accumulator(plan.call.dtype))
     with plan.backend.library.computing(call.device):
         return route(plan.backend, call).run(*operands) * factor

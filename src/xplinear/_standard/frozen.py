@@ -7,11 +7,12 @@ from .._core import dtypes
 from .._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall, RowsCall
 from .._core.library import Library
 from .._core.routes import Find, Route
+from .._core.runs import FrozenGradientRoute, FrozenRoute, RowsRoute
 from .._core.typing import Array
 from .._core.weights import Arrangement, Parts, Weights, row_runs
 
 
-def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route:
+def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> FrozenRoute:
     """The products with each run of decoded rows, side by side."""
     call, held = frozen_call
     decode, runs = find(DecodeCall(held)).run, expanded_runs(library, call, held)
@@ -30,7 +31,9 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route
     return in_runs(products[0], run, runs)
 
 
-def frozen_gradient_route(library: Library, gradient_call: FrozenGradientCall, find: Find) -> Route:
+def frozen_gradient_route(
+    library: Library, gradient_call: FrozenGradientCall, find: Find
+) -> FrozenGradientRoute:
     """The sum of the products with each run of decoded rows."""
     call, held = gradient_call
     decode, runs = find(DecodeCall(held)).run, expanded_runs(library, call, held)
@@ -41,7 +44,7 @@ def frozen_gradient_route(library: Library, gradient_call: FrozenGradientCall, f
     products = run_products(find, call._replace(dtype=wide), runs)
 
     def run(dZ: Array, weights: Weights) -> Array:
-        total = None
+        total: Any = None
         with library.computing(call.device):
             for rows, product in zip(runs, products, strict=True):
                 term = product.run(dZ[..., rows], decode(**weights.parts(rows)), None)
@@ -52,7 +55,7 @@ def frozen_gradient_route(library: Library, gradient_call: FrozenGradientCall, f
     return in_runs(products[0], run, runs)
 
 
-def rows_route(library: Library, call: RowsCall, find: Find) -> Route:
+def rows_route(library: Library, call: RowsCall, find: Find) -> RowsRoute:
     """Only the chosen rows are decoded."""
     xp, held = library.xp, call.weights
     decode = find(DecodeCall(held)).run

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,12 +20,23 @@ from .._core.calls import (
 )
 from .._core.library import Library
 from .._core.routes import Route
-from .._core.typing import Array, Namespace
+from .._core.runs import (
+    ActivationGradientRoute,
+    ActivationRoute,
+    ArrangeRoute,
+    AttentionGradientRoute,
+    AttentionRoute,
+    DecodeRoute,
+    EncodeRoute,
+    LinearRoute,
+)
+from .._core.typing import Array, Namespace, OptionalArray
 from .._core.weights import Parts, Weights, joined
 from .activations import ACTIVATIONS
 from .attention import attention, attention_gradients
 from .linear import linear
 
+_Run = TypeVar("_Run", bound=Callable[..., Any])
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -34,7 +45,7 @@ def linear_route(
     call: LinearCall,
     activation: Callable[[Namespace, Array], Array] | None = None,
     definition: Callable[..., Array] = linear,
-) -> Route:
+) -> LinearRoute:
     """`activation` and `definition` may be the library's own spellings."""
     wide = dtypes.accumulator(call.dtype)
     if activation is None and call.activation is not None:
@@ -56,7 +67,7 @@ def linear_route(
     return _portable(run)
 
 
-def activation_route(library: Library, call: ActivationCall) -> Route:
+def activation_route(library: Library, call: ActivationCall) -> ActivationRoute:
     activate, wide = ACTIVATIONS[call.activation].value, dtypes.accumulator(call.z_dtype)
 
     def run(Z: Array) -> Array:
@@ -67,7 +78,9 @@ def activation_route(library: Library, call: ActivationCall) -> Route:
     return _portable(run)
 
 
-def activation_gradient_route(library: Library, call: ActivationGradientCall) -> Route:
+def activation_gradient_route(
+    library: Library, call: ActivationGradientCall
+) -> ActivationGradientRoute:
     pull_back, wide = ACTIVATIONS[call.activation].pull_back, dtypes.accumulator(call.dtype)
 
     def run(Z: Array, dY: Array) -> Array:
@@ -78,7 +91,7 @@ def activation_gradient_route(library: Library, call: ActivationGradientCall) ->
     return _portable(run)
 
 
-def encode_route(library: Library, call: EncodeCall) -> Route:
+def encode_route(library: Library, call: EncodeCall) -> EncodeRoute:
     def run(*sources: Array) -> Parts:
         with library.computing(call.weights.device):
             return call.function(library, *sources)
@@ -86,7 +99,7 @@ def encode_route(library: Library, call: EncodeCall) -> Route:
     return _portable(run)
 
 
-def decode_route(library: Library, call: DecodeCall) -> Route:
+def decode_route(library: Library, call: DecodeCall) -> DecodeRoute:
     def run(**parts: Array) -> Array:
         with library.computing(call.weights.device):
             return call.weights.format.decode(library, call.weights.shape[1], **parts)
@@ -94,7 +107,7 @@ def decode_route(library: Library, call: DecodeCall) -> Route:
     return _portable(run)
 
 
-def arrange_route(library: Library, call: ArrangeCall) -> Route:
+def arrange_route(library: Library, call: ArrangeCall) -> ArrangeRoute:
     def run(blocks: Iterable[Parts]) -> Weights:
         if call.may_keep:
             (parts,) = blocks
@@ -104,7 +117,7 @@ def arrange_route(library: Library, call: ArrangeCall) -> Route:
     return _portable(run)
 
 
-def attention_route(library: Library, call: AttentionCall) -> Route:
+def attention_route(library: Library, call: AttentionCall) -> AttentionRoute:
     def run(operands: AttentionOperands) -> Array:
         dtype = library.product_dtype(call.dtype, call.device)
         seen, operands = within_window(library, call, operands)
@@ -118,10 +131,14 @@ def attention_route(library: Library, call: AttentionCall) -> Route:
     return _portable(run)
 
 
-def attention_gradient_route(library: Library, gradient_call: AttentionGradientCall) -> Route:
+def attention_gradient_route(
+    library: Library, gradient_call: AttentionGradientCall
+) -> AttentionGradientRoute:
     call, wanted = gradient_call
 
-    def run(operands: AttentionOperands, dY: Array, saved: Array = None) -> dict[str, Array]:
+    def run(
+        operands: AttentionOperands, dY: Array, saved: OptionalArray = None
+    ) -> dict[str, Array]:
         given = {name: getattr(operands, name) for name in wanted}
         if is_empty(library, call):
             return {
@@ -183,7 +200,7 @@ def within_window(
     return call, operands._replace(K=K, V=V, mask=mask, bias=bias)
 
 
-def band_mask(library: Library, call: AttentionCall, mask: Array = None) -> Array:
+def band_mask(library: Library, call: AttentionCall, mask: OptionalArray = None) -> OptionalArray:
     """True where `mask`, causality and the window let a query see a key; None without them all."""
     if call.diagonal is None and call.lower_diagonal is None:
         return mask
@@ -220,7 +237,7 @@ def with_rank(array: Array, rank: int) -> Array:
     return array if array.ndim >= rank else array[(*[None] * (rank - array.ndim), ...)]
 
 
-def _portable(run: Callable[..., Any]) -> Route:
+def _portable(run: _Run) -> Route[_Run]:
     return Route("portable", run, "the array API standard serves this library")
 
 

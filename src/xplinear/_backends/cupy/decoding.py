@@ -11,7 +11,8 @@ from ..._core import dtypes
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.routes import Route
-from ..._core.typing import Array
+from ..._core.runs import AttentionRoute
+from ..._core.typing import OwnArray as Array
 from . import kernels, scores
 
 # Beyond this, cuBLAS's products should win.
@@ -23,7 +24,7 @@ _REASON = "two kernels read the keys and values in place, split across the GPU"
 _TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
 
 
-def route(library: Library, call: AttentionCall) -> Route | str:
+def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
     seen = call.keys_seen_by(slice(0, call.queries))
     splits, rows = -((seen.start - seen.stop) // _KEYS), math.prod(call.shape[:-1])
     if call.queries > _MOST_QUERIES or rows * splits > _MOST_BLOCKS:

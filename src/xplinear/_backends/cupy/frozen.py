@@ -12,7 +12,8 @@ from ..._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCal
 from ..._core.indexed import IndexedCall
 from ..._core.library import Library
 from ..._core.routes import Find, Route
-from ..._core.typing import Array
+from ..._core.runs import DecodeRoute, FrozenGradientRoute, FrozenRoute, IndexedRoute
+from ..._core.typing import OwnArray as Array
 from ..._core.weights import Arrangement, Parts, Weights, row_runs
 from ..._standard.formats import gguf, int8
 from . import blas, indexed, kernels
@@ -29,7 +30,7 @@ _MOST_CHOICES = 65535  # along a grid's second axis
 _MOST_TABLES = 1024
 
 
-def widening_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route | str:
+def widening_route(library: Library, frozen_call: FrozenCall, find: Find) -> FrozenRoute | str:
     """A half storage may stand for float32 weights, and then its product is no step to a half."""
     call, held = frozen_call
     is_half = held.format.name is not None and _kernel_name(held) == call.x_dtype in dtypes.HALVES
@@ -49,16 +50,17 @@ def in_place_route(library: Library, frozen_call: FrozenCall | FrozenGradientCal
     call = call._replace(w_dtype=dtype)
     if operand_dtype(call) != dtype:
         return ""
-    route, is_bits = linear_route(library, call), frozen_call.weights.parts[0][1].dtype != dtype
+    route: Route = linear_route(library, call)
+    is_bits = frozen_call.weights.parts[0][1].dtype != dtype
 
     def run(X: Array, weights: Weights, b: Any = None) -> Array:
-        values = weights.parts()["values"]
+        values: Array = weights.parts()["values"]
         return route.run(X, values.view(dtype) if is_bits else values, b)
 
     return route._replace(run=run)
 
 
-def fused_route(library: Library, frozen_call: FrozenCall) -> Route | str:
+def fused_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     call, held = frozen_call
     if (call.rows or 0) > MOST_FUSED_ROWS:
         return f"cuBLAS is faster beyond {MOST_FUSED_ROWS} rows"
@@ -76,7 +78,7 @@ def fused_route(library: Library, frozen_call: FrozenCall) -> Route | str:
     return Route("fused", run, "one kernel reads the compact weights and finishes the result")
 
 
-def half_route(library: Library, frozen_call: FrozenCall) -> Route | str:
+def half_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     """Only a half-precision result hides the rounding of the weights to its dtype."""
     call, held = frozen_call
     if call.x_dtype != call.dtype or not _suits_halves(call, held):
@@ -95,7 +97,9 @@ def half_route(library: Library, frozen_call: FrozenCall) -> Route | str:
     return Route("dot", run, f"the weights are decoded to {call.dtype} for cuBLAS")
 
 
-def half_gradient_route(library: Library, gradient_call: FrozenGradientCall) -> Route | str:
+def half_gradient_route(
+    library: Library, gradient_call: FrozenGradientCall
+) -> FrozenGradientRoute | str:
     """Not for float16: each row of weights would need its own factor, and dX sums over the rows."""
     call, held = gradient_call
     if call.x_dtype != "bfloat16" or not _suits_halves(call, held):
@@ -112,7 +116,7 @@ def half_gradient_route(library: Library, gradient_call: FrozenGradientCall) -> 
     return Route("dot", run, "the weights are decoded to bfloat16 for cuBLAS")
 
 
-def experts_route(library: Library, call: IndexedCall) -> Route | str:
+def experts_route(library: Library, call: IndexedCall) -> IndexedRoute | str:
     if call.frozen is None or call.product.layout != "out_in":
         return ""
     if call.rows > min(indexed.MOST_FUSED_ROWS_AN_EXPERT * call.experts, _MOST_CHOICES):
@@ -143,7 +147,7 @@ def experts_route(library: Library, call: IndexedCall) -> Route | str:
     return Route("fused", run, "one kernel reads the chosen weights and finishes the result")
 
 
-def decode_route(library: Library, call: DecodeCall) -> Route | str:
+def decode_route(library: Library, call: DecodeCall) -> DecodeRoute | str:
     held = call.weights
     if held.parts[0][1].dtype == held.decoded_dtype:
         return "the weights need no decoding"

@@ -11,7 +11,8 @@ from ..._core import dtypes
 from ..._core.indexed import IndexedCall
 from ..._core.library import Library
 from ..._core.routes import Find, Route
-from ..._core.typing import Array
+from ..._core.runs import IndexedRoute
+from ..._core.typing import OwnArray as Array
 from ..._standard import tiled
 from ..._standard.indexed import with_index_rules
 from . import kernels
@@ -23,7 +24,7 @@ _TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
 _RUNS = 64
 
 
-def fused_route(library: Library, call: IndexedCall) -> Route | str:
+def fused_route(library: Library, call: IndexedCall) -> IndexedRoute | str:
     plain, rows = call.product, call.rows
     if call.frozen is not None or 0 in (rows, plain.n, plain.m):
         return ""
@@ -63,7 +64,7 @@ def flat_operands(call: IndexedCall, X: Array, index: Array) -> tuple[Array, Arr
     return cupy.ascontiguousarray(X), index, call.rows // math.prod(X.shape[:-1])
 
 
-def tiled_route(library: Library, call: IndexedCall, find: Find) -> Route | str:
+def tiled_route(library: Library, call: IndexedCall, find: Find) -> IndexedRoute | str:
     if not tiled.is_possible(library, call):
         return ""
     sort = functools.partial(_sort, call.experts + 1)

@@ -9,7 +9,7 @@ from typing import Any
 
 import cupy
 
-from ..._core.typing import Array
+from ..._core.typing import OwnArray as Array
 
 THREADS = 256  # in a block
 WARP = 32

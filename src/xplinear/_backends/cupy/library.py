@@ -11,7 +11,8 @@ import cupy
 import numpy as np
 
 from ..._core.library import Library
-from ..._core.typing import Array, Shape
+from ..._core.typing import OwnArray as Array
+from ..._core.typing import Shape
 from . import blas, narrowing
 
 _ndarray = cupy.ndarray

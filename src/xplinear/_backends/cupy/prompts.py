@@ -12,6 +12,7 @@ from ..._core.blocks import blocks
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.routes import Route
+from ..._core.runs import AttentionRoute
 from ..._core.typing import OwnArray as Array
 from . import blas, kernels, scores
 
@@ -27,7 +28,7 @@ _REASON = "one block of scores exists at a time, between two of cuBLAS's product
 _TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
 
 
-def route(library: Library, call: AttentionCall) -> Route | str:
+def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
     def run(operands: AttentionOperands) -> Array:
         with library.computing(call.device):
             return _Pass(library, call, operands).result()

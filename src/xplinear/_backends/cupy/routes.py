@@ -11,7 +11,9 @@ from ..._core import dtypes
 from ..._core.calls import ActivationCall, ActivationGradientCall, LinearCall
 from ..._core.library import Library
 from ..._core.routes import Route
-from ..._core.typing import Array, Shape
+from ..._core.runs import ActivationGradientRoute, ActivationRoute, LinearRoute
+from ..._core.typing import OwnArray as Array
+from ..._core.typing import Shape
 from ..._standard.routes import activation_route as activation_definition
 from . import blas, integers
 from .kernels import finish, has_activation, kernel, launch
@@ -20,7 +22,7 @@ from .kernels import finish, has_activation, kernel, launch
 BATCHES_HALVES = tuple(map(int, cupy.__version__.split(".")[:2])) >= (14, 3)
 
 
-def linear_route(library: Library, call: LinearCall) -> Route:
+def linear_route(library: Library, call: LinearCall) -> LinearRoute:
     work = working_dtype(call)
     given = operand_dtype(call)
     multiply = product(call, work) if given == work else _widening_product(call)
@@ -43,7 +45,7 @@ def linear_route(library: Library, call: LinearCall) -> Route:
     return Route("matmul" if call.batch_ndim else "dot", run, reason)
 
 
-def activation_route(library: Library, call: ActivationCall) -> Route | str:
+def activation_route(library: Library, call: ActivationCall) -> ActivationRoute | str:
     if not has_activation(call.activation):
         return f"there is no CUDA kernel for {call.activation}"
     function = kernel("finish", call.z_dtype, call.activation)
@@ -55,7 +57,9 @@ def activation_route(library: Library, call: ActivationCall) -> Route | str:
     return Route("fused", run)
 
 
-def activation_gradient_route(library: Library, call: ActivationGradientCall) -> Route | str:
+def activation_gradient_route(
+    library: Library, call: ActivationGradientCall
+) -> ActivationGradientRoute | str:
     if not has_activation(call.activation):
         return f"there is no CUDA kernel for {call.activation}"
     pull_back = kernel("pull_back", call.dtype, call.activation)

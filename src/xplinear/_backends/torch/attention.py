@@ -14,14 +14,16 @@ from ..._core import dtypes, lengths
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.routes import Route
-from ..._core.typing import Array, Shape
+from ..._core.runs import AttentionRoute
+from ..._core.typing import OwnArray as Array
+from ..._core.typing import Shape
 from ..._standard.routes import as_scores, band_mask, is_empty, with_rank, within_window
 from .library import PLAIN, has_shape, live_shape
 
 _KEYWORDS = ("mask", "bias", "causal", "scale", "grouped", "window")
 
 
-def route(library: Library, call: AttentionCall) -> Route | str:
+def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
     declined = "" if is_empty(library, call) else call.beyond(_KEYWORDS)
     return declined or Route("sdpa", partial(_attention, library, call))
 
@@ -63,7 +65,7 @@ def _attention(library: Library, call: AttentionCall, operands: AttentionOperand
         allowed = None if allowed is None else mask_in_four_axes(library, call, allowed)
         Y = _sdpa(library, call, Q, K, V, allowed, causal=causal, scale=scale)
         if call.device.type == "cpu":  # where torch's kernel gives zeros for a NaN query
-            Y = Y + (Q.detach() * 0).sum(-1, keepdim=True).to(Y.dtype)
+            Y = Y + (torch.detach(Q) * 0).sum(-1, keepdim=True).to(Y.dtype)
         if blind is not None:
             Y = Y.masked_fill(blind, 0)
     return library.astype(Y, call.dtype) if Y.dtype == Q.dtype else Y  # else autocast chose
@@ -170,7 +172,8 @@ def without_hidden_keys(library: Library, call: AttentionCall, K: Array, mask: A
     seen = mask if mask.ndim == 1 else mask.any(dim=-2)
     if call.group > 1 and seen.ndim > 1 and library.shape(seen)[-2] != 1:
         *outer, heads, keys = library.shape(seen)
-        seen = library.reshape(seen, (*outer, heads // call.group, call.group, keys)).any(dim=-2)
+        split: Array = library.reshape(seen, (*outer, heads // call.group, call.group, keys))
+        seen = split.any(dim=-2)
     return torch.where(seen[..., None], K, 0)
 
 

@@ -12,7 +12,8 @@ from ..._core import dtypes
 from ..._core.calls import ActivationCall, FrozenCall
 from ..._core.library import Library
 from ..._core.routes import Find, Route
-from ..._core.typing import Array
+from ..._core.runs import FrozenRoute
+from ..._core.typing import OwnArray as Array
 from ..._core.weights import Weights
 from ..._standard import frozen
 from .library import PLAIN
@@ -21,7 +22,7 @@ from .library import PLAIN
 _LEAST_WEIGHTS = 512
 
 
-def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Route | str:
+def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> FrozenRoute | str:
     call, held = frozen_call
     if call.x_dtype not in dtypes.REALS or call.dtype not in dtypes.REALS:
         return ""

@@ -13,6 +13,7 @@ from ..._core import dtypes
 from ..._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
 from ..._core.library import Library
 from ..._core.routes import Find, Route
+from ..._core.runs import FrozenGradientRoute, FrozenRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.weights import Arrangement, Weights, row_runs
 from ..._standard import frozen
@@ -25,7 +26,7 @@ _MOST_BYTES, _MOST_WEIGHTS_BY_DEFINITION = 1 << 27, 1 << 24
 _Q4_0 = gguf.BLOCKS["q4_0"]
 
 
-def route(library: Library, frozen_call: FrozenCall, find: Find) -> Route | str:
+def route(library: Library, frozen_call: FrozenCall, find: Find) -> FrozenRoute | str:
     call, held = frozen_call
     if not _is_served(call, held):
         return ""
@@ -46,7 +47,9 @@ def route(library: Library, frozen_call: FrozenCall, find: Find) -> Route | str:
     return Route(products[0].name, run, f"the weights are decoded to {work}")
 
 
-def gradient_route(library: Library, gradient_call: FrozenGradientCall, find: Find) -> Route | str:
+def gradient_route(
+    library: Library, gradient_call: FrozenGradientCall, find: Find
+) -> FrozenGradientRoute | str:
     call, held = gradient_call
     if not _is_served(call, held):
         return ""

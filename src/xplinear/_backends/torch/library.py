@@ -13,7 +13,8 @@ import torch
 
 from ..._core import dtypes, lengths
 from ..._core.library import Library
-from ..._core.typing import Array, Shape
+from ..._core.typing import OwnArray as Array
+from ..._core.typing import Shape
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPE_NAMES = {getattr(torch, name): name for name in dtypes.SUPPORTED}
