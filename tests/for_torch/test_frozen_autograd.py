@@ -89,3 +89,10 @@ def test_a_tied_table_compiles_and_exports_in_runs_of_rows(xp, monkeypatch):
         # A traced index has no value to refuse.
         assert traced(xp.asarray([19, -1, 3, 3, 3, 3])).isnan().all(dim=1).tolist()[:3] == [1, 1, 0]
     assert_close(torch.func.vmap(model)(tokens), model(tokens), **CLOSE)
+
+
+@pytest.mark.one_graph
+def test_rotated_weights_export_strictly(xp):
+    model, tokens = Tied(layer_of(xp.asarray, "int8_rotated", n=70)), xp.asarray([18, 0, 7])
+    program = torch.export.export(model, (tokens,), strict=True)
+    assert_close(program.module()(tokens), model(tokens), **CLOSE)

@@ -144,7 +144,7 @@ class Library:
         """The dtype in which the library's own product hands ``X Wᵀ + b`` to an activation."""
         return dtypes.accumulator(dtype)
 
-    def narrowed(self, dZ: Array, dtype: str) -> tuple[Array, Array]:
+    def narrowed(self, dZ: Array, dtype: str) -> tuple[Array, OptionalArray]:
         """A wide gradient, rounded if that speeds up its products with operands of `dtype`.
 
         With it comes a 0-D factor for those products, or None.

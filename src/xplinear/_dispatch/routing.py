@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, overload
 
-from .._core import calls
+from .._core import calls, runs
+from .._core.indexed import ExpertGradientCall, IndexedCall
 from .._core.routes import Backend, Composed, Offer, Route
 from .._core.settings import PORTABLE
 from .._core.typing import Array
@@ -15,6 +16,34 @@ from .._standard import routes as standard
 _COMPOSED_DEFINITIONS = frozen.COMPOSED_DEFINITIONS | indexed.COMPOSED_DEFINITIONS
 
 
+@overload
+def route(backend: Backend, call: calls.LinearCall) -> runs.LinearRoute: ...
+@overload
+def route(backend: Backend, call: calls.FrozenCall) -> runs.FrozenRoute: ...
+@overload
+def route(backend: Backend, call: calls.FrozenGradientCall) -> runs.FrozenGradientRoute: ...
+@overload
+def route(backend: Backend, call: calls.RowsCall) -> runs.RowsRoute: ...
+@overload
+def route(backend: Backend, call: calls.EncodeCall) -> runs.EncodeRoute: ...
+@overload
+def route(backend: Backend, call: calls.DecodeCall) -> runs.DecodeRoute: ...
+@overload
+def route(backend: Backend, call: calls.ArrangeCall) -> runs.ArrangeRoute: ...
+@overload
+def route(backend: Backend, call: calls.ActivationCall) -> runs.ActivationRoute: ...
+@overload
+def route(backend: Backend, call: calls.ActivationGradientCall) -> runs.ActivationGradientRoute: ...
+@overload
+def route(backend: Backend, call: calls.AttentionCall) -> runs.AttentionRoute: ...
+@overload
+def route(backend: Backend, call: calls.SavingAttentionCall) -> runs.SavingAttentionRoute: ...
+@overload
+def route(backend: Backend, call: calls.AttentionGradientCall) -> runs.AttentionGradientRoute: ...
+@overload
+def route(backend: Backend, call: IndexedCall) -> runs.IndexedRoute: ...
+@overload
+def route(backend: Backend, call: ExpertGradientCall) -> runs.ExpertGradientRoute: ...
 def route(backend: Backend, call: Any) -> Route:
     """The first of the backend's routes that takes `call`, or else the definition."""
     offers = backend.offers.get(type(call), ())

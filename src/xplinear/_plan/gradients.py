@@ -8,7 +8,7 @@ from .._core.calls import ActivationCall, ActivationGradientCall, FrozenCall, Li
 from .._core.library import Library
 from .._core.routes import Backend, Route
 from .._core.runs import ActivationGradientRoute, ActivationRoute
-from .._core.typing import Array, Pullback, Shape
+from .._core.typing import Array, OptionalArray, Pullback, Shape
 from .._core.weights import Weights
 from .._dispatch import route
 from .linear import Plan, assemble, plan_linear
@@ -69,7 +69,7 @@ def _activation(backend: Backend, call: LinearCall, name: str, W: Any) -> _Activ
 
 
 def _input_gradient(
-    backend: Backend, call: LinearCall, dZ: Array, W: Array, factor: Array
+    backend: Backend, call: LinearCall, dZ: Array, W: Array | Weights, factor: OptionalArray
 ) -> Array:
     library = backend.library
     if isinstance(W, Weights):
@@ -85,7 +85,7 @@ def _input_gradient(
 
 
 def _weight_gradient(
-    backend: Backend, call: LinearCall, dZ: Array, X: Array, factor: Array
+    backend: Backend, call: LinearCall, dZ: Array, X: Array, factor: OptionalArray
 ) -> Array:
     library = backend.library
     if call.batch_ndim:
@@ -117,7 +117,7 @@ def _bias_gradient(library: Library, call: LinearCall, dZ: Array) -> Array:
     return library.astype(library.reshape(db, call.b_shape or ()), call.b_dtype or call.dtype)
 
 
-def _linear(X: Array, W: Array, layout: str, factor: Array) -> Array:
+def _linear(X: Array, W: Array, layout: str, factor: OptionalArray) -> Array:
     plan, operands = plan_linear(X, W, None, None, layout)
     if factor is None:
         Y: Array = plan.route.run(*operands)

@@ -122,7 +122,8 @@ class _Pass:
     def _as_matrices(self, array: Array, rows: int) -> Array:
         """A view, unless the strides are more than cuBLAS's one for the batch."""
         count = math.prod(array.shape[:-1]) // max(rows, 1)
-        array = self.library.astype(array, self.work).reshape(count or 1, rows, array.shape[-1])
+        array = self.library.astype(array, self.work)
+        array = array.reshape(count or 1, rows, array.shape[-1])
         return cupy.broadcast_to(blas.readable(array), (self.matrices, *array.shape[1:]))
 
 
