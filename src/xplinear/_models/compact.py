@@ -87,8 +87,10 @@ class Compact:
     def _nested_product(self, X: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
         if X.layout == torch.jagged:
             Y = self.product(X.values(), b)
+            # torch 2.5 has no such properties, and finds these lengths again when it needs them.
+            known = [getattr(X, f"_maybe_{end}_seqlen", None) for end in ("min", "max")]
             return torch.nested.nested_tensor_from_jagged(
-                Y, X.offsets(), X.lengths(), X._ragged_idx, X._maybe_min_seqlen, X._maybe_max_seqlen
+                Y, X.offsets(), X.lengths(), X._ragged_idx, *known
             )
         pieces = X.unbind()
         rows = [piece.reshape(-1, piece.shape[-1]) for piece in pieces]
