@@ -241,6 +241,76 @@ def test_an_exported_program_has_gradients_and_is_not_decomposed():
         program.run_decompositions()
 
 
+class Reader(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.layer, self.read = nn.Linear(64, 64), read
+
+    def forward(self, X):
+        return self.layer(self.read(X, self.layer.weight))
+
+
+READINGS = {
+    "linear": nn.functional.linear,
+    "transposed": lambda X, W: X @ W.T,
+    "first": lambda X, W: (W @ X.T).T,
+    "sliced": lambda X, W: X * W.detach()[3:5].float().sum(0),
+}
+
+
+@pytest.mark.one_graph
+@pytest.mark.filterwarnings("ignore:layer.weight is frozen")
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("reading", READINGS)
+def test_a_model_that_reads_a_weight_is_exported(reading, strict):
+    model, X = converted(Reader(READINGS[reading]), "int8"), torch.randn(3, 64)
+    program, _ = exported_again(torch.export.export(model, (X,), strict=strict))
+    assert "frozen as int8" in program.state_dict["layer.weight"].compact.description
+    assert_near(program.module()(-X), model(-X))
+    with pytest.raises(RuntimeError, match="thaw"):
+        program.run_decompositions()
+
+
+@pytest.mark.one_graph
+@pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")  # torch's own
+def test_an_exported_program_is_unflattened(frozen):
+    program = torch.export.export(frozen, (TOKENS,), strict=False)
+    assert_near(torch.export.unflatten(program)(TOKENS), frozen(TOKENS))
+
+
+def test_extra_state_may_have_another_shape():
+    class Noting(nn.Linear):
+        notes = torch.ones(1)
+
+        def get_extra_state(self):
+            return self.notes
+
+        def set_extra_state(self, notes):
+            self.notes = notes
+
+    model, other = converted(Noting(32, 4), "int8"), Noting(32, 4)
+    model.notes = torch.arange(3)
+    load_state_dict(other, state_dict(model))
+    assert other.notes.tolist() == [0, 1, 2]
+
+
+def test_a_table_that_another_method_reads_stays_dense():
+    class Indirect(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.places = nn.Embedding(200, 64), nn.Embedding(3, 64)
+            nn.init.normal_(self.words.weight)
+
+        def offsets(self):
+            return self.places.weight
+
+        def forward(self, tokens):
+            return self.words(tokens) + self.offsets()
+
+    report = freeze(Indirect(), "int8", embeddings=True)
+    assert (list(report.converted), list(report.left)) == (["words"], ["places"])
+
+
 @pytest.mark.parametrize("path", sorted(STORED.glob("models*/*.safetensors")), ids=lambda p: p.stem)
 def test_a_state_dict_that_an_earlier_release_saved(path):
     model, wanted = (

@@ -71,6 +71,18 @@ def test_a_parameter_may_be_rebuilt_and_a_forward_wrapped(model):
     assert len(seen) == 1
 
 
+def test_a_parameter_that_is_rebuilt_from_dense_values_says_so(model):
+    W = model[0].weight
+    with pytest.warns(UserWarning, match="dense again"):
+        assert type(type(W)(W.double(), requires_grad=False)) is nn.Parameter
+
+
+def test_a_refusal_gives_a_skip_for_every_block():
+    blocks = converted(nn.Sequential(plain(), plain()), "int8")
+    with pytest.raises(RuntimeError, match=r"1\.2\.weight: .*skip=\['\*\.2'\]"):
+        blocks[1][2].weight.div_(2)
+
+
 def test_its_memory_is_never_touched(model):
     W = model[0].weight
     assert W.share_memory_() is W

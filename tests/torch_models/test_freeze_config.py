@@ -134,6 +134,38 @@ def test_after_thaw_it_is_saved_dense(compact, tmp_path):
     assert_same_state(type(model).from_pretrained(tmp_path / "thawed"), model)
 
 
+def test_its_config_may_be_given_again_and_it_may_be_dequantized(compact):
+    model, folder = compact
+    opened = type(model).from_pretrained(folder, config=model.config)
+    assert torch.equal(logits(opened, "llama"), logits(model, "llama"))
+    assert_near(logits(model.dequantize(), "llama"), logits(opened, "llama"))
+    assert "frozen" not in repr(model)
+
+
+def test_ties_that_no_config_declares_are_restored(compact, tmp_path):
+    model, _ = compact
+    model.model.layers[0].input_layernorm.weight.normal_()
+    for name in ("input_layernorm", "mlp"):
+        setattr(model.model.layers[1], name, getattr(model.model.layers[0], name))
+    model.save_pretrained(tmp_path / "shared")
+    opened, info = type(model).from_pretrained(tmp_path / "shared", output_loading_info=True)
+    assert not any(info.values())
+    assert torch.equal(logits(opened, "llama"), logits(model, "llama"))
+
+
+def test_a_table_that_is_saved_only_once_it_is_frozen(tmp_path):
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "ffn_dim")
+    }
+    tokens = {"vocab_size": 9, "pad_token_id": 0, "decoder_start_token_id": 0}
+    kind, config = transformers.MarianMTModel, FreezeConfig("int8", embeddings=True)
+    kind(kind.config_class(d_model=32, **sizes, **tokens)).save_pretrained(tmp_path)
+    model = kind.from_pretrained(tmp_path, quantization_config=config)
+    model.save_pretrained(tmp_path / "compact")
+    opened = kind.from_pretrained(tmp_path / "compact")
+    torch.testing.assert_close(state_dict(opened), state_dict(model), rtol=0, atol=0)
+
+
 def test_adapters_train_on_it_and_load_with_it(compact, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(compact[1])
     settings = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")

@@ -72,6 +72,8 @@ def test_preparing_and_saving_an_adapter_expand_nothing(tmp_path, monkeypatch):
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
     train(model, "llama")
     model.save_pretrained(tmp_path)
+    by_hand = {key: value for key, value in model.state_dict().items() if "lora_" in key}
+    assert len(by_hand) == len(load_file(tmp_path / "adapter_model.safetensors"))
     other = converted(build("llama").bfloat16(), "int4").float()
     other.load_adapter(tmp_path)
     assert_near(logits(other, "llama"), logits(model, "llama"))

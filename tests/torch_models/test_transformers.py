@@ -21,7 +21,7 @@ from tiny_models import DECODERS, MODELS, VOCABULARY, build, inputs, logits
 
 from xplinear import FrozenLinear
 from xplinear._models import attention, modules
-from xplinear.torch import accelerate, freeze
+from xplinear.torch import accelerate, freeze, thaw
 
 each_model = pytest.mark.parametrize("name", MODELS)
 exact_and_rounded = pytest.mark.parametrize("how", ["accelerate", "int8"])
@@ -210,6 +210,16 @@ def test_attention_that_is_left(attention_calls):
     logits(sharing_its_config, "llama")
     logits(model, "llama")
     assert len(attention_calls) == 1
+
+
+@pytest.mark.parametrize("name", ["bert", "mixtral"])
+def test_forwards_that_were_wrapped_still_work_after_thaw(name):
+    freeze(model := build(name), "int8", embeddings=True)
+    wanted = logits(model, name)
+    for module in model.modules():
+        module.forward = module.forward  # as a wrapper keeps it
+    thaw(model)
+    assert_near(logits(model, name), wanted)
 
 
 def test_a_name_for_attention_is_one_for_masks_too():

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from .. import attention
-from . import callers
 from .read_only import refusal
-from .weight import FrozenWeight, NotTraceableError
+from .weight import FrozenWeight, check_recorded_whole
 
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
@@ -27,11 +26,7 @@ def _define(schema: str, compute: Callable[..., Any], shape: Callable[..., Any])
             raise TypeError(f"xplinear::{name} takes a frozen weight. Export the model again.")
         if W._traced_inner is None:
             return compute(X, W, *others)
-        # These would trace on through the parameter's inner tensor, which has no values.
-        if callers.is_within("torch.onnx") or callers.is_running("run_decompositions"):
-            raise refusal("be exported to ONNX, or decomposed", W.key)
-        if not is_exporting() and not callers.is_within("torch.export", "torch._export"):
-            raise NotTraceableError(operator)
+        check_recorded_whole(operator)
         features = W.shape[-2:][:: -1 if W.is_in_out else 1]
         return X.new_empty(shape(X, *features, *others), dtype=_result_dtype(X, W))
 

@@ -139,7 +139,8 @@ def _standing_in(original: type, name: str, twin: Callable[..., Any]) -> Callabl
     @functools.wraps(method)
     def either(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         present = getattr(original, name)  # which another library may have patched since
-        if is_dynamo_compiling() or present is not method:  # the compiler fuses by itself
+        # The compiler fuses by itself, and a wrapper may have kept this method since before `thaw`.
+        if is_dynamo_compiling() or present is not method or not isinstance(self, Fusing):
             return present(self, *args, **kwargs)
         return twin(self, *args, **kwargs)
 

@@ -20,7 +20,7 @@ Slot = tuple[dict[str, Any], str]
 
 def load_state_dict(model: nn.Module, tensors: Mapping[str, Any]) -> Report:
     sites = survey(model, (), allows_meta=True)
-    saved, held, slots = Saved(tensors), model.state_dict(keep_vars=True), _slots(model)
+    saved, held, slots = Saved(tensors), model.state_dict(keep_vars=True), slots_of(model)
     _check_buffers(slots, held)
     holders = weight_holders(model, sites)
     frozen: list[tuple[Tie, FrozenWeight]] = []
@@ -32,6 +32,8 @@ def load_state_dict(model: nn.Module, tensors: Mapping[str, Any]) -> Report:
                 if (held[key].shape, site.is_in_out) != (held[keys[0]].shape, tie[0][0].is_in_out):
                     raise misfit(key, held[keys[0]].shape, held[key].shape)
             frozen.append((tie, saved.weight(source, held[keys[0]], tie[0][0].is_in_out)))
+        elif keys[0].rpartition(".")[2] == "_extra_state":  # which may have any shape
+            dense.append((keys, saved.tensors[source]))
         else:
             dense.append((keys, _checked(saved, source, [held[key] for key in keys])))
 
@@ -64,7 +66,7 @@ def _holder(key: str, holders: dict[str, tuple[Site, str]]) -> tuple[Site, str]:
     return holders[key]
 
 
-def _slots(model: nn.Module) -> dict[str, Slot]:
+def slots_of(model: nn.Module) -> dict[str, Slot]:
     return {
         f"{name}.{attribute}".lstrip("."): (group, attribute)
         for name, module in model.named_modules(remove_duplicate=False)

@@ -14,6 +14,8 @@ from . import callers, exporting, replicas
 from .exporting import is_exporting
 from .weight import FrozenWeight
 
+_INSIDE_PEFT_MODEL = "base_model.model."
+
 replicas.watch()
 
 
@@ -60,8 +62,10 @@ class Converted(Replaced):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         frozen = self._frozen_weights()
         if frozen and not keep_vars:
-            # peft takes the whole state dict, and keeps only its adapters.
-            may_wait = callers.is_within("peft", "transformers.integrations.peft")
+            # peft and its users take the whole state dict, and keep only the adapters.
+            may_wait = _INSIDE_PEFT_MODEL in prefix or callers.is_within(
+                "peft", "transformers.integrations.peft"
+            )
             for name, weight in frozen.items():
                 destination[prefix + name] = weight.saved(destination, prefix + name, may_wait)
 
@@ -142,7 +146,7 @@ class ConvertedTable(Converted, nn.Embedding):  # type: ignore[misc]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         W = self.weight
         if type(W) is not FrozenWeight:
-            return super().forward(input)
+            return nn.Embedding.forward(self, input)  # a wrapper may call this after `thaw`
         return exporting.ROWS(input, W) if is_exporting() else W.compact.rows(input)
 
 
@@ -152,6 +156,8 @@ class ConvertedExperts(Converted):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        if not isinstance(self, Converted):  # a wrapper has kept this method since before `thaw`
+            return type(self).forward(self, hidden_states, top_k_index, top_k_weights)
         if not hidden_states.is_cpu:
             return super().forward(hidden_states, top_k_index, top_k_weights)
         up, down = expert_weights(self)

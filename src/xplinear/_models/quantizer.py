@@ -26,6 +26,10 @@ from .weight import FrozenWeight
 class FreezeConfig(freeze_config.FreezeConfig, QuantizationConfigMixin):  # type: ignore[misc]
     """transformers wants a subclass of its own, and tells kinds of config apart by name."""
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """It takes that of a loaded model's config for a dict, when given the config again."""
+        return self.to_dict().get(name, default)
+
 
 @register_quantizer(METHOD)
 class FreezeQuantizer(HfQuantizer):  # type: ignore[misc]
@@ -89,10 +93,15 @@ class FreezeQuantizer(HfQuantizer):  # type: ignore[misc]
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
             return None, {}
         model._weight_conversions = []  # which would rename and split what they take for weights
-        return saved.state_dict(model, model._keys_to_ignore_on_save or ()), {}
+        # What a model computes for itself, such as sinusoids, has other values once it is frozen.
+        held = model.named_parameters(remove_duplicate=False)
+        frozen = {key for key, weight in held if type(weight) is FrozenWeight}
+        model._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()) - frozen
+        return saved.state_dict(model, model._keys_to_ignore_on_save), {}
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         conversion.thaw(model)
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # as saving leaves it
         return model if dtype is None else model.to(dtype)
 
     def forget(self, model: Any) -> None:
@@ -151,12 +160,23 @@ class _FromCompact:
                     self._ties[source] = [], found.weight(source, like, site.is_in_out)
                 self._ties[source][0].append((site, attribute))
                 self.weights[key] = self._ties[source][1]
+        # transformers restores only the ties that the config declares.
+        own_keys = {self._as_saved(key, keys): key for key in loading.slots_of(model)}
+        self._dense_ties = {
+            own_keys[key]: own_keys[source]
+            for key, source in found.ties.items()
+            if {key, source} <= own_keys.keys() and not found.is_frozen(source)
+        }
         converted = found.converted or set()
         names = (site.name for site in self._sites)
         self._converted = {name for name in names if self._as_saved(name, converted) in converted}
         ours = {f"^{re.escape(key)}\\." for key in found.headers} | {f"^{saved.MANIFEST}$"}
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, *ours}
+        tied = {f"^{re.escape(key)}$" for key in (*self.weights, *self._dense_ties)}
+        model._keys_to_ignore_on_load_missing = tied.union(
+            model._keys_to_ignore_on_load_missing or ()
+        )
 
     def _as_saved(self, name: str, names: set[str]) -> str:
         """A base model may be opened with a head, and one with a head without it."""
@@ -172,6 +192,11 @@ class _FromCompact:
         warned: set[str] = set()
         for tie, weight in self._ties.values():
             freezing.install(tie, weight, warned)
+        slots = loading.slots_of(model)
+        for key, first in self._dense_ties.items():
+            (group, name), (first_group, first_name) = slots[key], slots[first]
+            if group[name].shape == first_group[first_name].shape:
+                group[name] = first_group[first_name]
         conversion.follow(model, self._sites, self._converted, 0)
 
 

@@ -1,5 +1,6 @@
 """Tensors that any operation may read, and none may write."""
 
+import re
 import sys
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -8,9 +9,14 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
+def pattern_of(key: str) -> str:
+    """For `skip`: the weight's module, and those whose names differ in their blocks' numbers."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", key.rpartition(".")[0])
+
+
 def refusal(action: str, key: str = "") -> RuntimeError:
     """`key` is the weight's name in its model, if that is known."""
-    module = key.rpartition(".")[0]
+    module = pattern_of(key)
     skip = f"freeze with skip=[{module!r}]" if module else "name its module in freeze's `skip`"
     return RuntimeError(
         f"{key}: " * bool(key)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 import warnings
 import weakref
 from typing import Any, NoReturn, Self, cast
@@ -10,19 +9,20 @@ from typing import Any, NoReturn, Self, cast
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._standard.formats import FORMATS
 from . import callers
 from .compact import Compact
 from .deferred import Deferred
-from .read_only import ReadOnly, refusal
+from .read_only import ReadOnly, pattern_of, refusal
 
 aten = torch.ops.aten
 DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _EMPTY = {dtype: torch.frombuffer(bytearray(8), dtype=dtype)[:0] for dtype in DTYPES}
 _COPIES = aten.detach.default, aten.clone.default
 _PLACE_OF_WEIGHT = {aten.mm.default: 1, aten.addmm.default: 2, aten.linear.default: 1}
+_STEP_TRACERS = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FUNCTIONAL
 _PROCESS = os.urandom(8).hex()
 _LOADED: "weakref.WeakValueDictionary[str, Compact]" = weakref.WeakValueDictionary()
 # These would cut dense pieces from every weight, and put them in its place.
@@ -44,6 +44,12 @@ class FrozenWeight(ReadOnly):
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True, **marks: Any) -> Any:
         """For libraries that rebuild a parameter as ``type(old)(data, requires_grad)``."""
+        if not isinstance(data, FrozenWeight):
+            warnings.warn(
+                "A frozen weight was rebuilt from dense values, so it is dense again. Call "
+                "xplinear.torch.freeze(model) afterwards.",
+                stacklevel=2,
+            )
         return nn.Parameter(data, requires_grad)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -180,10 +186,10 @@ class FrozenWeight(ReadOnly):
         """For code that takes `.weight` and multiplies by itself."""
         if func in _COPIES and _is_kept_by_exporter(args[0]):
             return args[0].alias()
-        for each in tree_leaves((args, kwargs)):
-            if isinstance(each, FrozenWeight) and each._traced_inner is not None:
-                # At this error torch.compile ends its graph, and runs the operation eagerly.
-                raise NotTraceableError(func)
+        if any(map(_is_traced, tree_leaves((args, kwargs)))):
+            check_recorded_whole(func)
+            args, kwargs = tree_map_only(_is_traced, _of_its_shape, (args, kwargs))
+            return func(*args, **kwargs)
         weight = args[_PLACE_OF_WEIGHT.get(func, 0)]
         if not isinstance(weight, FrozenWeight):
             return NotImplemented
@@ -263,7 +269,7 @@ class FrozenWeight(ReadOnly):
 
     def _warn(self, problem: str, level: int) -> None:
         """Once for all the modules whose names differ only in their blocks' numbers."""
-        pattern = re.sub(r"(?<![^.])\d+(?=\.)", "*", self.key.rpartition(".")[0])
+        pattern = pattern_of(self.key)
         if self.warned is None:
             self.warned = set()
         if pattern not in self.warned:
@@ -284,6 +290,28 @@ class FrozenWeight(ReadOnly):
 class NotTraceableError(UnsupportedOperatorException):  # type: ignore[misc]
     def __str__(self) -> str:
         return str(refusal("be exported, or read inside a graph"))
+
+
+def check_recorded_whole(func: Any) -> None:
+    """Only `torch.export` records an operation on a stand-in, and not the steps inside it.
+
+    Those steps would read the stand-in's inner tensor, which has no values.
+    """
+    if callers.is_within("torch.onnx") or callers.is_running("run_decompositions"):
+        raise refusal("be exported to ONNX, or decomposed")
+    is_export = getattr(torch.compiler, "is_exporting", bool)()  # which torch 2.5 lacks
+    is_export = is_export or callers.is_within("torch.export", "torch._export")
+    if not is_export or any(map(torch._C._get_dispatch_mode, _STEP_TRACERS)):
+        # At this error torch.compile ends its graph, and runs the operation eagerly.
+        raise NotTraceableError(func)
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, FrozenWeight) and value._traced_inner is not None
+
+
+def _of_its_shape(traced: FrozenWeight) -> torch.Tensor:
+    return traced._inner.new_empty(traced.shape)
 
 
 class _NoValues:
@@ -316,7 +344,8 @@ def _marks(parameter: torch.Tensor) -> dict[str, Any]:
 
 def _is_kept_by_exporter(weight: FrozenWeight) -> bool:
     """`torch.export` keeps a copy of each parameter, or of its stand-in, which nothing reads."""
-    is_its_own = weight._traced_inner is not None or callers.is_running("_clone_input")
+    is_the_models = callers.level_of_forward() and not callers.is_running("_clone_input")
+    is_its_own = weight._traced_inner is not None or not is_the_models
     return is_its_own and callers.is_within("torch.export")
 
 
