@@ -94,7 +94,7 @@ def _of_models(field: _Field, side: int) -> Iterator[Comparison]:
     )
     heads = max(side // 256, 2), max(side // 64, 8)
     yield from field.compare(
-        "attention",
+        "attention-half",
         ("`attention`", ways.attention),
         ways.plain_attention,
         ways.torch_attention,

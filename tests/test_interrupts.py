@@ -48,6 +48,7 @@ def test_an_integer_product_is_exact_in_short_pieces(xp, pieces, spec, x_shape, 
 @pytest.mark.parametrize("w_shape", [(5, 7), (7,)])
 def test_so_is_a_product_through_blas(monkeypatch, pieces, w_shape):
     monkeypatch.setattr(blas, "_BLAS_WORK", 1000)
+    monkeypatch.setattr(blas.thresholds, "MOST_WORK_AT_ONCE", 1000)
     X, W = rng.integers(-9, 9, (1100, 7)) * 1j, rng.integers(-9, 9, w_shape) * 1j
     np.testing.assert_array_equal(linear(X, W), X @ W.T)
     assert len(pieces) == 3
