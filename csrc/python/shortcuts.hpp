@@ -107,7 +107,7 @@ enum AttentionField {
   kAttentionFields
 };
 
-PyObject* band_limit(PyObject* given, Index open, Index origin) {
+PyObject* reach_limit(PyObject* given, Index open, Index origin) {
   Index limit = open;
   if (given != Py_None &&
       !(parse_integer(given, limit) && fits(!__builtin_add_overflow(limit, origin, &limit))))
@@ -120,8 +120,8 @@ PyObject* run_bound_attention(PyObject* bound, const Repeated& call) {
   PyObject *const *args = call.operands, *threads;
   if (call.admit(6, threads) != Verdict::readable) return Py_NewRef(Py_None);
   const Index origin = field(kEndsAtLastKey) == Py_True ? call.print.extent : 0;
-  PyObject* lowest = band_limit(field(kLowest), -kMostElements, origin);
-  PyObject* highest = lowest ? band_limit(field(kHighest), kMostElements, origin) : nullptr;
+  PyObject* lowest = reach_limit(field(kLowest), -kMostElements, origin);
+  PyObject* highest = lowest ? reach_limit(field(kHighest), kMostElements, origin) : nullptr;
   PyObject* y = highest ? PyObject_CallNoArgs(field(kAllocateResult)) : nullptr;
   if (y) {
     PyObject* const arguments[] = {field(kTypesOfArrays),

@@ -162,7 +162,7 @@ static inline bool has_rows_of_sums(const View& view, const Attention& call, Ind
           product_of(view.shape, 0, view.shape.ndim - 1) == call.batches * call.queries);
 }
 
-// Of `y`, the shape and the place of the result. The band may have any limits before this.
+// Of `y`, the shape and the place of the result. The reach may have any limits before this.
 static inline bool describe(const AttentionViews& views, const View& y, Output result,
                             Attention& call) {
   const auto& [q, k, v, mask, bias, sinks, saved] = views;

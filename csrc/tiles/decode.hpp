@@ -31,7 +31,7 @@ XPLINEAR_ONE_COPY void decode_block(const PackedMatrix& w, Index first, Index wi
     expand_quantized(*w.quantization, w.data, w.n, first, width, k, depth, to, stride);
   } else {
     alignas(64) float singles[kRotated * kPanel];
-    const Block decoded{reinterpret_cast<char*>(singles), Type::f32, 4 * kPanel, 4};
+    const Strided decoded{reinterpret_cast<char*>(singles), Type::f32, 4 * kPanel, 4};
     for (Index done = 0; done < depth; done += kRotated) {
       const Index rows = smaller(kRotated, depth - done);
       expand_quantized(*w.quantization, w.data, w.n, first, width, k + done, rows, singles, kPanel);
@@ -42,12 +42,12 @@ XPLINEAR_ONE_COPY void decode_block(const PackedMatrix& w, Index first, Index wi
 
 // The (outputs, inputs) of a panel from input k on, if it holds plain numbers.
 template <Type Stored>
-Block plain_panel(Floats<Stored> format, const PackedMatrix& w, Index first, Index k) {
+Strided plain_panel(Floats<Stored> format, const PackedMatrix& w, Index first, Index k) {
   const PanelCursor panel = locate_panel<decltype(format)>(w.data, w.m, w.n, first, k);
   return {panel.values, Stored, size_of(Stored), panel.width * size_of(Stored)};
 }
 template <class Format>
-Block plain_panel(Format, const PackedMatrix&, Index, Index) {
+Strided plain_panel(Format, const PackedMatrix&, Index, Index) {
   return {};
 }
 
@@ -60,7 +60,7 @@ XPLINEAR_ONE_COPY void decode_rows(const PackedMatrix& w, Index first, Index row
     const Index column = output % kPanel;
     next = smaller(output - column + kPanel, first + rows);
     T* target = to + (output - first) * stride;
-    Block plain{};
+    Strided plain{};
     if (!w.quantization)
       Formats::with(w.format, [&](auto f) { plain = plain_panel(f, w, output - column, k); });
     if (plain.data) {
@@ -69,8 +69,8 @@ XPLINEAR_ONE_COPY void decode_rows(const PackedMatrix& w, Index first, Index row
     }
     const Index skipped = output % kDecodingUnit, width = next - output + skipped;
     const Index padded = round_up(width, kLanes<T>), step = kPanel / padded * kPanel;
-    const Block decoded{reinterpret_cast<char*>(block + skipped), kTypeOf<T>, sizeof(T),
-                        padded * Index{sizeof(T)}};
+    const Strided decoded{reinterpret_cast<char*>(block + skipped), kTypeOf<T>, sizeof(T),
+                          padded * Index{sizeof(T)}};
     for (Index done = 0; done < depth; done += step) {
       const Index inputs = smaller(step, depth - done);
       decode_block(w, output - skipped, width, k + done, inputs, block);

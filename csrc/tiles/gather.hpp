@@ -9,13 +9,13 @@ namespace xplinear {
 namespace {
 
 // A strided matrix; strides are in bytes.
-struct Block {
+struct Strided {
   const char* data;
   Type type;
   Index row_stride, column_stride;
 
-  Block transposed() const { return {data, type, column_stride, row_stride}; }
-  Block from(Index row, Index column) const {
+  Strided transposed() const { return {data, type, column_stride, row_stride}; }
+  Strided from(Index row, Index column) const {
     return {data + row * row_stride + column * column_stride, type, row_stride, column_stride};
   }
   // Whether a T* may address it.
@@ -27,13 +27,13 @@ struct Block {
 };
 
 // One matrix of an operand whose rows are a single axis.
-inline Block matrix_of(const Operand& operand, Index batch) {
+inline Strided matrix_of(const Operand& operand, Index batch) {
   return {operand.data + offset_of(operand.batch, batch), operand.type, operand.rows.stride[0],
           operand.step};
 }
 
 template <class T, Type Stored>
-XPLINEAR_ONE_COPY void gather_along_rows(const Block from, Index rows, Index columns, T* to,
+XPLINEAR_ONE_COPY void gather_along_rows(const Strided from, Index rows, Index columns, T* to,
                                          Index stride) {
   constexpr Index lanes = kLanes<T>, size = size_of(Stored);
   for (Index row = 0; row < rows; ++row, to += stride) {
@@ -62,7 +62,7 @@ XPLINEAR_ONE_COPY void transpose_square(const char* from, Index step, Index heig
 }
 
 template <class T, Type Stored>
-void gather_along_columns(const Block from, Index rows, Index columns, T* to, Index stride) {
+void gather_along_columns(const Strided from, Index rows, Index columns, T* to, Index stride) {
   constexpr Index lanes = kLanes<T>;
   // Edges, and types that have no widening load, go through a copy.
   constexpr bool is_common = Stored == kTypeOf<T> || (sizeof(T) == 4 && size_of(Stored) == 2);
@@ -72,7 +72,7 @@ void gather_along_columns(const Block from, Index rows, Index columns, T* to, In
     _Pragma("GCC unroll 1") for (Index i = width; i < lanes; ++i) write(copy + i * lanes, Vec<T>{});
     for (Index row = 0; row < rows; row += lanes) {
       const Index height = smaller(lanes, rows - row);
-      const Block square = from.from(row, column).transposed();
+      const Strided square = from.from(row, column).transposed();
       T* target = to + row * stride + column;
       if constexpr (is_common) {
         if (width == lanes && height == lanes) {
@@ -88,7 +88,7 @@ void gather_along_columns(const Block from, Index rows, Index columns, T* to, In
 }
 
 template <class T, Type Stored>
-void gather_one_by_one(const Block from, Index rows, Index columns, T* to, Index stride) {
+void gather_one_by_one(const Strided from, Index rows, Index columns, T* to, Index stride) {
   for (Index row = 0; row < rows; ++row, to += stride) {
     if (columns % kLanes<T>) write(to + columns - columns % kLanes<T>, Vec<T>{});
     const char* source = from.from(row, 0).data;
@@ -113,7 +113,7 @@ XPLINEAR_INLINE void load_columns(const char* w, Index stride, Vec<T>* columns) 
 // For up to 4 rows whose columns adjoin. It reads a little past each column, so it leaves the last
 // ones, and returns how many it took.
 template <class T>
-Index gather_few_rows(const Block from, Index rows, Index columns, T* to, Index stride) {
+Index gather_few_rows(const Strided from, Index rows, Index columns, T* to, Index stride) {
   Index column = 0;
   for (; column + kLanes<T> + kPiece<T> <= columns; column += kLanes<T>) {
     for (Index row = 0; row < rows; row += kPiece<T>) {
@@ -130,12 +130,13 @@ Index gather_few_rows(const Block from, Index rows, Index columns, T* to, Index 
 // Rows of `to` are `stride` apart, and are padded with zeros to whole vectors. Transposing squares
 // repays only where over a quarter of each is wanted.
 template <class T>
-XPLINEAR_ONE_COPY void gather(const Block& whole, Index rows, Index columns, T* to, Index stride) {
+XPLINEAR_ONE_COPY void gather(const Strided& whole, Index rows, Index columns, T* to,
+                              Index stride) {
   const bool has_few_rows = rows > 1 && rows <= 4 && whole.type == kTypeOf<T> &&
                             whole.row_stride == sizeof(T) &&
                             whole.column_stride == rows * whole.row_stride;
   const Index taken = has_few_rows ? gather_few_rows(whole, rows, columns, to, stride) : 0;
-  const Block from = whole.from(0, taken);
+  const Strided from = whole.from(0, taken);
   columns -= taken, to += taken;
   const Type type = from.type == Type::boolean ? Type::i8 : from.type;
   with_constant<Type::f32, Type::f64, Type::f16, Type::bf16, Type::i8>(type, [&](auto stored) {
@@ -168,8 +169,8 @@ XPLINEAR_ONE_COPY void gather(const Operand& from, const Region& region, T* to, 
     const Index row = region.row + done;
     run = region.rows - done;
     if (inner > 0) run = smaller(run, from.rows.length[inner] - row % from.rows.length[inner]);
-    const Block block{matrix + offset_of(from.rows, row), from.type, from.rows.stride[inner],
-                      from.step};
+    const Strided block{matrix + offset_of(from.rows, row), from.type, from.rows.stride[inner],
+                        from.step};
     gather(block, run, region.columns, to + done * stride, stride);
   }
 }

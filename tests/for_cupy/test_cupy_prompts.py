@@ -37,7 +37,7 @@ def test_one_block_is_four_launches_with_every_option(xp, dtype):
 @pytest.mark.parametrize(("causal", "window"), [(False, None), ("lower_right", (9, 0))])
 @pytest.mark.parametrize(("dtype", "S"), [("float16", 37), ("float32", 11)])
 def test_many_small_blocks(xp, monkeypatch, dtype, S, causal, window, heads, shared):
-    limits = {"KEYS": 16, "SCORES": 500, "QUERIES": 13, "BANDED_QUERIES": 7}
+    limits = {"KEYS": 16, "SCORES": 500, "QUERIES": 13, "CAUSAL_QUERIES": 7}
     for name, limit in limits.items():
         monkeypatch.setattr(prompts, f"_MOST_{name}", limit)
     shapes = (2, heads, 20, 5), (2, shared, S, 5), (2, shared, S, 3)

@@ -63,5 +63,5 @@ def test_a_step_with_a_window_takes_a_view_of_the_cache_and_no_mask():
 @pytest.mark.parametrize("mask", [None, torch.arange(40) % 3 > 0, torch.arange(5)[:, None] > 0])
 @pytest.mark.parametrize(("causal", "keys"), [("lower_right", 11), ("upper_left", 5)])
 def test_a_window_slices_the_cache_and_the_mask(causal, keys, mask):
-    seen = request(5, 40, torch.float32, causal, mask, (6, 0), "cpu")  # which builds the band
+    seen = request(5, 40, torch.float32, causal, mask, (6, 0), "cpu")  # which builds the reach
     assert seen.K.shape[-2] == keys

@@ -18,7 +18,7 @@ class Backward : public ScorePlan<T> {
   using Base::a_;
   using Base::kSize;
   using Base::stride_;
-  // Of a block, both ways: a band then gives every hand the same work in a round.
+  // Of a block, both ways: the reach then gives every hand the same work in a round.
   static constexpr Index kSide = kPanel, kStrips = kSide / kEdgeStrip<T>;
   // Rows of the scores are a cache line longer, or a tile's columns would share a few cache sets.
   static constexpr Index kWidth = padded_stride<T>(kSide);
@@ -93,11 +93,11 @@ class Backward : public ScorePlan<T> {
   // A panel of queries against one hand of the keys.
   void sweep(Index batch, Span queries, Index hand, Worker& worker) const {
     const Sight<T> sight = this->sight_of(batch, queries);
-    const Span band = sight.band();
-    const Index first = band.first / kSide, skipped = (hand - first % hands_ + hands_) % hands_;
+    const Span reach = sight.reach();
+    const Index first = reach.first / kSide, skipped = (hand - first % hands_ + hands_) % hands_;
     Softmax softmax;
     bool is_staged = false;
-    for (Index key = (first + skipped) * kSide; key < band.end; key += hands_ * kSide) {
+    for (Index key = (first + skipped) * kSide; key < reach.end; key += hands_ * kSide) {
       const Span block = sight.trimmed({key, key + kSide});
       if (!block.size()) continue;
       if (is_cancelled(worker)) return;
@@ -127,7 +127,7 @@ class Backward : public ScorePlan<T> {
         seers = {smaller(seers.first, first), strip.end};
     }
     if (!seers.size()) return seers;
-    seers = queries_in_band(a_, keys).within(seers);
+    seers = queries_in_reach(a_, keys).within(seers);
     return {seers.first / kLanes<T> * kLanes<T>, seers.end};
   }
 
@@ -199,7 +199,7 @@ class Backward : public ScorePlan<T> {
                 columns, dy_.in(worker) + offset * stride_, worker);
     if (!g_.dq.data && !g_.dk.data && !g_.dbias.data) return;
 
-    const Block v = this->elements_of(a_.v, {batch, keys.first, rows, 0, a_.value_depth}, worker);
+    const Strided v = this->elements_of(a_.v, {batch, keys.first, rows, 0, a_.value_depth}, worker);
     this->multiply(v, rows, a_.value_depth, columns, dy_panel_.in(worker) + offset, kWidth, ds,
                    kWidth, true);
     const auto multiply_by = [&](const T* factors, const T* less) {
@@ -212,7 +212,7 @@ class Backward : public ScorePlan<T> {
       }
     };
     multiply_by(p, softmax.expected + offset);
-    const Block by_key = this->block_of(ds, kWidth);
+    const Strided by_key = this->block_of(ds, kWidth);
     if (g_.dbias.data) add_to_bias(batch, queries, keys, by_key.transposed(), worker);
     if (slopes) multiply_by(slopes, nullptr);
     add_product(g_.dk, {batch, keys.first, rows, 0, a_.depth}, by_key, columns,
@@ -222,7 +222,7 @@ class Backward : public ScorePlan<T> {
                 worker);
   }
 
-  static T* place_of(const Block& block) {
+  static T* place_of(const Strided& block) {
     return reinterpret_cast<T*>(const_cast<char*>(block.data));
   }
 
@@ -234,7 +234,7 @@ class Backward : public ScorePlan<T> {
   }
 
   // Some rows of a gradient += x · staged rows.
-  XPLINEAR_ONE_COPY void add_product(const Operand& gradient, const Region& part, const Block& x,
+  XPLINEAR_ONE_COPY void add_product(const Operand& gradient, const Region& part, const Strided& x,
                                      Index depth, const T* rows, Worker& worker) const {
     if (!gradient.data) return;
     T *sums = place_of(matrix_of(gradient, part.batch)) + part.row * part.columns,
@@ -247,9 +247,9 @@ class Backward : public ScorePlan<T> {
       add_row(sums + row * part.columns, padded + row * stride_, part.columns);
   }
 
-  XPLINEAR_ONE_COPY void add_to_bias(Index batch, Span queries, Span keys, const Block& by_query,
+  XPLINEAR_ONE_COPY void add_to_bias(Index batch, Span queries, Span keys, const Strided& by_query,
                                      Worker& worker) const {
-    const Block sums = matrix_of(g_.dbias, batch).from(queries.first, keys.first);
+    const Strided sums = matrix_of(g_.dbias, batch).from(queries.first, keys.first);
     T* terms = this->terms_.buffer(worker);
     Index rows = queries.size(), columns = keys.size();
     gather(by_query, rows, columns, terms, kWidth);

@@ -11,7 +11,7 @@ namespace {
 
 class Fetcher {
  public:
-  void add(const Block& block, Index rows, Index columns) {
+  void add(const Strided& block, Index rows, Index columns) {
     if (rows <= 0 || block.column_stride != size_of(block.type)) return;
     const std::uintptr_t address = address_of(block.data);
     const Index lines = ceil_div(address % 64 + columns * block.column_stride, 64);

@@ -80,21 +80,21 @@ class FewQueries : public AttentionPlan<T> {
     const Sight<T> sight(a_, this->surveys_, heads, {0, queries});
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
     std::memset(sums, 0, y.rows * stride * sizeof(T));
-    T* folded = this->fresh_folds(sight.band().size(), y.rows * stride, worker);
+    T* folded = this->fresh_folds(sight.reach().size(), y.rows * stride, worker);
     Averages<T> averages[kRows];
     for (Index r = 0; r < y.rows; ++r)
       averages[r].start(sums + r * stride, ceil_div(a_.value_depth, kLanes<T>), kLanes<T>,
                         folded ? folded + 2 * r * stride : nullptr,
                         splat(this->sink_of(y.batch + r / queries, worker)));
 
-    const auto adjoins = [](const Block& block) {
+    const auto adjoins = [](const Strided& block) {
       return tiles_read<T>(block.type) && block.column_stride == size_of(block.type);
     };
     Span block = sight.block_from(0, kKeys);
     for (Index done = 0; block.size() && !is_cancelled(worker);
          done += kKeys, block = sight.block_from(block.first + kKeys, kKeys)) {
       const Index key = block.first, keys = block.size(), padded = round_up(keys, kLanes<T>);
-      const Block k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, adjoins);
+      const Strided k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, adjoins);
       Tile<T> scoring = tile_for(q, stride, k, a_.depth, scores, kKeys, true);
       if (k.row_stride == a_.depth * size_of(k.type))
         scoring.ahead = spread(address_of(k.data) + kNear, keys * k.row_stride,
@@ -110,7 +110,8 @@ class FewQueries : public AttentionPlan<T> {
         soften(row, padded, averages[r], done > 0);
         if (shrink != 1) this->scale_all(row, padded, shrink);
       }
-      const Block v = this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, adjoins);
+      const Strided v =
+          this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, adjoins);
       mix(scores, y.rows, v, keys, sums, worker);
     }
     bool fits = true;
@@ -119,7 +120,7 @@ class FewQueries : public AttentionPlan<T> {
   }
 
   // sums += weights · v, in an order that does not depend on the number of rows.
-  void mix(const T* weights, Index rows, const Block& v, Index keys, T* sums,
+  void mix(const T* weights, Index rows, const Strided& v, Index keys, T* sums,
            Worker& worker) const {
     const Index stride = this->stride_, depth = a_.value_depth;
     if (a_.queries * group_ > 1 && v.holds<T>() && depth % kLanes<T> == 0) {
@@ -148,7 +149,7 @@ class FewQueries : public AttentionPlan<T> {
     }
   }
 
-  static Tile<T> tile_for(const T* x, Index x_stride, const Block& w, Index depth, T* sums,
+  static Tile<T> tile_for(const T* x, Index x_stride, const Strided& w, Index depth, T* sums,
                           Index sums_stride, bool fresh) {
     Tile<T> tile{};
     tile.x = x, tile.x_stride = x_stride, tile.depth = depth;

@@ -31,7 +31,7 @@ class KeptRows {
   // Before a thread's first task.
   void forget(const Worker& worker) const { *state_.in(worker) = {}; }
 
-  Block rows_of(const Block& matrix, Span wanted, const Worker& worker) const {
+  Strided rows_of(const Strided& matrix, Span wanted, const Worker& worker) const {
     State& state = *state_.in(worker);
     Span& kept = state.kept;
     if (state.matrix != matrix.data || wanted.first > kept.end || wanted.end < kept.first)

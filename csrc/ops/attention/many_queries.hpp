@@ -94,8 +94,8 @@ class ManyQueries : public AttentionPlan<T> {
     return this->sight_of(batch, {y.row, y.row + y.rows}).block_from(0, most);
   }
 
-  Block rows_for(const Operand& operand, const KeptRows<T>& kept, Index batch, Span keys,
-                 Index depth, Worker& worker) const {
+  Strided rows_for(const Operand& operand, const KeptRows<T>& kept, Index batch, Span keys,
+                   Index depth, Worker& worker) const {
     return kept.is_worthwhile()
                ? kept.rows_of(matrix_of(operand, batch), keys, worker)
                : this->elements_of(operand, {batch, keys.first, keys.size(), 0, depth}, worker);
@@ -127,7 +127,7 @@ class ManyQueries : public AttentionPlan<T> {
     const Sight<T> sight = this->sight_of(y.batch, queries);
     const Index width = round_up(y.rows, kLanes<T>), vectors = width / kLanes<T>;
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
-    T* folded = this->fresh_folds(sight.band().size(), a_.value_depth * width, worker);
+    T* folded = this->fresh_folds(sight.reach().size(), a_.value_depth * width, worker);
     const Vec<T> sink = splat(this->sink_of(y.batch, worker));
     for (Index v = 0; v < vectors; ++v)
       averages[v].start(sums + v * kLanes<T>, a_.value_depth, width,
@@ -152,7 +152,7 @@ class ManyQueries : public AttentionPlan<T> {
           use(strip, keys, column, scores + column * kKeys, round_up(strip.size(), kLanes<T>));
         }
       };
-      const Block k = rows_for(a_.k, kept_keys_, y.batch, block, a_.depth, worker);
+      const Strided k = rows_for(a_.k, kept_keys_, y.batch, block, a_.depth, worker);
       for_strips([&](Span strip, Span keys, Index column, T* own, Index lanes) {
         this->multiply(k.from(keys.first - key, 0), keys.size(), a_.depth, lanes, q + column, width,
                        own, lanes, true, &fetcher);
@@ -161,7 +161,7 @@ class ManyQueries : public AttentionPlan<T> {
           soften(own + i, keys.size(), lanes, averages[(column + i) / kLanes<T>], done > 0);
         if (shrink != 1) this->scale_all(own, keys.size() * lanes, shrink);
       });
-      const Block v = rows_for(a_.v, kept_values_, y.batch, block, a_.value_depth, worker);
+      const Strided v = rows_for(a_.v, kept_values_, y.batch, block, a_.value_depth, worker);
       for_strips([&](Span, Span keys, Index column, T* own, Index lanes) {
         this->multiply(v.from(keys.first - key, 0).transposed(), a_.value_depth, keys.size(), lanes,
                        own, lanes, sums + column, width, is_fresh, &fetcher);

@@ -1,4 +1,4 @@
-// From products to scores: the cap, the bias, the mask and the band of keys that a query sees.
+// From products to scores: the cap, the bias, the mask and the reach.
 #pragma once
 
 #include "ops/attention/fetcher.hpp"
@@ -34,26 +34,26 @@ class ScorePlan {
     for (Index i = 0; i < count; i += kLanes<T>) write(values + i, load<T>(values + i) * factor);
   }
 
-  static Block block_of(const T* rows, Index stride) {
+  static Strided block_of(const T* rows, Index stride) {
     return {reinterpret_cast<const char*>(rows), kTypeOf<T>, stride * kSize, kSize};
   }
 
   // Rows of K or V as T, in place where `usable` says so.
   template <class Usable>
-  Block rows_of(const Operand& operand, const Region& part, Worker& worker, Usable usable) const {
-    const Block block = matrix_of(operand, part.batch).from(part.row, 0);
+  Strided rows_of(const Operand& operand, const Region& part, Worker& worker, Usable usable) const {
+    const Strided block = matrix_of(operand, part.batch).from(part.row, 0);
     if (usable(block)) return block;
     gather(block, part.rows, part.columns, staged_.in(worker), stride_);
     return block_of(staged_.in(worker), stride_);
   }
 
   // The same for a panel tile's x.
-  Block elements_of(const Operand& operand, const Region& part, Worker& worker) const {
-    return rows_of(operand, part, worker, [](const Block& block) { return block.holds<T>(); });
+  Strided elements_of(const Operand& operand, const Region& part, Worker& worker) const {
+    return rows_of(operand, part, worker, [](const Strided& block) { return block.holds<T>(); });
   }
 
   // sums (rows, columns) += x (rows, depth) · panel (depth, columns).
-  static XPLINEAR_ONE_COPY void multiply(const Block& x, Index rows, Index depth, Index columns,
+  static XPLINEAR_ONE_COPY void multiply(const Strided& x, Index rows, Index depth, Index columns,
                                          const T* panel, Index panel_stride, T* sums,
                                          Index sums_stride, bool fresh,
                                          Fetcher* fetcher = nullptr) {
@@ -90,7 +90,7 @@ class ScorePlan {
     const Index rows = (by_key ? keys : queries).size(), columns = (by_key ? queries : keys).size();
     if (a_.softcap > 0) cap(scores, slopes, rows, columns, stride);
     const auto block_of = [&](const Operand& operand) {
-      const Block block = matrix_of(operand, batch).from(queries.first, keys.first);
+      const Strided block = matrix_of(operand, batch).from(queries.first, keys.first);
       return by_key ? block.transposed() : block;
     };
     if (!surveys_.bias.is_plain(batch, queries, keys))
@@ -98,7 +98,7 @@ class ScorePlan {
               [](Vec<T> score, Vec<T> bias) { return score + bias; });
     if (!surveys_.mask.is_plain(batch, queries, keys))
       hide_masked(block_of(a_.mask), scores, rows, columns, stride, worker);
-    if (band_covers(a_, queries, keys)) return;
+    if (reach_covers(a_, queries, keys)) return;
     const Span seen =
         by_key ? queries_from(keys.first - queries.first) : keys_from(queries.first - keys.first);
     hide_outside(scores, rows, columns, stride, seen);
@@ -115,7 +115,7 @@ class ScorePlan {
   Span queries_from(Index key) const { return {key - a_.highest, key - a_.lowest + 1}; }
 
   template <class With>
-  void combine(const Block& from, T* scores, Index rows, Index columns, Index stride,
+  void combine(const Strided& from, T* scores, Index rows, Index columns, Index stride,
                Worker& worker, With with) const {
     const T* terms = terms_.of(from, rows, columns, stride, worker);
     for (Index row = 0; row < rows; ++row)
@@ -123,7 +123,7 @@ class ScorePlan {
         write(scores + i, with(load<T>(scores + i), load<T>(terms + i)));
   }
 
-  void hide_masked(const Block& mask, T* scores, Index rows, Index columns, Index stride,
+  void hide_masked(const Strided& mask, T* scores, Index rows, Index columns, Index stride,
                    Worker& worker) const {
     if (size_of(mask.type) == 1 && mask.column_stride == 1 && columns % kLanes<T> == 0) {
       for (Index row = 0; row < rows; ++row, scores += stride) {

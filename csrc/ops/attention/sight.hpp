@@ -1,4 +1,4 @@
-// The keys that some queries may see, under the band, the mask and the bias together.
+// The keys that some queries may see, under the reach, the mask and the bias together.
 #pragma once
 
 #include "ops/attention/survey.hpp"
@@ -37,7 +37,7 @@ class Sight {
 
   XPLINEAR_INLINE Sight(const Attention& call, const Surveys<T>& surveys, Span batches,
                         Span queries)
-      : band_(keys_in_band(call, queries)) {
+      : reach_(keys_in_reach(call, queries)) {
     if (!surveys.mask.is_taken() && !surveys.bias.is_taken()) return;
     for (Index batch = batches.first; batch < batches.end; ++batch)
       for (Index strip = queries.first / kEdgeStrip<T>; strip * kEdgeStrip<T> < queries.end;
@@ -46,17 +46,17 @@ class Sight {
                              surveys.bias.words_for(batch, strip)};
   }
 
-  Span band() const { return band_; }
+  Span reach() const { return reach_; }
 
   // `keys` without those at its ends that none of the queries sees.
   XPLINEAR_INLINE Span trimmed(Span keys) const {
-    keys = keys.within(band_);
+    keys = keys.within(reach_);
     return count_ ? open_part(keys, keys.size()) : keys;
   }
 
   // Up to `most` keys from the first that is seen, at or after `key`. Empty if there is none.
   XPLINEAR_INLINE Span block_from(Index key, Index most) const {
-    const Span rest = Span{key, band_.end}.within(band_);
+    const Span rest = Span{key, reach_.end}.within(reach_);
     return count_ ? open_part(rest, most) : Span{rest.first, smaller(rest.first + most, rest.end)};
   }
 
@@ -84,7 +84,7 @@ class Sight {
   struct Strip {
     KeyWords mask, bias;
   };
-  const Span band_;
+  const Span reach_;
   Index count_ = 0;
   Strip strips_[kMostStrips];
 };

@@ -1,4 +1,4 @@
-// Runs of queries or of keys, and the band of diagonals that causality and the window leave.
+// Runs of queries or of keys, and the reach: the diagonals that causality and the window leave.
 #pragma once
 
 #include "isa/simd.hpp"
@@ -21,15 +21,15 @@ struct Span {
 template <class T>
 constexpr Index kEdgeStrip = larger(2 * kLanes<T>, 16);
 
-inline Span keys_in_band(const Attention& call, Span queries) {
+inline Span keys_in_reach(const Attention& call, Span queries) {
   return Span{queries.first + call.lowest, queries.end + call.highest}.within({0, call.keys});
 }
 
-inline Span queries_in_band(const Attention& call, Span keys) {
+inline Span queries_in_reach(const Attention& call, Span keys) {
   return Span{keys.first - call.highest, keys.end - call.lowest}.within({0, call.queries});
 }
 
-inline bool band_covers(const Attention& call, Span queries, Span keys) {
+inline bool reach_covers(const Attention& call, Span queries, Span keys) {
   return queries.end - 1 + call.lowest <= keys.first &&
          keys.end - 1 <= queries.first + call.highest;
 }

@@ -76,12 +76,12 @@ class Survey {
                        strips_ > 1 ? smaller((strip + 1) * kStrip, a_.queries) : a_.queries};
     Span part{first, smaller(first + kPart / kWord, words_)};
     std::memset(table_ + row * words_ + first, 0, part.size() * sizeof(KeyWord));
-    if (words_ > 1) part = part.within(KeyWord::words_of(keys_in_band(a_, queries)));
+    if (words_ > 1) part = part.within(KeyWord::words_of(keys_in_reach(a_, queries)));
     if (!part.size()) return;
 
-    const Block matrix{operand_.data + offset_of(matrices_, row / strips_), operand_.type,
-                       operand_.rows.stride[0], operand_.step};
-    const Block block = matrix.from(queries.first, part.first * kWord);
+    const Strided matrix{operand_.data + offset_of(matrices_, row / strips_), operand_.type,
+                         operand_.rows.stride[0], operand_.step};
+    const Strided block = matrix.from(queries.first, part.first * kWord);
     const Index height = matrix.row_stride ? queries.size() : 1,
                 keys = smaller(part.end * kWord, a_.keys) - part.first * kWord;
     KeyWord* words = table_ + row * words_ + part.first;
@@ -154,7 +154,7 @@ class Survey {
     return true;
   }
 
-  XPLINEAR_ONE_COPY void summarize(const Block& block, Index rows, Index keys, KeyWord* words,
+  XPLINEAR_ONE_COPY void summarize(const Strided& block, Index rows, Index keys, KeyWord* words,
                                    Worker& worker) const {
     if (is_mask() && size_of(block.type) == 1 && block.column_stride == 1)
       return summarize_bytes(block, rows, keys, words);
@@ -185,7 +185,7 @@ class Survey {
   }
 
   // The usual mask needs no widening: the least and the greatest of each column stand for it.
-  static void summarize_bytes(const Block& block, Index rows, Index keys, KeyWord* words) {
+  static void summarize_bytes(const Strided& block, Index rows, Index keys, KeyWord* words) {
     using Bytes = Vec<std::uint8_t>;
     char lows[kPart], highs[kPart];
     const Index last = (keys - 1) / kWord * kWord;

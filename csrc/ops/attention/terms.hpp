@@ -19,7 +19,7 @@ class Terms {
   T* buffer(const Worker& worker) const { return terms_.in(worker); }
 
   // The next call overwrites them.
-  XPLINEAR_ONE_COPY const T* of(const Block& from, Index rows, Index columns, Index stride,
+  XPLINEAR_ONE_COPY const T* of(const Strided& from, Index rows, Index columns, Index stride,
                                 const Worker& worker) const {
     T* terms = buffer(worker);
     if (sizeof(T) == 4 && from.type == Type::f64)
@@ -35,7 +35,7 @@ class Terms {
   }
 
   // A finite bias must not round to -inf, which would hide its key.
-  static void gather_saturating(const Block& from, Index rows, Index columns, T* to, Index stride,
+  static void gather_saturating(const Strided& from, Index rows, Index columns, T* to, Index stride,
                                 double* wide) {
     const F64 highest = splat<double>(std::numeric_limits<T>::max());
     gather(from, rows, columns, wide, stride);

@@ -35,7 +35,7 @@ class InPlacePath : public PathBase<T> {
 
   void multiply(const Strip<T>& strip, Worker& worker) const {
     const Region y = strip.region();
-    const Block w = weights_at(p, y.batch, strip.slice.k, y.column);
+    const Strided w = weights_at(p, y.batch, strip.slice.k, y.column);
     Tile<T> tile{};
     strip.describe(tile);
     sums.describe(tile, strip, worker);

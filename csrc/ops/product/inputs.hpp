@@ -35,7 +35,7 @@ class Inputs {
   XPLINEAR_ONE_COPY Strip<T> strip(const Region& y, const Slice& slice, Index row, Index rows,
                                    Worker& worker) const {
     if (!staged_) {
-      const Block x = matrix_of(p_.x, y.batch).from(y.row + row, slice.k);
+      const Strided x = matrix_of(p_.x, y.batch).from(y.row + row, slice.k);
       return {y,
               slice,
               row,

@@ -106,7 +106,7 @@ class IntegerPlan {
   FloatRows floats_of(const Region& part, Worker& worker) const {
     const Index padded = whole_blocks(q_, part.columns);
     if (p_.x.rows.count == 1 && p_.x.step == 4 && padded == part.columns) {
-      const Block x = matrix_of(p_.x, 0).from(part.row, part.column);
+      const Strided x = matrix_of(p_.x, 0).from(part.row, part.column);
       if (x.holds<float>())
         return {reinterpret_cast<const float*>(x.data), x.row_stride / 4, part.rows, padded};
     }

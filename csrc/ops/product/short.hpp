@@ -33,7 +33,7 @@ class ShortPath : public PathBase<T> {
 
   void multiply(const Strip<T>& strip, Worker& worker) const {
     const Region y = strip.region();
-    const Block w = weights_at(p, y.batch, 0, y.column);
+    const Strided w = weights_at(p, y.batch, 0, y.column);
     Tile<T> tile{};
     strip.describe(tile);
     sums.describe(tile, strip, worker);

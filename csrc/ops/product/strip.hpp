@@ -48,7 +48,7 @@ struct Strip {
 };
 
 // The (inputs, outputs) weights from input k and output `column` on, if they are not packed.
-inline Block weights_at(const Product& p, Index batch, Index k, Index column) {
+inline Strided weights_at(const Product& p, Index batch, Index k, Index column) {
   return matrix_of(p.w, batch).transposed().from(k, column);
 }
 

@@ -182,13 +182,13 @@ class AttentionCall(NamedTuple):
         return (*self.leading, self.queries, self.value_depth)
 
     @property
-    def band(self) -> tuple[int, int]:
+    def reach(self) -> tuple[int, int]:
         """Both diagonals, with an open side as one that hides nothing."""
         lower, upper = self.lower_diagonal, self.diagonal
         return -self.queries if lower is None else lower, self.keys if upper is None else upper
 
     def keys_seen_by(self, queries: slice) -> slice:
-        lower, upper = self.band
+        lower, upper = self.reach
         first = min(max(queries.start + lower, 0), self.keys)
         return slice(first, min(max(queries.stop + upper, first), self.keys))
 

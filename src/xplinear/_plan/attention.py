@@ -16,10 +16,10 @@ from .._dispatch import route, signature
 from . import cache, labels, shapes
 from .attention_options import (
     AttentionOptions,
-    band_for_any_keys,
     checked_scale,
     checked_softcap,
     diagonals,
+    reach_for_any_keys,
 )
 from .operands import Operands, gather, result_dtype
 
@@ -69,8 +69,8 @@ def _keep_shortcut(
 ) -> None:
     bind = plan.route.shortcut and plan.route.shortcut.bind
     if bind is not None:
-        band = band_for_any_keys(plan.backend.library, options, plan.call.queries)
-        ATTENTION.add((*given, *options), bind(given, *band), None)
+        reach = reach_for_any_keys(plan.backend.library, options, plan.call.queries)
+        ATTENTION.add((*given, *options), bind(given, *reach), None)
 
 
 def _cache_key(given: AttentionOperands, options: AttentionOptions) -> Hashable | None:

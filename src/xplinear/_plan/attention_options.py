@@ -43,7 +43,7 @@ def diagonals(library: Library, options: AttentionOptions, queries: int, keys: i
     return lower, right if position is None else position
 
 
-def band_for_any_keys(
+def reach_for_any_keys(
     library: Library, options: AttentionOptions, queries: int
 ) -> tuple[int | None, int | None, bool]:
     """The diagonals for every number of keys, and whether they count from that number."""

@@ -18,7 +18,7 @@ from . import blas, kernels, scores
 
 _MOST_KEYS = 4096
 _MOST_SCORES = 1 << 23  # in a block: 32 MiB of float32
-_MOST_QUERIES, _MOST_BANDED_QUERIES = 2048, 512  # short blocks let the band hide more
+_MOST_QUERIES, _MOST_CAUSAL_QUERIES = 2048, 512  # short blocks let the reach hide more
 _MOST_MATRICES = 65535
 _ALIGNMENT = 8  # of rows, in elements, for the tensor cores
 # What a row's weights add up to. Small ones must stay normal in float16, whose values cannot
@@ -71,9 +71,9 @@ class _Pass:
     def result(self) -> Array:
         call = self.call
         Y = cupy.empty(call.shape, self.library.dtype(call.dtype))
-        lower, upper = call.band
-        is_banded = call.diagonal is not None or call.lower_diagonal is not None
-        queries = min(call.queries, _MOST_BANDED_QUERIES if is_banded else _MOST_QUERIES)
+        lower, upper = call.reach
+        is_limited = call.diagonal is not None or call.lower_diagonal is not None
+        queries = min(call.queries, _MOST_CAUSAL_QUERIES if is_limited else _MOST_QUERIES)
         seen = min(call.keys, queries + upper - lower)
         # A row has its scores, and its sums for each block of keys.
         length = max(min(seen, _MOST_KEYS), -(-seen // _MOST_KEYS) * call.value_depth, 1)
@@ -115,7 +115,7 @@ class _Pass:
             call.softcap or 0.0,
             _SUM_IN_FLOAT16 if self.work == "float16" else _SUM,
         )
-        arguments = *terms, *places, first_key, keys, shape[-1], *call.band, *numbers
+        arguments = *terms, *places, first_key, keys, shape[-1], *call.reach, *numbers
         kernels.run(self.weigh, len(weighed) * kernels.WARP, weights, products, weighed, *arguments)
         return weights[..., :keys]
 

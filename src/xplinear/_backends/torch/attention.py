@@ -17,7 +17,7 @@ from ..._core.routes import Route
 from ..._core.runs import AttentionRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
-from ..._standard.routes import as_scores, band_mask, is_empty, with_rank, within_window
+from ..._standard.routes import as_scores, is_empty, reach_mask, with_rank, within_window
 from .library import PLAIN, has_shape, live_shape
 
 _KEYWORDS = ("mask", "bias", "causal", "scale", "grouped", "window")
@@ -50,13 +50,13 @@ def _attention(library: Library, call: AttentionCall, operands: AttentionOperand
         Q, scale = (-Q, -scale) if scale else (Q * 0, 1.0)
     causal = is_causal(library, call)
     if "window" in call.keywords:
-        mask, causal = band_mask(library, call, mask), False
+        mask, causal = reach_mask(library, call, mask), False
     is_unmasked = mask is None and bias is None
     if causal and is_unmasked and _has_lower_right_kernels(library, call, Q):
         Y = _lower_right(library, call, Q, K, V, scale)
     else:
         if causal and not (is_unmasked and library.surely_equal(call.diagonal, 0)):
-            mask, causal = band_mask(library, call, mask), False
+            mask, causal = reach_mask(library, call, mask), False
         if causal:
             K, V = without_later_keys(library, call, K, V)
         elif mask is not None:
