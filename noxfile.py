@@ -206,7 +206,8 @@ def sanitize(session: nox.Session, part: str) -> None:
     names = "libasan.so", "libstdc++.so"
     runtimes = [_output(session, "c++", f"-print-file-name={name}") for name in names]
     # Python itself leaks by design.
-    session.env.update(LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+    settings = f"detect_leaks=0:suppressions='{ROOT / 'tests/kernel/address_sanitizer.supp'}'"
+    session.env.update(LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS=settings)
     selection = ["tests/kernel", "tests/test_damaged_states.py"]
     selection += ["-m", "not large and not measures_memory"]
     for kernel in _kernels(session):
@@ -253,7 +254,7 @@ def torch_models(session: nox.Session) -> None:
 )
 def portable(session: nox.Session, backend: str) -> None:
     """The numerical tests on the definitions, where the package has routes of its own."""
-    _install_backend(session, backend)
+    _install_backend(session, backend, *(CHAT if backend == "numpy" else BACKENDS[backend]))
     selection = ["-m", f"{NUMERICAL} and not measures_memory", "--ignore=tests/kernel"]
     _pytest(session, f"--backend={backend}", *selection, XPLINEAR_PORTABLE="1")
 
@@ -261,7 +262,7 @@ def portable(session: nox.Session, backend: str) -> None:
 @nox.session(requires=BASE, **THOROUGH)
 def kernels(session: nox.Session) -> None:
     """The numerical tests on NumPy with each other kernel that this CPU has, and with none."""
-    _install(session, over=BASE)
+    _install(session, *CHAT, over=BASE)
     for kernel in [*_kernels(session)[1:], "off"]:
         _pytest(session, "-m", NUMERICAL, XPLINEAR_KERNEL=kernel)
 

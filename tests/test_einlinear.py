@@ -215,6 +215,7 @@ def test_calls_that_are_hardly_matrix_products(xp, spec, x, w, b):
 
 
 @pytest.mark.only("numpy", "torch")
+@pytest.mark.skipif(PORTABLE, reason="the definition has the error of the library's product")
 def test_a_long_sum_across_the_last_axis_keeps_its_digits(xp):
     X = np.full((100_000, 2), 0.1, np.float32)
     Y = einlinear("jb,jb->b", xp.asarray(X), xp.asarray(X))

@@ -18,7 +18,7 @@ struct RotatedChunk {
 
 void round_rotated(const Quantization& q, const FloatRows& from, char* chunks) {
   constexpr int lanes = kLanes<float>;
-  constexpr auto add = [](I32 a, I32 b) { return a + b; };
+  constexpr auto add = [](I32 a, I32 b) { return (I32)((U32)a + (U32)b); };
   constexpr auto larger = [](I32 a, I32 b) { return larger_of(a, b); };
   const Index vectors = from.inputs / lanes;
   for (Index first = 0; first < from.rows; first += lanes) {
@@ -60,7 +60,8 @@ void round_rotated(const Quantization& q, const FloatRows& from, char* chunks) {
       each[row] = (I32)total;
       if (centres_levels(Coding::bytes)) set_centres(to[row], from.inputs);
     }
-    const I32 starts = combine_across(each, add) * -zero_of_sums(q);
+    // Unsigned, since the levels of NaN are any number.
+    const I32 starts = (I32)((U32)combine_across(each, add) * std::uint32_t(-zero_of_sums(q)));
     // The rotation has shrunk X.
     const F32 whole = scales.values * float{kRotated};
     for (Index row = 0; row < rows; ++row) to[row].scale = whole[row], to[row].start = starts[row];
