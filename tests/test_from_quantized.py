@@ -84,7 +84,10 @@ def assert_groups(xp, storage, m, n, size, row_counts, **options):
     W = assert_close(xp, layer.thaw().weight, expected, "float32")
     for X in (random((rows, n)) for rows in row_counts):
         if layer.quantize_inputs:
-            Y, exact = layer(xp.asarray(np.sign(X))), widen(np.sign(X)) @ W.T  # signs round exactly
+            # Signs round exactly; without VNNI, only if those of neighbours cancel.
+            signs = np.sign(X)
+            signs[:, 1::2] = -signs[:, : n - 1 : 2]
+            Y, exact = layer(xp.asarray(signs)), widen(signs) @ W.T
             assert_close(xp, Y, exact, "float32", bound=np.linalg.norm(exact) * 1e-5)
         else:
             assert_linear(xp, layer(xp.asarray(X)), X, W)

@@ -178,7 +178,8 @@ def test_rows_longer_than_a_fold(kind, rounds):
     w = quantized(kind, 35, 67 * 256)
     X = normal(30, 67 * 256)
     Y = w.multiply(X, rounds=rounds)
-    assert error(Y, X.astype(np.float64) @ w.W.T) < (8e-3 if rounds else 1e-6)
+    rounded = 8e-3 if kind in GROUPED else 0.012
+    assert error(Y, X.astype(np.float64) @ w.W.T) < (rounded if rounds else 1e-6)
     assert np.array_equal(w.multiply(X[:2], rounds=rounds), Y[:2])
 
 

@@ -121,7 +121,7 @@ def _linear(X: Array, W: Array, layout: str, factor: OptionalArray) -> Array:
     plan, operands = plan_linear(X, W, None, None, layout)
     if factor is None:
         Y: Array = plan.route.run(*operands)
-    return Y
+        return Y
     call = plan.call._replace(dtype=dtypes.accumulator(plan.call.dtype))
     with plan.backend.library.computing(call.device):
         return route(plan.backend, call).run(*operands) * factor
