@@ -1,6 +1,11 @@
 # No language is declared here: without a compiler the package installs with no kernel.
 project(
   'xplinear',
+  version: run_command(
+    find_program('python', 'python3', native: true),
+    '-c', 'import re; print(re.search(rb"__version__ = .([^\\x22]+)", open("src/xplinear/__init__.py", "rb").read())[1].decode())',
+    check: true,
+  ).stdout().strip(),
   meson_version: '>=1.3',
   default_options: [
     'buildtype=release',
@@ -8,7 +13,7 @@ project(
     'warning_level=2',
     # Free-threaded Python lacks this limited API, and meson-python asks only this option.
     'python.allow_limited_api=' + run_command(
-      find_program('python', 'python3'),
+      find_program('python', 'python3', native: true),
       '-c', 'import sysconfig; print("false" if sysconfig.get_config_var("Py_GIL_DISABLED") else "true")',
       check: true,
     ).stdout().strip(),
@@ -29,7 +34,7 @@ for module in package.rglob("__init__.py"):
     install_dir: python.get_install_dir(),
     install_tag: 'python-runtime',
     exclude_directories: caches,
-    exclude_files: ['_kernel/_xplinear_kernel.abi3.so'],
+    exclude_files: ['_kernel/_xplinear_kernel.abi3.so', '_kernel/_xplinear_kernel.pyd'],
   )
 endif
 
@@ -48,20 +53,31 @@ integer_extensions = {
   'aarch64': {'neondot': ['neon', ['-march=armv8.2-a+dotprod'], 'sdot v0.4s, v0.16b, v0.16b']},
 }.get(host_machine.cpu_family(), {})
 
-buildable = (
-  instruction_sets.keys().length() > 0
-  and host_machine.system() != 'windows'
-  and add_languages('cpp', native: false, required: get_option('kernel'))
-)
+# Each CPU's files in csrc/platform, on each system.
+system = host_machine.system()
+platform_files = {
+  'linux': {'x86_64': ['linux', 'posix', 'x86'], 'aarch64': ['linux', 'posix']},
+  'darwin': {'x86_64': ['macos', 'posix', 'x86'], 'aarch64': ['macos', 'posix']},
+  'windows': {'x86_64': ['windows', 'x86']},
+}.get(system, {}).get(host_machine.cpu_family(), [])
+
+buildable = platform_files.length() > 0 and add_languages('cpp', native: false, required: get_option('kernel'))
 if buildable
   cpp = meson.get_compiler('cpp')
   buildable = cpp.version().version_compare(cpp.get_id() == 'gcc' ? '>=11' : '>=12')
+  # MSVC lacks vector extensions, and there GCC misaligns the vectors that it spills (its bug 54412).
+  buildable = buildable and (system != 'windows' or cpp.get_id() == 'clang')
 endif
-if buildable and get_option('python_package')
+# A cross file names the folder of another system's Python, which Meson cannot run and ask.
+foreign_python = meson.get_external_property('python_prefix', '')
+if buildable and get_option('python_package') and foreign_python == ''
   headers = python.dependency(required: false)
   buildable = headers.found() and cpp.has_header('Python.h', dependencies: headers)
 endif
-if not get_option('kernel').require(buildable).allowed()
+if not get_option('kernel').require(
+  buildable,
+  error_message: 'it needs x86-64 or 64-bit Arm, the Python headers, and GCC 11 or Clang 12; on Windows, CXX=clang++',
+).allowed()
   subdir_done()
 endif
 
@@ -75,6 +91,14 @@ by_hand = []
 if host_machine.cpu_family() == 'x86_64' and cpp.get_id() == 'gcc'
   by_hand = ['-fno-schedule-insns2', '-fno-gcse', '-fno-gcse-after-reload', '-fno-tree-pre', '-fno-tree-partial-pre']
   by_hand += ['-fno-code-hoisting', '-fno-split-loops', '-fno-split-paths', '-fno-predictive-commoning']
+endif
+if system == 'windows'
+  # The first would crash beside an older msvcp140.dll that another package has loaded.
+  add_project_arguments('-D_DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR', '-DNOMINMAX', language: 'cpp')
+  if cpp.get_define('__MINGW32__') != ''
+    # Python does not look for the compiler's own DLLs on the PATH.
+    add_project_link_arguments('-static-libstdc++', '-static-libgcc', language: 'cpp')
+  endif
 endif
 emulation = []
 if get_option('emulate')
@@ -138,23 +162,24 @@ libraries += static_library(
   include_directories: 'csrc',
   gnu_symbol_visibility: 'hidden',
 )
+shared_sources = ['csrc/formats/transposing.cpp', 'csrc/runtime/pool.cpp', 'csrc/runtime/team.cpp']
+foreach name : platform_files
+  shared_sources += 'csrc/platform/@0@.cpp'.format(name)
+endforeach
 libraries += static_library(
   'shared_by_all_sets',
-  [
-    'csrc/formats/transposing.cpp',
-    'csrc/runtime/affinity.cpp',
-    'csrc/runtime/machine.cpp',
-    'csrc/runtime/pool.cpp',
-    'csrc/runtime/team.cpp',
-  ],
-  dependencies: [dependency('threads'), dependency('dl')],
+  shared_sources,
+  dependencies: system == 'windows' ? [] : [dependency('threads'), dependency('dl')],
   include_directories: 'csrc',
   gnu_symbol_visibility: 'hidden',
 )
 # The libraries call into each other, so they are linked whole.
 kernel = declare_dependency(link_whole: libraries, include_directories: 'csrc')
 
-if get_option('python_package')
+if not get_option('python_package')
+  native_test = executable('native_test', 'tests/kernel/native_test.cpp', dependencies: kernel)
+  test('native', native_test, timeout: 900)
+elif foreign_python == ''
   python.extension_module(
     '_xplinear_kernel',
     'csrc/python/module.cpp',
@@ -164,5 +189,17 @@ if get_option('python_package')
     subdir: 'xplinear/_kernel',
   )
 else
-  test('native', executable('native_test', 'tests/kernel/native_test.cpp', dependencies: kernel), timeout: 900)
+  is_windows = system == 'windows'
+  shared_module(
+    '_xplinear_kernel',
+    'csrc/python/module.cpp',
+    dependencies: kernel,
+    cpp_args: ['-DPy_LIMITED_API=0x030b0000', '-isystem', foreign_python / (is_windows ? 'include' : 'include/python3.11')],
+    link_args: is_windows ? foreign_python / 'libs/python3.lib' : [],
+    gnu_symbol_visibility: 'inlineshidden',
+    name_prefix: '',
+    name_suffix: is_windows ? 'pyd' : 'abi3.so',
+    install: true,
+    install_dir: python.get_install_dir() / 'xplinear/_kernel',
+  )
 endif

@@ -1,6 +1,5 @@
 // The Python module. docs/kernel.md describes its functions.
 #include <Python.h>
-#include <pthread.h>
 
 #include "python/attention.hpp"
 #include "python/encoding.hpp"
@@ -74,7 +73,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT,
 
 PyMODINIT_FUNC PyInit__xplinear_kernel() {
   // The thread that forks is the child's main thread.
-  pthread_atfork(nullptr, nullptr, [] { xplinear::main_thread = PyThread_get_thread_ident(); });
+  xplinear::platform::on_fork(nullptr, [] { xplinear::main_thread = PyThread_get_thread_ident(); });
   PyObject* module = PyModule_Create(&xplinear::definition);
   if (module && !(xplinear::add_tables(module) && xplinear::add_constants(module)))
     Py_CLEAR(module);

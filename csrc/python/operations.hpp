@@ -1,9 +1,9 @@
 // The functions that compute.
 #pragma once
 
+#include "platform/system.hpp"
 #include "python/packing.hpp"
 #include "python/threads.hpp"
-#include "runtime/pages.hpp"
 #include "runtime/sorting.hpp"
 #include "runtime/work.hpp"
 
@@ -29,9 +29,9 @@ XPLINEAR_INLINE PyObject* with_views(const Expected (&arrays)[Count], Compute co
     fine = fine && arguments[i].parse(arrays[i].object, arrays[i].type, arrays[i].role,
                                       arrays[i].described);
   if (const Argument& y = arguments[Count - 1]; fine && !y.is_empty()) {
-    prepare_pages(y.view.data,
-                  product_of(y.view.shape, 0, y.view.shape.ndim) * size_of(y.view.type),
-                  y.has_buffer());
+    platform::prepare_pages(y.view.data,
+                            product_of(y.view.shape, 0, y.view.shape.ndim) * size_of(y.view.type),
+                            y.has_buffer());
     fine = compute(arguments);
   }
   for (Argument& argument : arguments) argument.release();

@@ -4,9 +4,9 @@
 #include <atomic>
 #include <utility>
 
+#include "platform/system.hpp"
 #include "python/arguments.hpp"
 #include "python/machine.hpp"
-#include "runtime/affinity.hpp"
 #include "runtime/team.hpp"
 
 namespace xplinear {
@@ -73,9 +73,7 @@ PyObject* borrow_team_of(PyObject*, PyObject* library_path) {
 }
 
 PyObject* count_cpus(PyObject*, PyObject*) {
-  Affinity affinity;
-  affinity.refresh();
-  return PyLong_FromLong(affinity.count());
+  return PyLong_FromLong(platform::count_usable_cpus());
 }
 
 PyObject* limit_this_thread(PyObject*, PyObject* count) {

@@ -1,20 +1,14 @@
 #include "runtime/pool.hpp"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <chrono>
-#include <condition_variable>
-#include <cstdlib>
-#include <mutex>
 #include <new>
 #include <utility>
 
-#include "runtime/affinity.hpp"
+#include "platform/bell.hpp"
+#include "platform/system.hpp"
 #include "runtime/team.hpp"
 
 namespace xplinear {
@@ -30,8 +24,6 @@ constexpr auto kLinger = std::chrono::microseconds(250);
 constexpr auto kShortestTruce = std::chrono::milliseconds(2);
 constexpr auto kLongestTruce = std::chrono::milliseconds(256);
 constexpr auto kInterruptPeriod = std::chrono::milliseconds(100);
-// Asking for the affinity is a system call, which the shortest jobs would feel.
-constexpr auto kAffinityPeriod = std::chrono::microseconds(100);
 constexpr Index kMostThreads = 256;
 
 struct alignas(64) Stretch {
@@ -58,7 +50,7 @@ namespace {
 struct Scratch {
   char* data = nullptr;
   Index bytes = 0;
-  ~Scratch() { std::free(data); }
+  ~Scratch() { platform::free_aligned(data); }
   void swap(Scratch& other) {
     std::swap(data, other.data);
     std::swap(bytes, other.bytes);
@@ -71,9 +63,9 @@ void work(Run& run, Index seat) {
   Scratch scratch;
   scratch.swap(kept_scratch[run.is_outer]);
   if (scratch.bytes < run.job.scratch_bytes) {
-    std::free(scratch.data);
+    platform::free_aligned(scratch.data);
     scratch.bytes = round_up(run.job.scratch_bytes, 4096);
-    scratch.data = static_cast<char*>(std::aligned_alloc(4096, scratch.bytes));
+    scratch.data = platform::allocate_aligned(4096, scratch.bytes);
     if (!scratch.data) {
       run.status = Status::out_of_memory;
       return;
@@ -104,11 +96,7 @@ bool spin_until(Ready ready, Clock::duration patience = kSpin) {
   do {
     for (int i = 0; i < 16; ++i) {
       if (ready()) return true;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#else
-      asm volatile("yield");
-#endif
+      platform::relax();
     }
   } while (Clock::now() < deadline);
   return false;
@@ -120,22 +108,7 @@ class alignas(64) Seat {
  public:
   explicit Seat(Index number) : number_(number) {}
 
-  bool start() {
-    sigset_t all, previous;  // signals are for the application's own threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    const bool started = pthread_create(&thread_, nullptr, serve, this) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-    if (started) pthread_detach(thread_);
-    return started;
-  }
-
-  // Linux often wakes a worker on its waker's CPU, above all while another pool spins, and the
-  // two then take turns. The worker may run wherever the caller may, except there.
-  void place(const Affinity& affinity, int callers_cpu, bool affinity_changed) {
-    if (std::exchange(avoided_cpu_, callers_cpu) != callers_cpu || affinity_changed)
-      affinity.confine(thread_, callers_cpu);
-  }
+  bool start(platform::Thread& thread) { return platform::start_thread(serve, this, thread); }
 
   void offer(Run& run) {
     run_ = &run;
@@ -149,8 +122,7 @@ class alignas(64) Seat {
     const auto is_idle = [this] { return state_ == idle; };
     if (spin_until(is_idle)) return;
     // Sleeping frees this core for the worker, should another pool have pushed it off its own.
-    while (!sleep([&](auto& lock) { return changed_.wait_for(lock, kInterruptPeriod, is_idle); }))
-      is_cancelled(caller);
+    while (!changed_.sleep_until(is_idle, kInterruptPeriod)) is_cancelled(caller);
   }
 
  private:
@@ -158,16 +130,13 @@ class alignas(64) Seat {
 
   static void* serve(void* argument) {
     Seat& seat = *static_cast<Seat*>(argument);
+    const auto is_offered = [&] { return seat.state_ == offered; };
     for (;;) {
       // One wait for each wake-up: after an offer that was withdrawn, the next call is likely
       // near, and the worker should meet it spinning.
       const auto patience = Clock::now() < seat.contested_until_ ? kContestedSpin : kSpin;
-      if (!spin_until([&] { return seat.state_ == offered; }, patience) && !seat.linger()) {
-        seat.sleep([&](auto& lock) {
-          if (seat.state_ != offered) seat.changed_.wait(lock);
-          return true;
-        });
-      }
+      if (!spin_until(is_offered, patience) && !seat.linger())
+        seat.changed_.sleep_unless(is_offered);
       State expected = offered;
       if (!seat.state_.compare_exchange_strong(expected, working)) continue;
       // The caller's rounding and flush-to-zero modes, or bits would depend on the thread.
@@ -183,7 +152,7 @@ class alignas(64) Seat {
     auto now = Clock::now();
     for (const auto end = now + kLinger; contested_until_ < now && now < end;) {
       if (state_ == offered) return true;
-      sched_yield();
+      platform::give_way();
       const auto before = std::exchange(now, Clock::now());
       if (now - before <= kSpin) continue;
       // A passing task costs one short truce; a rival that is still there, longer and longer ones.
@@ -194,34 +163,17 @@ class alignas(64) Seat {
     return false;
   }
 
-  template <class Wait>
-  bool sleep(Wait wait) {
-    std::unique_lock<std::mutex> lock(mutex_);
-    ++sleepers_;
-    const bool result = wait(lock);
-    --sleepers_;
-    return result;
-  }
-
   void announce(State state) {
     state_ = state;
-    if (sleepers_ == 0) return;
-    {
-      std::lock_guard<std::mutex> until_it_really_waits(mutex_);
-    }
-    changed_.notify_all();
+    changed_.ring();
   }
 
   const Index number_;
-  pthread_t thread_{};
-  int avoided_cpu_ = -1;
   Clock::time_point contested_until_{};
   std::chrono::milliseconds truce_ = kShortestTruce;
   Run* run_ = nullptr;
   std::atomic<State> state_{idle};
-  std::atomic<int> sleepers_{0};
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  platform::Bell changed_;
 };
 
 // Seats are never destroyed: their threads may outlive the interpreter.
@@ -230,39 +182,28 @@ struct {
   Index workers;
   Seat* seats[kMostThreads];
   Stretch stretches[kMostThreads];
-  Affinity affinity;
-  Clock::time_point affinity_expires;
+  platform::Placed threads[kMostThreads];
 } pool;
 
 // A forked child has none of the threads.
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
-  pool.workers = 0;
-  pool.taken = false;
-});
+[[maybe_unused]] const bool watches_forks = [] {
+  platform::on_fork(nullptr, [] { pool.workers = 0, pool.taken = false; });
+  return true;
+}();
 
 // How many workers there are, up to `wanted`. If the system refuses more, fewer do the job.
 Index hire(Index wanted) {
   while (pool.workers < wanted) {
     Seat* seat = new (std::nothrow) Seat(pool.workers + 1);
-    if (!seat || !seat->start()) {
+    platform::Thread thread;
+    if (!seat || !seat->start(thread)) {
       delete seat;
       break;
     }
+    pool.threads[pool.workers] = {thread};
     pool.seats[pool.workers++] = seat;
   }
   return smaller(pool.workers, wanted);
-}
-
-// Places the first `needed` workers, or all of them if the process has other CPUs now.
-void place_workers(Index needed) {
-  bool changed = false;
-  if (const auto now = Clock::now(); now >= pool.affinity_expires) {
-    changed = pool.affinity.refresh();
-    pool.affinity_expires = now + kAffinityPeriod;
-  }
-  const int cpu = Affinity::current_cpu();
-  for (Index seat = 0; seat < (changed ? pool.workers : needed); ++seat)
-    pool.seats[seat]->place(pool.affinity, cpu, changed);
 }
 
 void share_out(Run& run, Index threads) {
@@ -279,7 +220,7 @@ void share_out(Run& run, Index threads) {
 
 void work_with_seats(Run& run, Index wanted) {
   share_out(run, 1 + hire(wanted - 1));
-  place_workers(run.threads - 1);
+  platform::place_workers(pool.threads, pool.workers, run.threads - 1);
   for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->offer(run);
   work(run, 0);
   Worker caller{nullptr, -1, &run, true};

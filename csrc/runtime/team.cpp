@@ -1,9 +1,8 @@
 #include "runtime/team.hpp"
 
-#include <dlfcn.h>
-#include <pthread.h>
-
 #include <atomic>
+
+#include "platform/system.hpp"
 
 namespace xplinear {
 namespace {
@@ -22,20 +21,19 @@ struct Member {
 };
 
 template <class Function>
-bool find(void* library, const char* name, Function& function) {
-  return (function = reinterpret_cast<Function>(dlsym(library, name))) != nullptr;
+bool find(const char* library, const char* name, Function& function) {
+  return (function = reinterpret_cast<Function>(platform::find_function(library, name))) != nullptr;
 }
 
 }  // namespace
 
-bool borrow_team(const char* library_path) {
-  void* library = parallel ? nullptr : dlopen(library_path, RTLD_LAZY | RTLD_NOLOAD);
+bool borrow_team(const char* library) {
   Parallel found;
-  if (library && find(library, "GOMP_parallel", found) &&
+  if (!parallel && find(library, "GOMP_parallel", found) &&
       find(library, "omp_get_thread_num", thread_number) &&
       find(library, "omp_pause_resource_all", pause_threads)) {
     // GNU's runtime would wait forever, in a forked child, for the threads of its parent.
-    pthread_atfork([] { pause_threads(kSoftPause); }, nullptr, nullptr);
+    platform::on_fork([] { pause_threads(kSoftPause); }, nullptr);
     parallel = found;
   }
   return has_team();

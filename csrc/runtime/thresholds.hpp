@@ -1,7 +1,8 @@
 // The numbers that choose between ways to compute, each with its reason.
 #pragma once
 
-#include "runtime/machine.hpp"
+#include "platform/machine.hpp"
+#include "runtime/types.hpp"
 
 namespace xplinear {
 

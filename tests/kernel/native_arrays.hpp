@@ -1,9 +1,6 @@
 // What the native test's cases share: random arrays against guard pages, and comparisons.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -12,6 +9,7 @@
 #include <random>
 #include <vector>
 
+#include "guard_pages.hpp"
 #include "isa/sets.hpp"
 #include "runtime/views.hpp"
 
@@ -48,15 +46,12 @@ class Array {
       view.shape.length[axis] = shape[axis], view.stride[axis] = bytes_;
       bytes_ *= shape[axis];
     }
-    const Index page = sysconf(_SC_PAGESIZE), inner = round_up(bytes_, page);
-    mapped_ = inner + 2 * page;
-    memory_ =
-        static_cast<char*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    mprotect(memory_ + page, inner, PROT_READ | PROT_WRITE);
-    view.data = memory_ + page + (generator() % 4 ? inner - bytes_ : 0);
+    mapped_ = round_up(bytes_, page_bytes());
+    memory_ = map_guarded(mapped_);
+    view.data = memory_ + (generator() % 4 ? mapped_ - bytes_ : 0);
   }
   Array(const Array&) = delete;
-  ~Array() { munmap(memory_, mapped_); }
+  ~Array() { unmap_guarded(memory_, mapped_); }
 
   // Random signs and fractions with magnitudes from 1/16 to 1, in any of the types.
   Array& fill() {

@@ -23,7 +23,7 @@ Function reference_for(const Kernels& kernels, ActivationCode activation) {
   if (name == "gelu") return [](double z) { return z * std::erfc(-z / std::sqrt(2.0)) / 2; };
   if (name == "gelu_tanh")
     return [](double z) {
-      return z * (1 + std::tanh(std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z))) / 2;
+      return z * (1 + std::tanh(std::sqrt(2 / std::acos(-1.0)) * (z + 0.044715 * z * z * z))) / 2;
     };
   if (name == "silu") return [](double z) { return z * sigmoid(z); };
   if (name == "sigmoid") return sigmoid;

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <atomic>
-#include <cstdlib>
 
 #include "ops/indexed/groups.hpp"
+#include "platform/system.hpp"
 
 namespace xplinear {
 namespace {
@@ -75,9 +75,9 @@ class Schedule {
     const auto perform = [&](char* buffer) { return plan_.perform(group, buffer, control_); };
     const Index bytes = plan_.bytes(group);
     if (bytes <= kMostKeptBytes) return nest(1, 1, bytes, false, perform);
-    char* buffer = static_cast<char*>(std::aligned_alloc(kCacheLine, round_up(bytes, kCacheLine)));
+    char* buffer = platform::allocate_aligned(kCacheLine, round_up(bytes, kCacheLine));
     const Status status = buffer ? perform(buffer) : Status::out_of_memory;
-    std::free(buffer);
+    platform::free_aligned(buffer);
     return status;
   }
 
