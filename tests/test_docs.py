@@ -65,9 +65,10 @@ def test_code_runs(xp, page, tmp_path):
     done = subprocess.run(
         [sys.executable, "-W", "error", script],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": paths, "PYTHONUTF8": "1"},
+        env=os.environ | {"PYTHONPATH": paths, "PYTHONIOENCODING": "cp1252"},  # a pipe on Windows
         capture_output=True,
-        encoding="utf-8",
+        encoding="cp1252",
+        errors="replace",
         check=False,
     )
     assert done.returncode == 0, done.stderr

@@ -1,12 +1,16 @@
 """`explain` reports the plan that `linear` runs, and computes nothing."""
 
+import contextlib
 import dataclasses
+import io
 
 import numpy as np
 import pytest
 from reference import random
 
 from xplinear import Linear, _kernel, explain, linear
+
+pytestmark = pytest.mark.usefixtures("capsys")  # which is UTF-8, even under -s on Windows
 
 
 @pytest.mark.parametrize(
@@ -44,6 +48,23 @@ def test_the_text_follows_the_layout():
         explain(random((8, 3)), random((3, 5)), layout="in_out")
     )
     assert "y = w · x + b" in str(explain(random((8, 3)), random(3), 1.0))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp932", "ascii"])
+def test_a_stream_without_the_symbols_gets_ascii(encoding):
+    X = random((8, 3))
+    matrix, vector = explain(X, random((5, 3))), explain(X, random(3))
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding)) as stream:
+        print(matrix, vector, [matrix], Linear(X), Linear(X).freeze("int8"), flush=True)
+    printed = stream.buffer.getvalue().decode("ascii")
+    assert "Y = X W^T    X (8, 3), W (5, 3) -> Y (8, 5)" in printed
+    assert "y = w . x" in printed
+
+
+@pytest.mark.parametrize("stream", [None, io.StringIO()], ids=["none", "StringIO"])
+def test_a_stream_without_an_encoding_gets_the_symbols(stream):
+    with contextlib.redirect_stdout(stream):
+        assert "X Wᵀ" in str(explain(random((8, 3)), random((5, 3))))
 
 
 @pytest.mark.only("jax", "mlx", "strict")

@@ -1,5 +1,6 @@
 """`explain`: what `linear` would do with a call."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,8 @@ from .._core.typing import Layout, Shape
 from .._dispatch import resolve
 from .._plan.linear import Plan, plan_linear
 from .._standard.activations import Activation
+
+_IN_ASCII = str.maketrans({"ᵀ": "^T", "→": "->", "·": "."})
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,11 @@ class Explanation:
     _text: str = field(repr=False, compare=False)
 
     def __str__(self) -> str:
+        # `print` raises on a symbol that its stream lacks, as a file or a pipe on Windows does.
+        try:
+            self._text.encode(getattr(sys.stdout, "encoding", None) or "utf-8")
+        except (UnicodeError, LookupError):
+            return self._text.translate(_IN_ASCII)
         return self._text
 
 
