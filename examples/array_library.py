@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from typing import Any
 
@@ -19,9 +20,15 @@ _NAMESPACES = {
 }
 
 
+def use_utf8() -> None:
+    """Formulas and users' text are Unicode, which a Windows pipe's default encoding cannot hold."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
 def parser_with_backend(description: str | None) -> argparse.ArgumentParser:
-    # Formulas and users' text are Unicode, which a Windows pipe's default encoding cannot hold.
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    use_utf8()
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )

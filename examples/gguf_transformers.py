@@ -20,7 +20,7 @@ try:
     import peft
     import torch
     import transformers
-    from array_library import positive_integer
+    from array_library import positive_integer, use_utf8
     from llama_files import GGUFFile
 
     from xplinear import FrozenLinear, Linear
@@ -109,6 +109,7 @@ def taught(model: Any, prompt: list[int], reply: list[int], steps: int) -> Any:
 
 
 def main() -> None:
+    use_utf8()
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -169,7 +169,7 @@ def train(
 
 def read_pairs(path: Path) -> list[tuple[str, str]]:
     try:
-        lines = filter(str.strip, path.read_text(encoding="utf-8").split("\n"))
+        lines = filter(str.strip, path.read_text(encoding="utf-8-sig").split("\n"))
         pairs = [(str(each["prompt"]), str(each["reply"])) for each in map(json.loads, lines)]
     except (OSError, ValueError, KeyError, TypeError) as error:
         sys.exit(f'{path} needs {{"prompt": ..., "reply": ...}} on each line: {error!r}')

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from array_library import Array, positive_integer
+from array_library import Array, positive_integer, use_utf8
 from matplotlib.figure import Figure
 from tqdm import trange
 
@@ -257,6 +257,7 @@ def plot(losses: list[float], held_out: float, path: Path) -> None:
 
 
 def main() -> None:
+    use_utf8()
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("text", type=Path, help="a text file, in any language and encoding")

@@ -32,7 +32,8 @@ def model(made):
 def run(monkeypatch, capsys):
     def run(example, *arguments, typed=""):
         monkeypatch.setattr(sys, "argv", ["example", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        piped = io.TextIOWrapper(io.BytesIO(typed.encode()), "cp1252")  # as on Windows
+        monkeypatch.setattr(sys, "stdin", piped)
         example.main()
         return capsys.readouterr()
 
@@ -98,13 +99,13 @@ def test_the_command_answers_a_message_or_each_typed_line(made, model, run):
         prompt = model.vocabulary.prompt(messages)
         return "".join(model.vocabulary.stream(model.generate(prompt, 6)))
 
-    messages = [{"role": "user", "content": "the sky"}]
+    messages = [{"role": "user", "content": "the 空"}]
     messages += [{"role": "assistant", "content": reply(messages)}, messages[0]]
     options = "--tokens", 6, "--float-inputs"
-    printed = run(chat, made[0], "the", "sky", *options)
+    printed = run(chat, made[0], "the", "空", *options)
     assert printed.out == messages[1]["content"] + "\n"
     assert "Loading" in printed.err
-    printed = run(chat, "--model", made[0], *options, typed="the sky\n\nthe sky\n")
+    printed = run(chat, "--model", made[0], *options, typed="the 空\r\n\nthe 空\n")
     assert printed.out == f"{messages[1]['content']}\n{reply(messages)}\n"
 
 
@@ -146,7 +147,8 @@ def test_loras_loss_is_the_models_and_its_gradients_are_the_slopes(made, model):
 
 
 def test_lora_teaches_a_reply_that_chat_then_gives(made, run, tmp_path):
-    (tmp_path / "pairs.jsonl").write_text(json.dumps({"prompt": "who?", "reply": "Pim"}) + "\n")
+    line = json.dumps({"prompt": "who?", "reply": "Pim"}) + "\n"
+    (tmp_path / "pairs.jsonl").write_text(line, "utf-8-sig")  # as some editors on Windows save it
     options = "--data", tmp_path / "pairs.jsonl", "--output", tmp_path, "--rate", 0.05
     assert "after:  Pim\n" in run(lora, "--model", made[0], *options).out
     adapters = tmp_path / "adapters.safetensors"

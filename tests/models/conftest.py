@@ -24,7 +24,7 @@ def backend(request):
 def run_example():
     def run(name, *arguments):
         command = [sys.executable, EXAMPLES / name, *map(str, arguments)]
-        environment = os.environ | {"PYTHONUTF8": "1"}
+        environment = os.environ | {"PYTHONIOENCODING": "cp1252"}  # a pipe on Windows
         done = subprocess.run(
             command, capture_output=True, encoding="utf-8", env=environment, check=False
         )
