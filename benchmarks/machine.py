@@ -10,7 +10,8 @@ from pathlib import Path
 
 import threadpoolctl
 
-CPUS = sorted(os.sched_getaffinity(0))
+# Only Linux can run the benchmarks, but every system tests their cases.
+CPUS = sorted(os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1))
 THREADS = len(CPUS)
 THREAD_SETTINGS = {
     f"{pool}_NUM_THREADS": str(THREADS) for pool in ("OMP", "OPENBLAS", "MKL", "XPLINEAR")

@@ -1,5 +1,6 @@
 """The benchmark harness's own logic. No time is compared with anything."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from benchmarks.trial import Trial
 OURS, TYPED = catalog.linear_on("numpy"), catalog.typed_on("numpy")
 FLAT = Contender("flat", contenders.flattened)
 SMALL, LARGE = Linear((3,), 5, 7), Linear((10, 100), 5, 7)
+measures = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks' runner needs Linux")
 
 
 def rows_of(peers, seconds, unit="x the speed", case=SMALL):
@@ -123,6 +125,7 @@ def test_calls_rotate_over_operands_that_exceed_the_cache(monkeypatch):
     assert sum(seen.values()) > library.rotated_bytes
 
 
+@measures
 def test_a_wrong_contender_is_reported_and_not_timed():
     wrong = Contender("no bias", contenders.bare_product)
     peers, run = [wrong, replace(wrong, name="bare", variant=bare)], results.new_run()
@@ -131,6 +134,7 @@ def test_a_wrong_contender_is_reported_and_not_timed():
     assert [row["peer"] for row in run["rows"]] == ["bare"]
 
 
+@measures
 def test_running_out_of_time_is_reported():
     run = results.new_run()
     measure(run, [Comparison("c", "", OURS, [], [SMALL])], Effort(), seconds=0)
@@ -146,6 +150,7 @@ def test_comparisons_and_their_cases_have_names_of_their_own(backend):
         assert len({case.label for case in comparison.cases}) == len(comparison.cases) > 0
 
 
+@measures
 def test_a_quantized_layer_has_its_error_beside_its_speed():
     ours, run = Contender("frozen", contenders.frozen, storage="int8"), results.new_run()
     measure(run, [Comparison("c", "", ours, [TYPED], [LARGE])], Effort(0.001, 0, fewest_rounds=1))
