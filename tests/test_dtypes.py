@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from reference import HALVES, assert_close, assert_linear, random
 
-from xplinear import einlinear, linear
+from xplinear import Linear, einlinear, indexed_linear, linear
 
 INTEGER, FLOATING = "default integer", "default floating"
 TABLE = [
@@ -168,3 +168,22 @@ def test_float32_keeps_all_its_bits(xp):
     X = np.full((64, 256), 1 + 2**-20, "float32")
     W = np.eye(256, dtype="float32")
     assert_close(xp, linear(xp.asarray(X), xp.asarray(W)), X, "float32", bound=0)
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("code", list("iIlqgG" if np.dtype("g").itemsize == 8 else "iIlq"))
+def test_c_types_count_by_their_size(code):
+    """Windows has two distinct types for each of int32 and float64, and Linux two for int64."""
+    X, W = (np.arange(600) % 7).reshape(2, 3, 100).astype(code)
+    same = [operand.astype(operand.dtype.name) for operand in (X, W)]
+    for _ in range(2):  # the second call finds its plan cached
+        np.testing.assert_array_equal(
+            linear(X, W, X[0, :3]), linear(*same, same[0][0, :3]), strict=True
+        )
+        if X.dtype.kind in "iu":
+            floats, index = W.astype("float32"), X[0, :3]
+            np.testing.assert_array_equal(Linear(floats).freeze().rows(index), floats)
+            Y = indexed_linear(floats, floats[:, None], index)
+            np.testing.assert_array_equal(Y[:, 0], (W * W).sum(axis=1))
+        else:
+            np.testing.assert_array_equal(Linear(W).freeze()(X), X @ W.T)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -50,8 +51,12 @@ def before_guard_page(array):
     """A copy whose last byte is the last one before an inaccessible page."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    guard = ctypes.c_void_p(memory.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    guard = ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access, previous = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*guard, no_access, ctypes.byref(previous))
+    else:
+        assert ctypes.CDLL(None).mprotect(*guard, 0) == 0
     copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
@@ -225,8 +230,10 @@ def test_every_half_value_is_read_and_rounded_exactly(dtype):
 def test_offsets_beyond_two_to_the_31_elements():
     # Pages that are never touched take no memory.
     rows, stride = 5, (1 << 29) + 64
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
-    memory = np.frombuffer(mmap.mmap(-1, rows * stride * 2, flags=flags), np.float16)
+    options = {}
+    if sys.platform != "win32":
+        options["flags"] = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
+    memory = np.frombuffer(mmap.mmap(-1, rows * stride * 2, **options), np.float16)
     far = memory.reshape(rows, stride)[:, :40]
     far[...] = near = whole_numbers((rows, 40), np.float16)
     other = whole_numbers((70, 40), np.float16)

@@ -14,6 +14,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from xplinear import _kernel, linear
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely with threads")
+lists_threads = pytest.mark.skipif(sys.platform == "darwin", reason="lists the process's threads")
 two_cpus = pytest.mark.skipif(_kernel.threads.usable_cpus() < 2, reason="needs two CPUs")
 needs_libgomp = pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs libgomp")
 
@@ -26,10 +28,27 @@ X = np.random.default_rng(0).standard_normal((300, 300), np.float32)
 ENDLESS = np.broadcast_to(np.float32(1), (2000, 1 << 32))
 def status(field):
     return int(next(line for line in open("/proc/self/status") if field in line).split()[1])
+def thread_ids():
+    if sys.platform == "linux":
+        return set(map(int, os.listdir("/proc/self/task")))
+    from ctypes import c_uint32, c_void_p, windll
+    every_thread, entry, found = 4, (c_uint32 * 7)(28), set()  # a THREADENTRY32, with its size
+    snapshot = c_void_p(windll.kernel32.CreateToolhelp32Snapshot(every_thread, 0))
+    advance = windll.kernel32.Thread32First
+    while advance(snapshot, entry):
+        _, _, thread, process, *_ = entry
+        found |= {thread} if process == os.getpid() else set()
+        advance = windll.kernel32.Thread32Next
+    return found
 def threads_started_by(call):
-    before = set(os.listdir("/proc/self/task"))
+    before = thread_ids()
     call()
-    return [int(task) for task in set(os.listdir("/proc/self/task")) - before]
+    return list(thread_ids() - before)
+def interrupt_soon(seconds):
+    if sys.platform == "win32":  # where os.kill would end the process
+        threading.Timer(seconds, signal.raise_signal, [signal.SIGINT]).start()
+    else:
+        threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
 """
 
 
@@ -73,7 +92,7 @@ def test_ctrl_c_stops_a_call_that_released_the_gil(call):
     program = f"""
         signal.signal(signal.SIGINT, signal.default_int_handler)
         wanted = linear(X, X)
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        interrupt_soon(0.2)
         try:
             {call}
         except KeyboardInterrupt:
@@ -88,17 +107,17 @@ def test_a_signal_handler_may_call_the_kernel():
         seen, wanted = [], linear(X, X)
         def handle(*_):
             seen.append(np.array_equal(linear(X, X), wanted))
-            signal.setitimer(signal.ITIMER_REAL, 0.05)  # a fixed period would outrun a slow build
-        signal.signal(signal.SIGALRM, handle)
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
+            interrupt_soon(0.05)  # a fixed period would outrun a slow build
+        signal.signal(signal.SIGINT, handle)
+        interrupt_soon(0.05)
         Y = linear(ones, ones)
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         print(set(seen), set(Y.ravel().tolist()))
     """
     assert output(program) == "{True} {1048576.0}"
 
 
-@linux_only
+@forks
 def test_a_child_forked_during_a_call_has_its_own_pool():
     program = """
         wanted = linear(X, X)
@@ -112,7 +131,7 @@ def test_a_child_forked_during_a_call_has_its_own_pool():
     assert output(program) == "True 3"
 
 
-@linux_only
+@forks
 def test_a_child_forked_while_a_loaded_layer_is_packed_can_pack_it_and_others():
     program = """
         import pickle
@@ -135,7 +154,7 @@ def test_a_child_forked_while_a_loaded_layer_is_packed_can_pack_it_and_others():
     assert output(program) == "[True, True]"
 
 
-@linux_only
+@forks
 def test_a_child_forked_during_a_first_calls_import_can_make_that_call():
     program = """
         is_importing = threading.Event()
@@ -170,6 +189,17 @@ def test_calls_at_interpreter_exit():
         atexit.register(lambda: print(np.array_equal(linear(X, X), wanted)))
     """
     assert output(program) == "True"
+
+
+def test_idle_workers_stop_using_the_cpu():
+    program = """
+        linear(X, X)
+        used = -1
+        while time.process_time() - used > 0.02:
+            used = time.process_time()
+            time.sleep(0.2)
+    """
+    output(program)  # which times out if they never do
 
 
 @linux_only
@@ -241,23 +271,23 @@ def test_threads_follow_the_environment(variables, threads):
     assert output("print(_kernel.native.get_threads())", **variables) == str(threads)
 
 
-@linux_only
+@lists_threads
 def test_limits_decide_how_many_workers_start():
     program = """
         import threadpoolctl
-        before = status("Threads")
+        before = thread_ids()
         with threadpoolctl.threadpool_limits(1):
             linear(X, X)
         with _kernel.threads.at_most(1):
             linear(X, X)
-        limited = status("Threads") - before
+        limited = len(thread_ids() - before)
         linear(X, X)
-        print(limited, status("Threads") - before)
+        print(limited, len(thread_ids() - before))
     """
     assert output(program) == "0 2"
 
 
-@linux_only
+@lists_threads
 @two_cpus
 @pytest.mark.parametrize(
     "call",
@@ -341,6 +371,15 @@ def test_workers_leave_the_cpus_that_the_process_gave_up_and_come_back():
                 print(used <= kept and len(used) >= len(kept) - 1)
     """
     assert output(program).split() == 6 * ["True"]
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="sets Windows' affinity mask")
+def test_threads_follow_the_affinity_mask():
+    first = """
+from ctypes import c_size_t, c_void_p, windll
+assert windll.kernel32.SetProcessAffinityMask(c_void_p(-1), c_size_t(1))  # of this process
+"""
+    assert output("print(_kernel.native.get_threads())", first, XPLINEAR_NUM_THREADS="") == "1"
 
 
 def test_threadpoolctl_sees_the_kernel():

@@ -37,7 +37,7 @@ def _folders(process: str) -> Iterator[tuple[str, tuple[str, ...]]]:
         root, folder = (path.replace("\\040", " ") for path in mount[3:5])
         yield folder, names
         # A container often sees only its own part of the tree, mounted as the top.
-        steps = os.path.relpath(groups[controller], root).split("/")
+        steps = os.path.relpath(groups[controller], root).split(os.sep)
         if steps[0] not in (".", ".."):
             for step in steps:
                 folder = os.path.join(folder, step)
