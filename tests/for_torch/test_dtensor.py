@@ -82,8 +82,9 @@ def run_rank(rank, folder):
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    if sys.platform != "win32":  # whose loopback interface has no fixed name
+        environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     ranks = [
         subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment)
         for rank in range(2)

@@ -168,9 +168,14 @@ def test_torch_jit(model):
         torch.jit.script(accelerated)
 
 
+def join_ranks(folder, rank, count):
+    store = distributed.FileStore(str(Path(folder, "store")), count)  # Windows has no HashStore
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=count)
+
+
 @pytest.fixture
-def one_rank():
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+def one_rank(tmp_path):
+    join_ranks(tmp_path, 0, 1)
     yield
     distributed.destroy_process_group()
 
@@ -192,7 +197,7 @@ def train_as_rank(rank, folder, model, layer):
     wanted = copy.deepcopy(model)
     if rank:
         model = converted(plain(seed=1), "int8")
-    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    join_ranks(folder, rank, 2)
     FrozenLinear.thaw = None  # nothing may be expanded
     wrapped = nn.parallel.DistributedDataParallel(nn.Sequential(model))
     wrapped(X[rank]).square().sum().backward()
