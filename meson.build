@@ -44,17 +44,19 @@ instruction_sets = {
   'x86_64': {'avx2': avx2, 'avx512': avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']},
   'aarch64': {'neon': []},
 }.get(host_machine.cpu_family(), {})
+system = host_machine.system()
+# Every Arm Mac has it, so compilers for them assume it.
+dot_product = system == 'darwin' ? [] : ['-march=armv8.2-a+dotprod']
 # These add only integer tiles to a set: [that set, more flags, an instruction of theirs].
 integer_extensions = {
   'x86_64': {
     'avxvnni': ['avx2', [], '%{vex%} vpdpbusd %%ymm0, %%ymm0, %%ymm0'],
     'avx512vnni': ['avx512', ['-mavx512vnni'], 'vpdpbusd %%zmm0, %%zmm0, %%zmm0'],
   },
-  'aarch64': {'neondot': ['neon', ['-march=armv8.2-a+dotprod'], 'sdot v0.4s, v0.16b, v0.16b']},
+  'aarch64': {'neondot': ['neon', dot_product, 'sdot v0.4s, v0.16b, v0.16b']},
 }.get(host_machine.cpu_family(), {})
 
 # Each CPU's files in csrc/platform, on each system.
-system = host_machine.system()
 platform_files = {
   'linux': {'x86_64': ['linux', 'posix', 'x86'], 'aarch64': ['linux', 'posix']},
   'darwin': {'x86_64': ['macos', 'posix', 'x86'], 'aarch64': ['macos', 'posix']},
@@ -129,8 +131,9 @@ foreach name, flags : instruction_sets
 endforeach
 foreach name, extension : integer_extensions
   flags = instruction_sets[extension[0]] + extension[1]
-  # With an assembler that is too old for it, an extension has the tiles of its set.
   is_known = cpp.compiles('void f() { asm("@0@" ::); }'.format(extension[2]), args: flags, name: name)
+  assert(is_known or foreign_python == '', 'A wheel for others needs every set, but the compiler lacks ' + name)
+  # With an assembler that is too old for it, an extension has the tiles of its set.
   integer_sets += {name: is_known ? [name, flags] : integer_sets[extension[0]]}
 endforeach
 foreach name, header_and_flags : integer_sets

@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,9 @@ nox.options.allow_parallel = True
 nox.options.parallel = (os.cpu_count() or 1) + 1
 
 ROOT = Path(__file__).parent.resolve()
+sys.path.append(str(ROOT))
+from tools import building, foreign, targets  # noqa: E402 (nox leaves this folder off the path)
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 
@@ -140,13 +143,15 @@ def _output(session: nox.Session, *command: str) -> str:
     return str(session.run(*command, silent=True, log=False, external=True) or "").strip()
 
 
-def _pytest(session: nox.Session, *options: str, **variables: str) -> None:
+def _pytest(
+    session: nox.Session, *options: str, python: Sequence[str] = ("python",), **variables: str
+) -> None:
     for name, value in variables.items():
         session.log(f"{name}={value}")
     # The caller's own selection may leave one of a session's runs without a test.
     codes = [0, _NO_TESTS_COLLECTED] if session.posargs else [0]
-    command = ["python", "-m", "pytest", "-q", *options, *session.posargs]
-    session.run(*command, env=_NO_SPINNING | variables, success_codes=codes)
+    command = [*python, "-m", "pytest", "-q", *options, *session.posargs]
+    session.run(*command, env=_NO_SPINNING | variables, success_codes=codes, external=True)
 
 
 def _kernels(session: nox.Session) -> list[str]:
@@ -374,6 +379,43 @@ def neon(session: nox.Session) -> None:
         )
     options = [WARNINGS_AS_ERRORS, "--cross-file=tests/kernel/aarch64.ini"]
     _run_native_test(session, _build_folder(session), 1000, *options)
+
+
+@_on_each(*targets.TARGETS, default=lambda _: False)
+def wheels(session: nox.Session, system: str) -> None:
+    """One system's wheel, in dist/. The one for this machine also runs the quickstart."""
+    target = targets.TARGETS[system]
+    targets.require(session, "micromamba")
+    _install(session, *building.BUILDERS, *building.CHECKERS)
+    wheel = building.build(session, target)
+    if target is targets.LINUX:
+        foreign.install(session, target, wheel).run_quickstart()
+
+
+@nox.session(default=False)
+def windows(session: nox.Session) -> None:
+    """Under Wine: the Windows wheel's quickstart, the kernel's test program and NumPy's suite."""
+    targets.require(session, "micromamba", "wine")
+    _install(session, *building.BUILDERS, *building.CHECKERS)
+    wheel = building.build(session, targets.WINDOWS)
+    # pip reads the conditions of requirements for Linux, and so would leave these out.
+    users = *PYTEST, *CHAT, *CONTAINERS, "pytest-xdist", "colorama", "tzdata"
+    python = foreign.install(session, targets.WINDOWS, wheel, *users)
+    python.run_quickstart()
+    options = building.cross_options(session, targets.WINDOWS)
+    _run_native_test(session, _build_folder(session), 2000, *options)
+    _pytest(session, "--containers", python=python.command)
+
+
+@nox.session(default=False)
+def aarch64(session: nox.Session) -> None:
+    """Under qemu: the Arm Linux wheel's quickstart and NumPy's numerical tests."""
+    targets.require(session, "micromamba", "qemu-aarch64")
+    _install(session, *building.BUILDERS, *building.CHECKERS)
+    wheel = building.build(session, targets.ARM_LINUX)
+    python = foreign.install(session, targets.ARM_LINUX, wheel, *PYTEST, *CHAT, "pytest-xdist")
+    python.run_quickstart()
+    _pytest(session, "-m", NUMERICAL, python=python.command)
 
 
 @nox.session(python=PYTHONS[0], requires=BASE, default=False)

@@ -1,0 +1,1 @@
+"""What the nox sessions need to build and try wheels for other systems."""
