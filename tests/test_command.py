@@ -50,6 +50,21 @@ def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
     assert lines[-1] == "absent: not installed"
 
 
+@pytest.mark.parametrize(
+    ("system", "advice"),
+    [("win32", "set CXX to clang++"), ("darwin", "xcode-select"), ("linux", "GCC 11")],
+)
+def test_a_kernel_that_was_not_built_says_how_to_get_it(monkeypatch, system, advice):
+    with monkeypatch.context() as patch:
+        patch.delenv("XPLINEAR_KERNEL", raising=False)
+        patch.setitem(sys.modules, "xplinear._kernel._xplinear_kernel", None)
+        patch.setattr(sys, "platform", system)
+        module, isa, absence = _kernel._load()
+    assert (module, isa) == (None, None)
+    assert absence.startswith("the kernel was not built")
+    assert advice in absence
+
+
 def test_the_command_reports_every_backend_and_why_the_kernel_is_absent():
     finished = python("-m", "xplinear", XPLINEAR_KERNEL="off")
     assert finished.returncode == 0, finished.stdout + finished.stderr

@@ -1,8 +1,7 @@
 """The names and signatures that users depend on."""
 
+import importlib.metadata
 import inspect
-import tomllib
-from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -106,6 +105,5 @@ def test_pullbacks():
         assert signature(pullback) == "(dY, *, wrt=None)"
 
 
-def test_the_version_is_the_projects():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
-    assert xplinear.__version__ == project["project"]["version"]
+def test_the_installed_version_is_the_packages():
+    assert importlib.metadata.version("xplinear") == xplinear.__version__

@@ -2,12 +2,25 @@
 
 import importlib
 import os
+import sys
 from typing import Any
 
 import numpy as np
 
 from . import threads
 from .machine import Machine
+
+
+def _how_to_get_it() -> str:
+    compiler = {
+        "win32": "install Clang 12 or later (not MSVC or GCC) and set CXX to clang++",
+        "darwin": "run `xcode-select --install`",
+    }.get(sys.platform, "install GCC 11 or Clang 12 or later, and the Python headers")
+    cpus = "x86-64" if sys.platform == "win32" else "x86-64 or 64-bit Arm"
+    return (
+        f"installing found no C++ compiler for it. On {cpus}, install a wheel that has the kernel, "
+        f"or {compiler}; then uninstall xplinear, and install it with pip's --no-cache-dir"
+    )
 
 
 def _load() -> tuple[Any, str | None, str]:
@@ -23,10 +36,7 @@ def _load() -> tuple[Any, str | None, str]:
         module, usable = None, ()
         absence = f"the kernel failed to load ({error})"
         if isinstance(error, ModuleNotFoundError):
-            absence = (
-                "the kernel was not built: installing found no C++17 compiler (GCC or Clang) and "
-                "Python headers for x86-64 or 64-bit Arm. Install them and reinstall xplinear"
-            )
+            absence = f"the kernel was not built: {_how_to_get_it()}"
     if wanted and module is not None and wanted not in module.INSTRUCTION_SETS:
         raise ValueError(
             f"XPLINEAR_KERNEL is {wanted!r}. Valid values: off, "
