@@ -274,7 +274,7 @@ def kernels(session: nox.Session) -> None:
 
 @nox.session(requires=["shared_torch"], **THOROUGH)
 def package(session: nox.Session) -> None:
-    """Build the sdist of the last commit, and use wheels of it with and without a compiler."""
+    """Use the last commit from its sdist's wheel, from a git URL, and without a compiler."""
     _install(session, "build", MYPY, "jax", over=("shared_torch",))
     folder = _empty(Path(session.create_tmp()) / "dist")
     options = [f"--outdir={folder}", f"-Csetup-args={WARNINGS_AS_ERRORS}"]
@@ -285,6 +285,7 @@ def package(session: nox.Session) -> None:
     with session.chdir(folder):
         for source, variables, wanted in (
             (wheel, {}, "threads"),
+            (f"git+{ROOT.as_uri()}", {}, "threads"),
             (sdist, no_compiler, "not built"),
         ):
             session.run("python", "-m", "pip", "uninstall", "--yes", "xplinear", silent=True)

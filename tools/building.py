@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nox
 
-from .targets import MACOS, PYTHON, WINDOWS, Target, gcc_prefix, python_prefix
+from .targets import MACOS, PYTHON, WINDOWS, Target, gcc_prefix, python_prefix, require
 
 BUILDERS = ["build", "meson", "meson-python", "ninja", "wheel", "ziglang==0.17.1"]
 CHECKERS = ["abi3audit", "auditwheel", "delvewheel", "patchelf", "twine"]
@@ -18,6 +18,7 @@ _MOST_BYTES = 3_000_000
 def cross_options(session: nox.Session, target: Target) -> list[str]:
     """For `meson setup`. It also puts the target's compiler on the session's path."""
     if target.gcc:
+        require(session, "ccache")
         folders = gcc_prefix(session, target) / "bin", os.environ["PATH"]
         session.env["PATH"] = os.pathsep.join(map(str, folders))
     where = Path(session.create_tmp(), f"{target.name}-python.ini").resolve()
@@ -47,7 +48,7 @@ def build(session: nox.Session, target: Target) -> Path:
 
 
 def _repaired(session: nox.Session, target: Target, wheel: Path) -> Path:
-    """With any library that it needs, and on Linux with the tags of the oldest glibc that serves."""
+    """With any library that it needs, and on Linux with the oldest glibc's tag that serves."""
     if target is MACOS:  # whose tool, delocate, runs only on a Mac
         return wheel
     folder = wheel.parent / "repaired"

@@ -11,6 +11,7 @@ import nox
 PYTHON = "3.11"  # the oldest that the wheels serve
 _HOW_TO_GET = {
     "micromamba": "see https://mamba.readthedocs.io/en/latest/installation",
+    "ccache": "apt install ccache",
     "wine": "apt install --no-install-recommends wine wine64",
     "qemu-aarch64": "apt install qemu-user",
 }
