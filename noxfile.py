@@ -393,12 +393,12 @@ def wheels(session: nox.Session, system: str) -> None:
         foreign.install(session, target, wheel).run_quickstart()
 
 
-@nox.session(default=False)
+@nox.session(requires=[f"wheels({targets.WINDOWS.name})"], default=False)
 def windows(session: nox.Session) -> None:
     """Under Wine: the Windows wheel's quickstart, the kernel's test program and NumPy's suite."""
     targets.require(session, "micromamba", "wine")
-    _install(session, *building.BUILDERS, *building.CHECKERS)
-    wheel = building.build(session, targets.WINDOWS)
+    _install(session, *MESON)
+    wheel = building.built(targets.WINDOWS)
     # pip reads the conditions of requirements for Linux, and so would leave these out.
     users = *PYTEST, *CHAT, *CONTAINERS, "pytest-xdist", "colorama", "tzdata"
     python = foreign.install(session, targets.WINDOWS, wheel, *users)
@@ -408,12 +408,11 @@ def windows(session: nox.Session) -> None:
     _pytest(session, "--containers", python=python.command)
 
 
-@nox.session(default=False)
+@nox.session(requires=[f"wheels({targets.ARM_LINUX.name})"], default=False)
 def aarch64(session: nox.Session) -> None:
     """Under qemu: the Arm Linux wheel's quickstart and NumPy's numerical tests."""
     targets.require(session, "micromamba", "qemu-aarch64")
-    _install(session, *building.BUILDERS, *building.CHECKERS)
-    wheel = building.build(session, targets.ARM_LINUX)
+    wheel = building.built(targets.ARM_LINUX)
     python = foreign.install(session, targets.ARM_LINUX, wheel, *PYTEST, *CHAT, "pytest-xdist")
     python.run_quickstart()
     _pytest(session, "-m", NUMERICAL, python=python.command)

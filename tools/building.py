@@ -7,9 +7,9 @@ from pathlib import Path
 
 import nox
 
-from .targets import MACOS, PYTHON, WINDOWS, Target, gcc_prefix, python_prefix, require
+from .targets import MACOS, PYTHON, WINDOWS, Target, compiler_folder, python_prefix
 
-BUILDERS = ["build", "meson", "meson-python", "ninja", "wheel", "ziglang==0.17.1"]
+BUILDERS = ["build", "meson", "meson-python", "ninja", "wheel"]
 CHECKERS = ["abi3audit", "auditwheel", "delvewheel", "patchelf", "twine"]
 DIST = Path(__file__).parents[1] / "dist"
 _MOST_BYTES = 3_000_000
@@ -17,10 +17,8 @@ _MOST_BYTES = 3_000_000
 
 def cross_options(session: nox.Session, target: Target) -> list[str]:
     """For `meson setup`. It also puts the target's compiler on the session's path."""
-    if target.gcc:
-        require(session, "ccache")
-        folders = gcc_prefix(session, target) / "bin", os.environ["PATH"]
-        session.env["PATH"] = os.pathsep.join(map(str, folders))
+    folders = str(compiler_folder(session, target)), os.environ["PATH"]
+    session.env["PATH"] = os.pathsep.join(folders)
     where = Path(session.create_tmp(), f"{target.name}-python.ini").resolve()
     prefix = python_prefix(session, target)
     where.write_text(f"[properties]\npython_prefix = '{prefix}'\n", encoding="utf-8")
@@ -45,6 +43,11 @@ def build(session: nox.Session, target: Target) -> Path:
         for earlier in DIST.glob(f"*{target.tag}*.whl"):
             earlier.unlink()
         return Path(shutil.move(wheel, DIST))
+
+
+def built(target: Target) -> Path:
+    (wheel,) = DIST.glob(f"*{target.tag}*.whl")
+    return wheel
 
 
 def _repaired(session: nox.Session, target: Target, wheel: Path) -> Path:

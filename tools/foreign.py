@@ -53,7 +53,9 @@ def _command(session: nox.Session, target: Target, prefix: Path) -> tuple[str, .
         # NumPy needs Microsoft's C library, which comes with this Python, in place of Wine's.
         session.env.update(WINEDLLOVERRIDES="ucrtbase=n,b", WINEDEBUG="-all")
         session.env["WINEPREFIX"] = str((session.cache_dir / "wine").resolve())
-        return "wine", str(prefix / "python.exe")
+        # This Python cannot start where a standard stream is a Linux file, as nox's log is.
+        piped = 'wine "$0" "$@" </dev/null 2>&1 | cat'
+        return "bash", "-o", "pipefail", "-c", piped, str(prefix / "python.exe")
     program = prefix / f"bin/python{PYTHON}"
     if target is not ARM_LINUX:
         return (str(program),)

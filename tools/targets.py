@@ -1,14 +1,17 @@
-"""The systems that get a wheel, and their compilers and Pythons, which come from conda-forge."""
+"""The systems that get a wheel, and their compilers and Pythons."""
 
+import contextlib
 import platform
 import shutil
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import nox
 
 PYTHON = "3.11"  # the oldest that the wheels serve
+_ZIG = "0.17.1"
 _HOW_TO_GET = {
     "micromamba": "see https://mamba.readthedocs.io/en/latest/installation",
     "ccache": "apt install ccache",
@@ -46,6 +49,20 @@ def require(session: nox.Session, *programs: str) -> None:
 
 def python_prefix(session: nox.Session, target: Target) -> Path:
     return _from_conda_forge(session, target.conda_platform, f"python={PYTHON}")
+
+
+def compiler_folder(session: nox.Session, target: Target) -> Path:
+    if target.gcc:
+        require(session, "ccache")
+        return gcc_prefix(session, target) / "bin"
+    # All sessions share one copy, since zig builds its libraries again for each copy.
+    folder = (session.cache_dir / f"zig-{_ZIG}").resolve()
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=session.cache_dir) as fetched:
+            session.install(f"--target={fetched}", f"ziglang=={_ZIG}")
+            with contextlib.suppress(OSError):  # a session beside this one was first
+                Path(fetched, "ziglang").rename(folder)
+    return folder
 
 
 def gcc_prefix(session: nox.Session, target: Target) -> Path:
