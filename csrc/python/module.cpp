@@ -4,6 +4,7 @@
 #include "python/attention.hpp"
 #include "python/encoding.hpp"
 #include "python/indexed.hpp"
+#include "python/recycling.hpp"
 #include "python/shortcuts.hpp"
 
 namespace xplinear {
@@ -20,6 +21,7 @@ PyMethodDef methods[] = {
     fast("multiply_packed", multiply_packed, "(spec, X, packed, b, Y[, threads])"),
     fast("bind_repeat", bind_repeat,
          "(plans, tag, operands, free) -> a function that makes a call whose plan was kept"),
+    fast("bind_recycling", bind_recycling, "(numpy.empty, NumPy's C table) -> empty(shape, dtype)"),
     fast("fingerprint", fingerprint, "(tag, operands, free, is exact, *arguments): a key, or None"),
     fast("know_tensors", know_tensors,
          "(types, DLPack exchange capsule, gate, usual state) -> whether it can"),

@@ -1,5 +1,6 @@
 """What the kernel's routes need of a library with arrays in CPU memory."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,6 +9,20 @@ import numpy as np
 
 from .._core.calls import LinearCall
 from .._core.typing import Array, OwnArray, Shape
+from . import native
+
+
+def recycling_empty() -> Callable[..., OwnArray]:
+    """`np.empty` of a shape and a dtype, which uses the memory of its freed arrays again."""
+    table = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
+    empty: Callable[..., OwnArray] = native.bind_recycling(np.empty, table)
+    return empty
+
+
+# Other systems' allocators keep freed memory by themselves.
+_empty: Callable[..., OwnArray] = np.empty
+if sys.platform == "win32" and native is not None:
+    _empty = recycling_empty()
 
 
 class Access:
@@ -19,12 +34,11 @@ class Access:
 
     def maker(self, dtype: str) -> tuple[Callable[..., OwnArray], Any, bool]:
         """How the kernel allocates: ``empty``, its dtype, and whether strides precede that."""
-        return np.empty, np.dtype(dtype), False
+        return _empty, np.dtype(dtype), False
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
         """A maker of empty results."""
-        empty: Callable[..., OwnArray] = np.empty
-        return partial(empty, shape, np.dtype(dtype))
+        return partial(_empty, shape, np.dtype(dtype))
 
     def for_any_rows(self, call: LinearCall) -> Callable[[Array], Array]:
         """A maker of the empty result for an X, whatever its leading lengths are."""
