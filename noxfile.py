@@ -311,7 +311,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
-    folders = ("src", "csrc", "tests", "benchmarks")
+    folders = ("src", "csrc", "tests", "benchmarks", "tools")
     sources = [
         str(path)
         for folder in folders

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nox
 
-from .targets import ARM_LINUX, PYTHON, WINDOWS, Target, gcc_prefix, python_prefix
+from .targets import ARM_LINUX, PYTHON, WINDOWS, Target, compiler_folder, gcc_prefix, python_prefix
 
 _QUICKSTART = Path(__file__).parents[1] / "examples/quickstart.py"
 
@@ -42,10 +42,20 @@ def install(session: nox.Session, target: Target, wheel: Path, *requirements: st
     options = [f"--target={packages}", f"--python-version={PYTHON}", "--only-binary=:all:"]
     options += [f"--platform={tag}" for tag in sorted(tags)]
     session.install(*options, "pip", str(wheel), *requirements)
+    if target is WINDOWS:
+        _give_wine_random_numbers(session, prefix)
     python = Python(session, _command(session, target, prefix))
     # Now as a user would, which also tries the wheel's tags.
     python.output("-m", "pip", "install", "--no-index", "--no-deps", "--force-reinstall", wheel)
     return python
+
+
+def _give_wine_random_numbers(session: nox.Session, prefix: Path) -> None:
+    zig = compiler_folder(session, WINDOWS) / "zig"
+    options = "-target", "x86_64-windows-gnu", "-O3", "-s", "-shared", "-ladvapi32"
+    source = Path(__file__).with_name("random_for_wine.cpp")
+    with session.chdir(prefix):
+        session.run(zig, "c++", source, *options, "-o", "bcryptprimitives.dll", external=True)
 
 
 def _command(session: nox.Session, target: Target, prefix: Path) -> tuple[str, ...]:
