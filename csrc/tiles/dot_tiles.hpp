@@ -31,12 +31,15 @@ constexpr Index kDotDepth = smaller(3072 / sizeof(T), kChain* kLanes<T>);
 // bf16_pairs, x holds bfloat16 too, padded with zeros to whole vectors.
 template <class T, Type Stored, int R, int C, class Fetch>
 XPLINEAR_INLINE void dot_tile(const T* x, Index x_stride, const char* const* w, Index k, Index end,
-                              Fetch fetch, T* totals) {
+                              bool fetches, Fetch fetch, T* totals) {
   constexpr bool paired = Stored == Type::bf16_pairs;
   constexpr Index lanes = kLanes<T>, size = size_of(Stored), width = paired ? 2 * lanes : lanes;
   Vec<T> sums[R * C];
   XPLINEAR_UNROLL
   for (int i = 0; i < R * C; ++i) sums[i] = Vec<T>{};
+  const T* rows[R];
+  XPLINEAR_UNROLL
+  for (int r = 0; r < R; ++r) hold_back(rows[r] = x + r * x_stride);
   const auto step = [&](auto load_input, auto load_weights) __attribute__((always_inline)) {
     // The smaller operand is held in registers, and the other passes through one.
     Vec<T> inputs[R], weights[C];
@@ -44,7 +47,7 @@ XPLINEAR_INLINE void dot_tile(const T* x, Index x_stride, const char* const* w, 
     for (int i = 0; i < R * C; ++i) {
       const int r = R < C ? i % R : i / C;
       const int c = R < C ? i / R : i % C;
-      if (c == 0) inputs[r] = in_register(load_input(x + r * x_stride + (k >> paired)));
+      if (c == 0) inputs[r] = in_register(load_input(rows[r] + (k >> paired)));
       if (r == 0) weights[c] = in_register(load_weights(w[c] + k * size));
       Vec<T>& sum = sums[r * C + c];
       if constexpr (paired)
@@ -54,10 +57,15 @@ XPLINEAR_INLINE void dot_tile(const T* x, Index x_stride, const char* const* w, 
     }
   };
   const auto whole_input = [](const T* p) { return load<T>(p); };
-  for (; k + width <= end; k += width) {
-    fetch(k * size);
-    step(whole_input, [](const char* p) { return load<T, paired ? Type::f32 : Stored>(p); });
-  }
+  const auto whole_steps = [&](auto each_time) __attribute__((always_inline)) {
+    for (const Index last = end - width; k <= last; k += width) {
+      hold_back(k);
+      each_time(k * size);
+      step(whole_input, [](const char* p) { return load<T, paired ? Type::f32 : Stored>(p); });
+    }
+  };
+  // Clang would not take this test out of the loop.
+  fetches ? whole_steps(fetch) : whole_steps([](Index) {});
   if (const Index left = end - k) {
     if constexpr (paired)
       step(whole_input, [=](const char* p) { return load_bytes(p, left * size); });
@@ -82,7 +90,7 @@ void dot_tiles(Tile<T>& tile, Index columns) {
       w[c] = tile.w + smaller(column + c, columns - 1) * tile.w_stride;
     T totals[round_up(R * C, kLanes<T>)];
     dot_tile<T, Stored, R, C>(
-        tile.x, tile.x_stride, w, 0, tile.depth, [&](Index) { ahead.advance(); }, totals);
+        tile.x, tile.x_stride, w, 0, tile.depth, true, [&](Index) { ahead.advance(); }, totals);
     typedef T Totals __attribute__((vector_size(C * sizeof(T))));
     XPLINEAR_UNROLL
     for (int r = 0; r < R; ++r) {
@@ -111,13 +119,13 @@ void streaming_dot_tiles(Tile<T>& tile, Index columns, Index sums_step) {
     for (int c = 0; c < C; ++c)
       w[c] = tile.w + smaller(column + c * span, columns - 1) * tile.w_stride;
     const auto fetch = [&](Index offset) __attribute__((always_inline)) {
-      if (far) XPLINEAR_UNROLL
+      XPLINEAR_UNROLL
       for (int c = 0; c < C; ++c) prefetch(address_of(w[c]) + offset + kNear);
     };
     for (Index k = 0; k < tile.depth; k += kDotDepth<T>) {
       T totals[round_up(R * C, kLanes<T>)];
       const Index end = smaller(k + kDotDepth<T>, tile.depth);
-      dot_tile<T, Stored, R, C>(tile.x, tile.x_stride, w, k, end, fetch, totals);
+      dot_tile<T, Stored, R, C>(tile.x, tile.x_stride, w, k, end, far, fetch, totals);
       const bool fresh = tile.fresh && k == 0;
       _Pragma("GCC unroll 1") for (int r = 0; r < R; ++r) {
         T* target = tile.sums + r * tile.sums_stride + column * sums_step;

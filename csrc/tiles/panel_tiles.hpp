@@ -39,6 +39,10 @@ constexpr int most_vectors(int rows) {
   return static_cast<int>(smaller(smaller(fitting, kMostVectors), kPanel / kLanes<T>));
 }
 
+constexpr bool fills_registers(int rows, int vectors) {
+  return rows > 1 && (rows + 1) * vectors + 1 == kRegisters;
+}
+
 // Six rows give the most sums for each load; a narrow panel needs more to hide the FMA's latency,
 // and a few more rows in all may be better not split, which would read the weights twice.
 template <class T>
@@ -116,6 +120,8 @@ void panel_tile(PanelTile<T>& tile) {
           const Vec<T> input = splat(x[r * x_stride]);
           XPLINEAR_UNROLL
           for (int v = 0; v < V; ++v) accumulate(sums[r][v], input, weights[v]);
+          if constexpr (fills_registers(R, V))
+            for (int v = 0; v < V; ++v) hold_back(x, sums[r][v]);
         }
         x += x_step;
         if (position == positions - 1) w += w_stride;

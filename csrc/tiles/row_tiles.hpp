@@ -24,12 +24,16 @@ XPLINEAR_INLINE void row_tile(const Tile<T>& tile, const Pass<T>& pass, Index co
   XPLINEAR_UNROLL
   for (int i = 0; i < R * V; ++i) sums[i] = Vec<T>{};
   for (Index k = 0; k < tile.depth; ++k, w += tile.w_stride) {
+    hold_back(w);
     Vec<T> weights[V];
     XPLINEAR_UNROLL
     for (int v = 0; v < V; ++v) weights[v] = load_weights(w, v);
     XPLINEAR_UNROLL
-    for (int i = 0; i < R * V; ++i)
+    for (int i = 0; i < R * V; ++i) {
       sums[i] = fma(splat(tile.x[i / V * tile.x_stride + k]), weights[i % V], sums[i]);
+      if (fills_registers(R, V) && i % V == V - 1)
+        for (int v = 0; v < V; ++v) hold_back(k, sums[i - v]);
+    }
   }
   if (!pass.starts) {
     XPLINEAR_UNROLL

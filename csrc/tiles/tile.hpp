@@ -21,6 +21,22 @@ XPLINEAR_INLINE void prefetch(std::uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
+// Hides how an address or a counter was made, and may pretend that it needs a sum. Clang would keep
+// a counter for each address that follows from it, and load from it early, until registers run out.
+#if defined(__clang__) && defined(__x86_64__) && !defined(XPLINEAR_EMULATED)
+template <class Address>
+XPLINEAR_INLINE void hold_back(Address& address) {
+  asm("" : "+r"(address));
+}
+template <class Address, class Sum>
+XPLINEAR_INLINE void hold_back(Address& address, Sum sum) {
+  asm("" : "+r"(address) : "v"(sum));
+}
+#else
+template <class... Any>
+XPLINEAR_INLINE void hold_back(const Any&...) {}
+#endif
+
 // How far ahead of its loads a tile fetches weights that it reads only once.
 constexpr Index kNear = 2048;
 // The pages that `advance_by_pages` reads side by side, and how far ahead that must be.
