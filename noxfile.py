@@ -367,6 +367,16 @@ def models(session: nox.Session, part: str) -> None:
         _pytest(session, "tests/models")
 
 
+@nox.session(
+    name="models",
+    requires=["models(transformers)", f"models({SIMULATED})"],
+    python=False,
+    default=False,
+)
+def both_models(session: nox.Session) -> None:
+    """Both of the sessions above."""
+
+
 @nox.session(default=False)
 def neon(session: nox.Session) -> None:
     """The NEON kernel's test program, under qemu-user where this machine is not Arm."""
@@ -382,7 +392,8 @@ def neon(session: nox.Session) -> None:
     _run_native_test(session, _build_folder(session), 1000, *options)
 
 
-@_on_each(*targets.TARGETS, default=lambda _: False)
+@nox.session(default=False)
+@nox.parametrize("system", list(targets.TARGETS), ids=list(targets.TARGETS))
 def wheels(session: nox.Session, system: str) -> None:
     """One system's wheel, in dist/. The one for this machine also runs the quickstart."""
     target = targets.TARGETS[system]
