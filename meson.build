@@ -106,7 +106,7 @@ emulation = []
 if get_option('emulate')
   assert('avx2' in instruction_sets, 'Only the x86 instruction sets are emulated.')
   add_project_arguments('-DXPLINEAR_EMULATED', language: 'cpp')
-  intrinsics = meson.project_source_root() / 'tests/kernel/emulated_intrinsics.hpp'
+  intrinsics = meson.project_source_root() / 'tests/kernel/native/emulated_intrinsics.hpp'
   emulation = avx2 + ['-include', intrinsics, '-Wno-psabi']
 endif
 
@@ -180,7 +180,7 @@ libraries += static_library(
 kernel = declare_dependency(link_whole: libraries, include_directories: 'csrc')
 
 if not get_option('python_package')
-  native_test = executable('native_test', 'tests/kernel/native_test.cpp', dependencies: kernel)
+  native_test = executable('native_test', 'tests/kernel/native/native_test.cpp', dependencies: kernel)
   test('native', native_test, timeout: 900)
 elif foreign_python == ''
   python.extension_module(

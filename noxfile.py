@@ -33,7 +33,7 @@ TORCH, MYPY = "torch==2.13.0", "mypy==2.5.0"
 PYTEST = ["pytest", "hypothesis", "ml_dtypes", "scipy", "pandas", "tabulate", "gguf", "safetensors"]
 # Tables and quantities, which `pytest --containers` passes beside NumPy arrays.
 CONTAINERS = ["polars", "pyarrow", "xarray", "pint", "astropy", "unyt", "quantities"]
-# What tests/for_numpy needs, to run chat.py and lora.py on a made-up model.
+# What tests/libraries/for_numpy needs, to run chat.py and lora.py on a made-up model.
 CHAT = ["huggingface_hub", "jinja2", "tokenizers<1"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 MESON = ["meson", "ninja"]
@@ -213,7 +213,7 @@ def sanitize(session: nox.Session, part: str) -> None:
     # Python itself leaks by design.
     settings = f"detect_leaks=0:suppressions='{ROOT / 'tests/kernel/address_sanitizer.supp'}'"
     session.env.update(LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS=settings)
-    selection = ["tests/kernel", "tests/test_damaged_states.py"]
+    selection = ["tests/kernel", "tests/storage/test_damaged_states.py"]
     selection += ["-m", "not large and not measures_memory"]
     for kernel in _kernels(session):
         _pytest(session, *selection, XPLINEAR_KERNEL=kernel)
@@ -238,7 +238,7 @@ def tests(session: nox.Session, backend: str) -> None:
 def tracers(session: nox.Session) -> None:
     """Every function under torch.compile, torch.export, make_fx and both ONNX exporters."""
     _install(session, "onnx", "onnxruntime", "onnxscript", over=WITH_TORCH)
-    _pytest(session, "--backend=torch", "tests/tracers")
+    _pytest(session, "--backend=torch", "tests/integration/tracers")
 
 
 @nox.session(requires=WITH_TORCH, **THOROUGH)
@@ -246,7 +246,7 @@ def torch_models(session: nox.Session) -> None:
     """xplinear.torch under transformers, peft and sentence-transformers. Downloads two models."""
     users = "transformers", "accelerate", "peft", "sentence-transformers", "torchao"
     _install(session, *users, over=WITH_TORCH)
-    _pytest(session, "tests/torch_models")
+    _pytest(session, "tests/integration/torch_models")
 
 
 @_on_each(
@@ -331,7 +331,7 @@ def gpu_tests_left_out(session: nox.Session) -> None:
 def ndonnx(session: nox.Session) -> None:
     """Models that are built with ndonnx and run with ONNX Runtime. Building them takes minutes."""
     _install(session, "ndonnx", "onnxruntime", "onnx-ir", over=BASE)
-    _pytest(session, "--minimal", "tests/onnx_models")
+    _pytest(session, "--minimal", "tests/integration/onnx_models")
 
 
 @_on_each(
@@ -360,11 +360,14 @@ def models(session: nox.Session, part: str) -> None:
     if part == SIMULATED:
         _install_backend(session, SIMULATED, *EXTRAS["examples"])
         _pytest(
-            session, f"--backend={SIMULATED}", "--minimal", "tests/models/test_embed_on_cupy.py"
+            session,
+            f"--backend={SIMULATED}",
+            "--minimal",
+            "tests/integration/models/test_embed_on_cupy.py",
         )
     else:
         _install(session, *EXTRAS["examples"], "jax", "transformers", "onnx", over=WITH_TORCH)
-        _pytest(session, "tests/models")
+        _pytest(session, "tests/integration/models")
 
 
 @nox.session(
@@ -388,7 +391,7 @@ def neon(session: nox.Session) -> None:
         session.error(
             "Install a cross compiler and qemu: apt install g++-aarch64-linux-gnu qemu-user"
         )
-    options = [WARNINGS_AS_ERRORS, "--cross-file=tests/kernel/aarch64.ini"]
+    options = [WARNINGS_AS_ERRORS, "--cross-file=tests/kernel/native/aarch64.ini"]
     _run_native_test(session, _build_folder(session), 1000, *options)
 
 

@@ -13,14 +13,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from . import catalog, catalog_gpu, page, results
-from .cases import Linear
-from .comparison import Comparison
-from .libraries import BACKENDS, GPU_BACKENDS
-from .measure import Effort, measure
+from . import catalog, catalog_gpu, page
+from .harness import results
+from .harness.cases import Linear
+from .harness.comparison import Comparison
+from .harness.libraries import BACKENDS, GPU_BACKENDS
+from .harness.measure import Effort, measure
+from .harness.worker import ROOT
 from .publish import DATA, PAGES, publish
 from .report import present
-from .worker import ROOT
 
 _QUICK, _MOST_QUICK_FLOPS = Effort(0.01, 0.06, 3), 1e10
 

@@ -5,27 +5,22 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
-from . import (
+from .harness import cases as kinds
+from .harness import contenders as ways
+from .harness.cases import Attention, Einsum, Linear, bare, ten_times_the_rows
+from .harness.ceilings import FMA_PEAK, READ_BANDWIDTH
+from .harness.comparison import Comparison, Contender, Team
+from .models import chat, encoders, examples, gpt, torch_accelerated, torch_frozen
+from .operations import (
     attention,
-    chat,
     cluster,
-    encoders,
     experts,
-    gpt,
-    models,
     new_lengths,
     quantized,
     rotated,
     stack,
-    torch_accelerated,
-    torch_frozen,
     torch_states,
 )
-from . import cases as kinds
-from . import contenders as ways
-from .cases import Attention, Einsum, Linear, bare, ten_times_the_rows
-from .ceilings import FMA_PEAK, READ_BANDWIDTH
-from .comparison import Comparison, Contender, Team
 
 # Names for several comparisons.
 SETS = {
@@ -200,7 +195,7 @@ def on_backend(backend: str) -> list[Comparison]:
 
 def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> list[Comparison]:
     """What these names, patterns or sets stand for; by default among everything for a CPU."""
-    large = [*models.COMPARISONS, *cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
+    large = [*examples.COMPARISONS, *cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
     large += [*attention.COMPARISONS, *experts.COMPARISONS, *gpt.COMPARISONS, *rotated.COMPARISONS]
     large += [*torch_frozen.COMPARISONS, *torch_accelerated.COMPARISONS, *encoders.COMPARISONS]
     found = {}

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from . import contenders as ways
-from . import gpu_cases as own
-from .cases import Case, Linear, bare
 from .catalog import linear_on, shapes, typed_on
-from .comparison import Call, Comparison, Contender
-from .gpu_cases import CachedAttention, Copy, Frozen, Mixture, Step
-from .libraries import GPU_BACKENDS
+from .harness import contenders as ways
+from .harness.cases import Case, Linear, bare
+from .harness.comparison import Call, Comparison, Contender
+from .harness.libraries import GPU_BACKENDS
+from .operations import gpu_cases as own
+from .operations.gpu_cases import CachedAttention, Copy, Frozen, Mixture, Step
 
 _LEADING = ["1", "8,128", "8192", "8,1", "16", "4,2048", "256"]
 _SHAPES = [f"{rows},{widths}" for rows in _LEADING for widths in ("768,3072", "4096,14336")]

@@ -5,14 +5,14 @@ python -m benchmarks.cliffs [GROUP ...] [--all]
 
 import argparse
 
-from .pairs import least_seconds, use_one_thread
+from .harness.pairs import least_seconds, use_one_thread
 
 
 def main() -> None:
     use_one_thread()
     import numpy as np
 
-    from .cliff_cases import GROUPS
+    from .operations.cliff_cases import GROUPS
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=", ".join(GROUPS))

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from . import catalog_gpu
-from .libraries import GPU_BACKENDS
-from .measure import Effort, measure
-from .results import Record, new_run, save
-from .worker import ROOT
+from .harness.libraries import GPU_BACKENDS
+from .harness.measure import Effort, measure
+from .harness.results import Record, new_run, save
+from .harness.worker import ROOT
 
 _SECONDS = 450  # the rest of 8 minutes is for stopping and saving
 _SHARE_OF_TESTS = 0.35  # at most; the benchmarks get what the tests leave

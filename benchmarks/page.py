@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 
 from . import catalog
-from .comparison import Comparison
-from .results import Record
+from .harness.comparison import Comparison
+from .harness.results import Record
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .pairs import least_seconds, use_one_thread
+from .harness.pairs import least_seconds, use_one_thread
 
 _WEIGHTS = "out_in", "in_out", "float64", "frozen", "bfloat16", "int8", "int4"
 _ROWS = 1, 3, 6, 12, 24, 40, 64, 160, 1000

@@ -5,9 +5,9 @@ import re
 import statistics
 from pathlib import Path
 
+from .harness.results import Record, load
 from .page import ROWS, Row
 from .report import BUSY, grouped, note, table
-from .results import Record, load
 
 DATA, PLOT = Path("docs/figures/speed.json"), Path("docs/figures/speed.png")
 PAGES = Path("docs/performance.md"), Path("README.md")

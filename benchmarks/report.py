@@ -7,7 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from .results import Record, load
+from .harness.results import Record, load
 
 _SUFFIXES = {"x the speed": "x", "% of the peer": "%", "x the time": "x the time"}
 BUSY = "other programs were running"

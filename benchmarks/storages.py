@@ -1,6 +1,6 @@
 """The size and error of each storage on SmolLM2-135M-Instruct: the tables of docs/quantized.md.
 
-It times nothing. It needs what benchmarks/chat.py does, with the F16 file of this model.
+It times nothing. It needs what benchmarks/models/chat.py does, with the F16 file of this model.
 """
 
 import ctypes
@@ -15,11 +15,11 @@ from tqdm import tqdm
 
 from xplinear import FrozenLinear, Linear
 
-from .chat import model_file
-from .formulas import Array, softmax
-from .models import SENTENCES, example
+from .harness.formulas import Array, softmax
+from .harness.results import Record
+from .models.chat import model_file
+from .models.examples import SENTENCES, example
 from .report import table
-from .results import Record
 
 _FROZEN = "int8", "int8_rotated", "int4"
 _KINDS = "Q8_0 Q6_K Q5_1 Q5_K Q5_0 Q4_1 Q4_K IQ4_NL IQ4_XS Q4_0 MXFP4 Q3_K Q2_K"

@@ -14,24 +14,25 @@ _NOT_MINIMAL = ("test_*properties.py", "test_*pandas.py", "test_*scipy.py", "tes
 _NOT_MINIMAL += ("test_*gguf.py", "test_safetensors.py", "for_numpy/test_*")
 # These import table and unit libraries, and run on NumPy alone.
 _WITH_CONTAINERS = ("test_labels.py", "test_units.py")
-# These need downloads or minutes, so they run only when named on the command line.
-_ON_REQUEST = ("models", "onnx_models", "torch_models", "tracers")
+# Its folders need downloads or minutes, so they run only when named on the command line.
+_ON_REQUEST = Path(__file__).parent / "integration"
 # Every test in these gets the mark "numerical".
 _NUMERICAL = (
-    "test_activations.py",
-    "test_attention.py",
-    "test_dtypes.py",
-    "test_einlinear.py",
-    "test_from_*.py",
-    "test_frozen*.py",
-    "test_gradients.py",
-    "test_indexed*.py",
-    "test_layer.py",
-    "test_layer_operands.py",
-    "test_linear.py",
-    "test_operands.py",
-    "test_stored_layers.py",
-    "test_*_properties.py",
+    "api/test_activations.py",
+    "api/test_attention.py",
+    "api/test_einlinear.py",
+    "api/test_gradients.py",
+    "api/test_indexed.py",
+    "api/test_layer.py",
+    "api/test_linear.py",
+    "api/test_*_properties.py",
+    "frozen/test_*.py",
+    "inputs/test_dtypes.py",
+    "inputs/test_indexed_pandas.py",
+    "inputs/test_*operands.py",
+    "storage/test_from_*.py",
+    "storage/test_frozen_state_dicts.py",
+    "storage/test_stored_layers.py",
     "for_torch/test_against_autograd.py",
     "kernel/test_kernel_paths.py",
 )
@@ -91,7 +92,7 @@ def pytest_ignore_collect(collection_path, config):
     """A folder named `for_torch` or `for_cupy` holds tests that import that library."""
     if collection_path.is_dir() and collection_path.name.startswith("for_"):
         return collection_path.name != f"for_{config.backend.library}" or None
-    if collection_path.parent == Path(__file__).parent and collection_path.name in _ON_REQUEST:
+    if collection_path == _ON_REQUEST:
         named = (config.invocation_params.dir / arg.partition("::")[0] for arg in config.args)
         if not any(path.resolve().is_relative_to(collection_path.resolve()) for path in named):
             return True
@@ -104,7 +105,7 @@ def pytest_ignore_collect(collection_path, config):
 
 @functools.cache
 def _is_numerical(path):
-    return any(path.match(f"tests/{pattern}") for pattern in _NUMERICAL)
+    return any(path.match(pattern) for pattern in _NUMERICAL)
 
 
 def pytest_itemcollected(item):
@@ -125,7 +126,7 @@ def pytest_collection_modifyitems(config, items):
         mark = item.get_closest_marker("only")
         if mark is not None:
             return not names.isdisjoint(mark.args)
-        in_library_folder = item.path.parent.name.startswith("for_")
+        in_library_folder = item.path.is_relative_to(Path(__file__).parent / "libraries")
         return in_library_folder or "xp" in item.fixturenames or config.backend.name == "numpy"
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

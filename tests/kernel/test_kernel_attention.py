@@ -9,7 +9,7 @@ from xplinear._backends.numpy import BLOCKWISE
 from xplinear._core.calls import AttentionGradientCall, AttentionOperands
 from xplinear._dispatch import route
 from xplinear._kernel import native, threads
-from xplinear._plan.attention import AttentionOptions, plan_attention
+from xplinear._plan.attention.plan import AttentionOptions, plan_attention
 
 FLOATS = ["float32", "float64"]
 

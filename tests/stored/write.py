@@ -12,9 +12,9 @@ import ml_dtypes
 import numpy as np
 
 from xplinear import FrozenLinear, Linear
-from xplinear._api.stored import FORMAT
+from xplinear._storage.pickles import FORMAT
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[1] / "support"))
 from storages import layer_of
 
 folder = Path(__file__).parent / f"format{FORMAT}"

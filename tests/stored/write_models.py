@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from xplinear._api.stored import FORMAT
+from xplinear._storage.pickles import FORMAT
 from xplinear.torch import accelerate, freeze
 
 for name, convert in {

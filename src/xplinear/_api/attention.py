@@ -8,9 +8,9 @@ from numpy import ndarray
 from .._core.calls import AttentionGradientCall, AttentionOperands, SavingAttentionCall
 from .._core.typing import ArrayT, Causal, Pullback
 from .._dispatch import is_dynamo_tracing, route
-from .._plan.attention import ATTENTION, plan_attention
-from .._plan.attention_options import AttentionOptions
-from .._plan.labels import attention_terms
+from .._plan.attention.options import AttentionOptions
+from .._plan.attention.plan import ATTENTION, plan_attention
+from .._plan.inputs.labels import attention_terms
 from .._plan.pullbacks import checked_cotangent, minding_labels, wanted_gradients
 
 _repeat = ATTENTION.repeat

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any, overload
 
 from .._core.typing import ArrayT, Pullback
-from .._plan.einlinear import plan_einlinear
-from .._plan.gradients import planned_vjp
+from .._plan.einsum.plan import plan_einlinear
+from .._plan.linear.gradients import planned_vjp
 from .._plan.pullbacks import checked_cotangent, minding_labels, refuse_complex
 from .._standard.activations import Activation
 

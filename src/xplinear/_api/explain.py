@@ -7,7 +7,7 @@ from typing import Any
 from .._core.calls import LinearCall
 from .._core.typing import Layout, Shape
 from .._dispatch import resolve
-from .._plan.linear import Plan, plan_linear
+from .._plan.linear.plan import Plan, plan_linear
 from .._standard.activations import Activation
 
 _IN_ASCII = str.maketrans({"ᵀ": "^T", "→": "->", "·": "."})

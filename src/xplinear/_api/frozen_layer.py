@@ -8,13 +8,13 @@ import numpy as np
 from .._core.typing import ArrayT, OptionalArray, Pullback
 from .._core.weights import Weights
 from .._dispatch import is_dynamo_tracing
-from .._plan import imported, labels
-from .._plan.frozen import FROZEN, FrozenState, plan_frozen, thawed
-from .._plan.gradients import planned_vjp
+from .._plan.frozen.plan import FROZEN, FrozenState, plan_frozen, thawed
+from .._plan.frozen.rows import rows_of
+from .._plan.inputs import labels
+from .._plan.linear.gradients import planned_vjp
 from .._plan.pullbacks import refuse_complex
-from .._plan.rows import rows_of
 from .._standard.activations import Activation
-from . import processes, state_dicts, stored
+from .._storage import imported, pickles, processes, state_dicts
 from .explain import Explanation, explanation
 from .layer import Linear
 
@@ -189,10 +189,10 @@ class FrozenLinear:
         raise AttributeError(f"A FrozenLinear is immutable. To remove {name}, thaw() it.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return stored.of_frozen(self._state)
+        return pickles.of_frozen(self._state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._hold(stored.to_frozen(state))
+        self._hold(pickles.to_frozen(state))
 
     @classmethod
     def _of(cls, state: FrozenState) -> Self:

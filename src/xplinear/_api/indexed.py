@@ -7,9 +7,9 @@ from numpy import ndarray
 
 from .._core.typing import ArrayT, Layout, Pullback
 from .._dispatch import is_dynamo_tracing
-from .._plan import chosen
-from .._plan.indexed import INDEXED, IndexedPlan, plan_frozen_experts, plan_indexed, terms
-from .._plan.indexed_gradients import indexed_vjp
+from .._plan.experts import chosen
+from .._plan.experts.gradients import indexed_vjp
+from .._plan.experts.plan import INDEXED, IndexedPlan, plan_frozen_experts, plan_indexed, terms
 from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
 from .frozen_layer import FrozenLinear

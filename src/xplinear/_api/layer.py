@@ -9,15 +9,15 @@ import numpy as np
 from .._core import dtypes
 from .._core.typing import Array, ArrayT, Layout, Pullback
 from .._dispatch import backend_of
-from .._plan import labels, shapes
-from .._plan.checkpoints import weight_and_bias
-from .._plan.frozen import FrozenState, format_of, frozen_weights
-from .._plan.layer import checked_arrays, checked_count, kept
-from .._plan.linear import check_activation
-from .._plan.operands import gather
+from .._plan.frozen.plan import FrozenState, format_of, frozen_weights
+from .._plan.inputs import labels, shapes
+from .._plan.inputs.operands import gather
+from .._plan.linear.layer import checked_arrays, checked_count, kept
+from .._plan.linear.plan import check_activation
 from .._standard.activations import Activation
 from .._standard.formats import Storage
-from . import stored
+from .._storage import pickles
+from .._storage.checkpoints import weight_and_bias
 from .explain import Explanation, explain
 from .linear import linear, linear_vjp
 
@@ -226,20 +226,20 @@ class Linear:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return stored.stamped(
+        return pickles.stamped(
             W=self._W,
             b=self._b,
             activation=self._activation,
             layout=self._layout,
             attributes=vars(self),
-            **stored.of_labels(self._labels),
+            **pickles.of_labels(self._labels),
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stored.check_linear(state)
+        pickles.check_linear(state)
         self._activation = state["activation"]
         self._hold(state["W"], state["b"], state["layout"])
-        self._labels = stored.to_labels(state)
+        self._labels = pickles.to_labels(state)
         vars(self).update(state["attributes"])
 
     def _is_held(self, value: Any, seen: Array) -> bool:

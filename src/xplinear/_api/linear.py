@@ -6,9 +6,9 @@ from numpy import ndarray
 
 from .._core.typing import ArrayT, Layout, Pullback
 from .._dispatch import is_dynamo_tracing
-from .._plan.gradients import planned_vjp
-from .._plan.labels import linear_terms
-from .._plan.linear import LINEAR, plan_linear
+from .._plan.inputs.labels import linear_terms
+from .._plan.linear.gradients import planned_vjp
+from .._plan.linear.plan import LINEAR, plan_linear
 from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
 

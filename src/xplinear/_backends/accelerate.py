@@ -9,17 +9,17 @@ from .._core import thresholds
 from .._core.calls import LinearCall
 from .._core.indexed import IndexedCall
 from .._core.library import Library
-from .._core.routes import ANY_ROWS, Offer, Unsuited
+from .._core.routes import ANY_ROWS, Candidate, Unsuited
 from .._core.runs import IndexedRoute, LinearRoute
 
 _MANY = ANY_ROWS[thresholds.LEAST_ACCELERATE_ROWS :]
 
 
-def leaving_large_products(offer: Offer) -> Offer:
-    """`offer`, but for the calls that the library's own product hands to Accelerate."""
+def leaving_large_products(candidate: Candidate) -> Candidate:
+    """`candidate`, but for the calls that the library's own product hands to Accelerate."""
 
     def guarded(library: Library, call: LinearCall) -> LinearRoute | str:
-        found = offer(library, call)
+        found = candidate(library, call)
         if isinstance(found, str) or not wins(library.name, call.w_dtype, call.dtype, _MANY[0]):
             return found
         return found._replace(unsuited=(*found.unsuited, Unsuited(_MANY, _why(library))))
@@ -27,11 +27,11 @@ def leaving_large_products(offer: Offer) -> Offer:
     return guarded
 
 
-def leaving_large_groups(offer: Offer) -> Offer:
+def leaving_large_groups(candidate: Candidate) -> Candidate:
     """The same for rows that choose their weights, by an expert's share of them."""
 
     def guarded(library: Library, call: IndexedCall) -> IndexedRoute | str:
-        found, plain = offer(library, call), call.product
+        found, plain = candidate(library, call), call.product
         if isinstance(found, str) or call.frozen is not None:
             return found
         if wins(library.name, plain.w_dtype, plain.dtype, call.rows // call.experts):

@@ -25,7 +25,7 @@ _REASON = "one block of scores exists at a time"
 
 
 class Blockwise(NamedTuple):
-    """The offers of one library."""
+    """The candidates of one library."""
 
     module: Namespace  # with NumPy's functions, `out=` and `copyto` among them
     matmul: Callable[[Array, Array], Array]

@@ -48,7 +48,7 @@ def _indexed(library: Library, call: IndexedCall, find: Find) -> IndexedRoute | 
         Y = _taken(library, call, library.xp.concat(pieces, axis=0), places)
         return library.reshape(Y, product.shape)
 
-    return Route("grouped", run, _REASON, lambda X, W, index, b: _obstacle(library, index))
+    return Route("grouped", run, _REASON, lambda X, W, index, b: _guard(library, index))
 
 
 def _gradients(library: Library, call: ExpertGradientCall, find: Find) -> ExpertGradientRoute | str:
@@ -72,7 +72,7 @@ def _gradients(library: Library, call: ExpertGradientCall, find: Find) -> Expert
                 db[expert] = library.astype(library.sum(own, (0,)), wide)
         return stacked(library, dW, call.dw_dtype), stacked(library, db, call.db_dtype)
 
-    return Route("grouped", run, _REASON, lambda X, dZ, index: _obstacle(library, index))
+    return Route("grouped", run, _REASON, lambda X, dZ, index: _guard(library, index))
 
 
 INDEXED, GRADIENTS = Composed(_indexed), Composed(_gradients)
@@ -99,7 +99,7 @@ def _why_not(library: Library, call: IndexedCall) -> str:
     return "" if call.rows else "there are no rows"
 
 
-def _obstacle(library: Library, index: Array) -> str | None:
+def _guard(library: Library, index: Array) -> str | None:
     return None if library.is_at_hand(index) else "the index cannot be read now"
 
 

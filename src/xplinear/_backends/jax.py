@@ -44,9 +44,9 @@ class JaxLibrary(Library):
         return jnp.dtype(name)
 
     def default_dtypes(self, device: Any) -> tuple[str, str]:
-        return self.offered("int64", device), self.offered("float64", device)
+        return self.supported_dtype("int64", device), self.supported_dtype("float64", device)
 
-    def offered(self, dtype: str, device: Any) -> str:
+    def supported_dtype(self, dtype: str, device: Any) -> str:
         return str(jax.dtypes.canonicalize_dtype(jnp.dtype(dtype)).name)
 
     def is_weak_scalar(self, array: Array) -> bool:
@@ -72,16 +72,16 @@ class JaxLibrary(Library):
         return isinstance(array, np.ndarray) or all(d.platform == "cpu" for d in array.devices())
 
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
-        return self._placed(jnp.array(array, dtype=self.offered(dtype, device)), device)
+        return self._placed(jnp.array(array, dtype=self.supported_dtype(dtype, device)), device)
 
     def zeros(self, shape: Any, dtype: str, device: Any) -> Array:
-        return self._placed(jnp.zeros(shape, self.offered(dtype, device)), device)
+        return self._placed(jnp.zeros(shape, self.supported_dtype(dtype, device)), device)
 
     def arange(self, stop: int, device: Any) -> Array:
         return self._placed(jnp.arange(stop), device)  # NumPy cannot count to a symbolic length
 
     def astype(self, array: Array, dtype: str) -> Array:
-        return jnp.asarray(array, dtype=self.offered(dtype, None))
+        return jnp.asarray(array, dtype=self.supported_dtype(dtype, None))
 
     def settled(self, array: Array) -> Array:
         # XLA's CPU fusions repeat a scale's decoding for each weight, and ignore a barrier. They

@@ -76,7 +76,7 @@ class MlxLibrary(Library):
     def default_dtypes(self, device: Any) -> tuple[str, str]:
         return "int32", "float32"
 
-    def offered(self, dtype: str, device: Any) -> str:
+    def supported_dtype(self, dtype: str, device: Any) -> str:
         if dtype == "float64" and mx.default_device().type != mx.cpu:
             return "float32"
         return "complex64" if dtype == "complex128" else dtype

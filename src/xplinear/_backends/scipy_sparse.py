@@ -85,5 +85,5 @@ def _product(library: Library, call: LinearCall) -> LinearRoute:
 BACKEND = Backend(
     SparseLibrary("numpy", title="scipy.sparse"),
     # All but the products are on dense arrays.
-    {**NUMPY.offers, LinearCall: (_product,), calls.FrozenCall: ()},
+    {**NUMPY.candidates, LinearCall: (_product,), calls.FrozenCall: ()},
 )

@@ -111,7 +111,7 @@ class ExpertGradientCall(NamedTuple):
 def check_index(library: Library, index: Array, experts: int) -> None:
     """For an index that is at hand."""
     xp = library.xp
-    index = library.astype(index, library.offered("int64", library.device(index)))
+    index = library.astype(index, library.supported_dtype("int64", library.device(index)))
     if bool(xp.any((index < 0) | (index >= experts))):
         least = int(xp.min(index))
         raise out_of_range(least if least < 0 else int(xp.max(index)), experts)

@@ -126,7 +126,7 @@ class Library:
         integer, floating = (self.xp.asarray(value, device=device) for value in (0, 0.0))
         return self.dtype_name(integer), self.dtype_name(floating)
 
-    def offered(self, dtype: str, device: Any) -> str:
+    def supported_dtype(self, dtype: str, device: Any) -> str:
         """`dtype`, or its 32-bit kin on a device with no 64-bit types."""
         if dtype not in _NARROWER or not hasattr(self.xp, "__array_namespace_info__"):
             return dtype
@@ -189,7 +189,7 @@ class Library:
         return self.zeros(shape, dtype, device)
 
     def arange(self, stop: int, device: Any) -> Array:
-        return self.from_numpy(np.arange(stop), self.offered("int64", device), device)
+        return self.from_numpy(np.arange(stop), self.supported_dtype("int64", device), device)
 
     def astype(self, array: Array, dtype: str) -> Array:
         """`array` itself where it has that dtype already."""

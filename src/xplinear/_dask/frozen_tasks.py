@@ -10,9 +10,9 @@ from .._core.calls import EncodeCall, RowsCall
 from .._core.typing import OwnArray as Array
 from .._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
 from .._dispatch import route
-from .._plan.frozen import arrangement_of, loaded_weights, thawed
-from .._plan.operands import gather
-from .._plan.rows import check_range
+from .._plan.frozen.plan import arrangement_of, loaded_weights, thawed
+from .._plan.frozen.rows import check_range
+from .._plan.inputs.operands import gather
 
 
 class Storage(NamedTuple):

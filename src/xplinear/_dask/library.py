@@ -73,7 +73,7 @@ class DaskLibrary(Library):
     def default_dtypes(self, device: Any) -> tuple[str, str]:
         return _NUMPY.default_dtypes(None)
 
-    def offered(self, dtype: str, device: Any) -> str:
+    def supported_dtype(self, dtype: str, device: Any) -> str:
         return dtype
 
     def holder_of(self, half: str, device: Blocks | None) -> str:

@@ -9,7 +9,7 @@ from dask.base import tokenize
 
 from .._core.typing import OwnArray as Array
 from .._core.typing import Shape
-from .._plan.shapes import unknown_length
+from .._plan.inputs.shapes import unknown_length
 from . import graph
 
 

@@ -17,7 +17,7 @@ from .._core.typing import OwnArray as Array
 from .._core.typing import Shape
 from .._dispatch import NUMPY, route
 from .._kernel import threads
-from .._plan.operands import Operands, gather
+from .._plan.inputs.operands import Operands, gather
 from .frozen_tasks import FrozenBlock
 
 

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 from .._core import calls, runs
 from .._core.indexed import ExpertGradientCall, IndexedCall
-from .._core.routes import Backend, Composed, Offer, Route
+from .._core.routes import Backend, Candidate, Composed, Route
 from .._core.settings import PORTABLE
 from .._core.typing import Array
 from .._core.weights import Weights
@@ -46,26 +46,26 @@ def route(backend: Backend, call: IndexedCall) -> runs.IndexedRoute: ...
 def route(backend: Backend, call: ExpertGradientCall) -> runs.ExpertGradientRoute: ...
 def route(backend: Backend, call: Any) -> Route:
     """The first of the backend's routes that takes `call`, or else the definition."""
-    offers = backend.offers.get(type(call), ())
+    candidates = backend.candidates.get(type(call), ())
     if not (PORTABLE and backend.library.is_dense_in_memory):
-        return _first(backend, call, offers)
+        return _first(backend, call, candidates)
     definition = _definition(backend, call)._replace(reason="XPLINEAR_PORTABLE=1 asks for it")
     if not isinstance(call, calls.LinearCall):
         return definition
 
-    def obstacle(*operands: Any) -> str | None:
+    def guard(*operands: Any) -> str | None:
         return None if all(map(backend.library.is_dense, operands)) else "an operand is not dense"
 
-    return _guarded(definition._replace(obstacle=obstacle), _first(backend, call, offers))
+    return _guarded(definition._replace(guard=guard), _first(backend, call, candidates))
 
 
 def resolve(route: Route, *operands: Any) -> Route:
     """The route that `route.run` would end up on with these operands, now, and its full reason."""
-    while route.obstacle is not None and route.otherwise is not None:
-        obstacle = route.obstacle(*operands)
-        if obstacle is None:
+    while route.guard is not None and route.otherwise is not None:
+        why = route.guard(*operands)
+        if why is None:
             break
-        route = route.otherwise._replace(reason=obstacle or route.reason or route.otherwise.reason)
+        route = route.otherwise._replace(reason=why or route.reason or route.otherwise.reason)
     if route.details is None:
         return route
     return route._replace(reason=f"{route.reason} ({route.details(*operands)})")
@@ -77,22 +77,22 @@ def decoded(weights: Weights, rows: slice | None = None) -> Array:
     return route(arrangement.backend, calls.DecodeCall(arrangement)).run(**weights.parts(rows))
 
 
-def _first(backend: Backend, call: Any, offers: Sequence[Offer | Composed]) -> Route:
+def _first(backend: Backend, call: Any, candidates: Sequence[Candidate | Composed]) -> Route:
     declined = ""
     unsuited: tuple[Any, ...] = ()
-    for position, offer in enumerate(offers):
-        if isinstance(offer, Composed):
-            found = offer.offer(backend.library, call, partial(_part, backend))
+    for position, candidate in enumerate(candidates):
+        if isinstance(candidate, Composed):
+            found = candidate.candidate(backend.library, call, partial(_part, backend))
         else:
-            found = offer(backend.library, call)
+            found = candidate(backend.library, call)
         if not isinstance(found, str) and found.unsuited:
             unsuited += found.unsuited
             found = found.why_unsuited(call.rows) or found
         if isinstance(found, str):
             declined = found or declined
             continue
-        if found.obstacle is not None:
-            otherwise = _first(backend, call, offers[position + 1 :])
+        if found.guard is not None:
+            otherwise = _first(backend, call, candidates[position + 1 :])
             found, unsuited = _guarded(found, otherwise), unsuited + otherwise.unsuited
         return found._replace(reason=found.reason or declined, unsuited=unsuited)
     last = _definition(backend, call)
@@ -101,9 +101,9 @@ def _first(backend: Backend, call: Any, offers: Sequence[Offer | Composed]) -> R
 
 def _guarded(first: Route, otherwise: Route) -> Route:
     def either(usual: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *operands: (usual if obstacle(*operands) is None else fallback)(*operands)
+        return lambda *operands: (usual if guard(*operands) is None else fallback)(*operands)
 
-    obstacle: Any = first.obstacle
+    guard: Any = first.guard
     shortcut = first.shortcut
     if shortcut is not None and shortcut.run is not None:
         fallback = otherwise.shortcut and otherwise.shortcut.run

@@ -30,7 +30,7 @@ class Access:
 
     may_pair = False  # whether the library's own product uses the CPU's bfloat16 instructions
     # Why the kernel must not read these operands now, or None. None itself where it always may.
-    obstacle: Callable[..., str | None] | None = None
+    guard: Callable[..., str | None] | None = None
 
     def maker(self, dtype: str) -> tuple[Callable[..., OwnArray], Any, bool]:
         """How the kernel allocates: ``empty``, its dtype, and whether strides precede that."""

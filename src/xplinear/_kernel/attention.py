@@ -38,8 +38,8 @@ def forward(access: Access, library: Library, call: AttentionCall) -> Route | st
         attend(*_arguments(library, call, *operands, saved, Y), *numbers)
         return Y
 
-    obstacle = access.obstacle
-    blocked = obstacle and (lambda operands: obstacle(*operands))
+    guard = access.guard
+    blocked = guard and (lambda operands: guard(*operands))
     shortcut = Shortcut(bind=partial(_bound, library, call, empty))
     return Route("kernel", run, _REASON, blocked, shortcut=shortcut)
 

@@ -25,7 +25,7 @@ def gradient(
         multiply(spec, dZ, weights.memory, None, dX)
         return dX
 
-    return Route("kernel", run, "the kernel decodes a small block at a time", access.obstacle)
+    return Route("kernel", run, "the kernel decodes a small block at a time", access.guard)
 
 
 def rows(access: Access, library: Library, call: RowsCall) -> RowsRoute | str:
@@ -39,4 +39,4 @@ def rows(access: Access, library: Library, call: RowsCall) -> RowsRoute | str:
         look_up(code, weights.memory, m, n, access.buffer(indices), types, Y)
         return Y
 
-    return Route("kernel", run, "the kernel decodes only these rows", access.obstacle)
+    return Route("kernel", run, "the kernel decodes only these rows", access.guard)

@@ -36,7 +36,7 @@ def product(access: Access, library: Library, call: IndexedCall) -> IndexedRoute
             _refuse(library, index, call.experts)
         return Y
 
-    return Route("kernel", run, _REASON, access.obstacle)
+    return Route("kernel", run, _REASON, access.guard)
 
 
 def gradients(
@@ -63,7 +63,7 @@ def gradients(
             None if call.db_dtype is None else library.astype(db, call.db_dtype),
         )
 
-    return Route("kernel", run, _REASON, access.obstacle)
+    return Route("kernel", run, _REASON, access.guard)
 
 
 def _refuse(library: Library, index: Array, experts: int) -> NoReturn:

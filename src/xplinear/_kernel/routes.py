@@ -140,11 +140,11 @@ def _product(
             result = *access.maker(call.dtype), outputs
             return spec, *result, memory_attribute, with_gradient, below_rows
 
-        return Route("kernel", run, _REASON, access.obstacle, shortcut=Shortcut(run, bind))
+        return Route("kernel", run, _REASON, access.guard, shortcut=Shortcut(run, bind))
     wide = dtypes.accumulator(call.dtype)
 
     def casting(*operands: Any) -> Array:
         pairs = zip(operands, casts, strict=True)
         return run(*(library.astype(a, wide) if cast else a for a, cast in pairs))
 
-    return Route("kernel", casting, _REASON, access.obstacle, shortcut=Shortcut(casting))
+    return Route("kernel", casting, _REASON, access.guard, shortcut=Shortcut(casting))

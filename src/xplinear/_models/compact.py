@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 
 from .. import FrozenLinear, Linear, indexed_linear
-from .._api.lending import call_with
+from .._api.external_bias import call_with
 from .read_only import refusal
 
 

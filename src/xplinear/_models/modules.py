@@ -9,7 +9,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from .. import indexed_linear, linear
-from .._api.lending import repeat
+from .._api.external_bias import repeat
 from . import callers, exporting, replicas
 from .exporting import is_exporting
 from .weight import FrozenWeight

@@ -14,7 +14,7 @@ from .._core.plans import PLANS, store
 from .._core.routes import ANY_ROWS, Route
 from .._dispatch import backend_of, signature
 from .._kernel import native
-from .operands import Operands
+from .inputs.operands import Operands
 
 _TAGS = itertools.count()
 

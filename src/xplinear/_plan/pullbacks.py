@@ -7,8 +7,8 @@ from .._core import dtypes
 from .._core.library import Library
 from .._core.typing import Array, OwnArray, Pullback, Shape
 from .._dispatch import backend_of, signature
-from . import labels
-from .operands import gather, is_python_number
+from .inputs import labels
+from .inputs.operands import gather, is_python_number
 
 
 def refuse_complex(function: str, dtype: str) -> None:

@@ -87,10 +87,10 @@ def _tiny_batches(library: Library, call: LinearCall, find: Find) -> LinearRoute
     indices = [*batch, "r", "n"], w, [*batch, "r", "m"]
     run = contraction(library, call, find, indices, call.flat_bias_shape)
 
-    def obstacle(X: Array, W: Array, b: Any) -> str | None:
+    def guard(X: Array, W: Array, b: Any) -> str | None:
         return None if library.is_dense(X) and library.is_dense(W) else ""
 
-    return Route("einsum", run, "the matrices are tiny", obstacle)
+    return Route("einsum", run, "the matrices are tiny", guard)
 
 
 # For the products of `einlinear_vjp`.

@@ -156,4 +156,4 @@ def _bound(
 
 
 def _widened(library: Library, call: IndexedCall, index: Array) -> Array:
-    return library.astype(index, library.offered("int64", call.product.device))
+    return library.astype(index, library.supported_dtype("int64", call.product.device))

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -13,7 +12,7 @@ from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.runs import AttentionRoute
 from ..._core.typing import OwnArray as Array
-from . import kernels, scores
+from . import kernels, scores, sources
 
 # Beyond this, cuBLAS's products should win.
 _MOST_QUERIES = 16
@@ -21,7 +20,7 @@ _KEYS = 128  # in a split, and so the threads of a block
 _ROWS = 8  # queries that one block serves
 _MOST_BLOCKS = 2**31 - 1
 _REASON = "two kernels read the keys and values in place, split across the GPU"
-_TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
+_TEXT = sources.read("decoding.cu")
 
 
 def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
@@ -59,7 +58,7 @@ def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
             join((rows,), (_KEYS,), (Y, parts, *of_sinks, call.queries, call.value_depth, splits))
         return Y
 
-    return Route("kernel", run, _REASON, scores.obstacle)
+    return Route("kernel", run, _REASON, scores.guard)
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -16,14 +15,14 @@ from ..._core.runs import DecodeRoute, FrozenGradientRoute, FrozenRoute, Indexed
 from ..._core.typing import OwnArray as Array
 from ..._core.weights import Arrangement, Parts, Weights, row_runs
 from ..._standard.formats import gguf, int8
-from . import blas, indexed, kernels
+from . import blas, indexed, kernels, sources
 from .routes import linear_route, operand_dtype
 
 # Up to this many rows of X, reading the weights takes longer than the arithmetic.
 MOST_FUSED_ROWS = 8
 
-_FORMATS = Path(__file__).with_name("weights.cu").read_text("ascii")
-_TEXT = _FORMATS + Path(__file__).with_suffix(".cu").read_text("ascii")
+_FORMATS = sources.read("weights.cu")
+_TEXT = _FORMATS + sources.read("frozen.cu")
 _OCTET = 8
 _MOST_INPUTS = 2**30  # the kernels count them in 32 bits
 _MOST_CHOICES = 65535  # along a grid's second axis

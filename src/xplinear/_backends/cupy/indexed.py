@@ -2,7 +2,6 @@
 
 import functools
 import math
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -15,12 +14,12 @@ from ..._core.runs import IndexedRoute
 from ..._core.typing import OwnArray as Array
 from ..._standard import tiled
 from ..._standard.indexed import with_index_rules
-from . import kernels
+from . import kernels, sources
 
 # The fused kernel reads a matrix for each row; tiles move each expert's about six times.
 MOST_FUSED_ROWS_AN_EXPERT = 6
 
-_TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
+_TEXT = sources.read("indexed.cu")
 _RUNS = 64
 
 

@@ -4,19 +4,19 @@ Callers enter the operands' device first. Launches go to that device's current s
 """
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import cupy
 
 from ..._core.typing import OwnArray as Array
+from . import sources
 
 THREADS = 256  # in a block
 WARP = 32
 PACK_BYTES = 16  # what one thread of `finish` updates
 
-ELEMENTS = Path(__file__).with_name("elements.cu").read_text("ascii")
-_TEXT = ELEMENTS + Path(__file__).with_suffix(".cu").read_text("ascii")
+ELEMENTS = sources.read("elements.cu")
+_TEXT = ELEMENTS + sources.read("kernels.cu")
 
 
 def source(dtype: str, activation: str | None) -> str:

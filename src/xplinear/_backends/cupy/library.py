@@ -42,7 +42,7 @@ class CuPyLibrary(Library):
     def default_dtypes(self, device: Any) -> tuple[str, str]:
         return "int64", "float64"
 
-    def offered(self, dtype: str, device: Any) -> str:
+    def supported_dtype(self, dtype: str, device: Any) -> str:
         return dtype
 
     def narrowed(self, dZ: Array, dtype: str) -> tuple[Array, Array]:

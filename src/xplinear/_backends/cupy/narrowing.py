@@ -1,15 +1,14 @@
 """Rounding float32 gradients to float16 whatever their size, by the kernels of `narrowing.cu`."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import cupy
 
 from ..._core.typing import OwnArray as Array
-from . import kernels
+from . import kernels, sources
 
-_TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
+_TEXT = sources.read("narrowing.cu")
 
 _PER_THREAD = 16
 

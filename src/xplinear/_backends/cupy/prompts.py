@@ -2,7 +2,6 @@
 
 import functools
 import math
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -14,7 +13,7 @@ from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.runs import AttentionRoute
 from ..._core.typing import OwnArray as Array
-from . import blas, kernels, scores
+from . import blas, kernels, scores, sources
 
 _MOST_KEYS = 4096
 _MOST_SCORES = 1 << 23  # in a block: 32 MiB of float32
@@ -25,7 +24,7 @@ _ALIGNMENT = 8  # of rows, in elements, for the tensor cores
 # overflow a float32 sum. The values of any other dtype could.
 _SUM_IN_FLOAT16, _SUM = 2.0**15, 0.5
 _REASON = "one block of scores exists at a time, between two of cuBLAS's products"
-_TEXT = Path(__file__).with_suffix(".cu").read_text("ascii")
+_TEXT = sources.read("prompts.cu")
 
 
 def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
@@ -33,15 +32,15 @@ def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
         with library.computing(call.device):
             return _Pass(library, call, operands).result()
 
-    def obstacle(operands: AttentionOperands) -> str | None:
+    def guard(operands: AttentionOperands) -> str | None:
         K, V = operands.K, operands.V
         whole = math.prod(call.leading[:-1]) * scores.shared_heads(K, V)
         if any(math.prod(array.shape[:-2]) not in (1, whole) for array in (K, V)):
             return "cuBLAS would need K and V repeated along the batch"
-        return scores.obstacle(operands)
+        return scores.guard(operands)
 
     declined = scores.why_not(call) if call.depth else "the queries are empty"
-    return declined or Route("blocks", run, _REASON, obstacle)
+    return declined or Route("blocks", run, _REASON, guard)
 
 
 class _Pass:

@@ -1,13 +1,12 @@
 """How attention's operands reach the kernels that are built on `scores.cu`."""
 
-from pathlib import Path
-
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.typing import OwnArray as Array
+from . import sources
 from .kernels import ELEMENTS
 
-TEXT = ELEMENTS + Path(__file__).with_suffix(".cu").read_text("ascii")
+TEXT = ELEMENTS + sources.read("scores.cu")
 
 _LEADING_AXES = 3
 _TYPES = ("float32", "float16", "bfloat16", "float64")  # as `read_any` numbers them
@@ -22,7 +21,7 @@ def why_not(call: AttentionCall) -> str:
     return call.beyond(_KEYWORDS)
 
 
-def obstacle(operands: AttentionOperands) -> str | None:
+def guard(operands: AttentionOperands) -> str | None:
     # Only a Dask task, which has split the heads, has sinks along two axes.
     is_spread = operands.sinks is not None and any(n > 1 for n in operands.sinks.shape[:-3])
     return "the fused kernels take one axis of sinks" if is_spread else None

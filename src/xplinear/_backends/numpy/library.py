@@ -55,7 +55,7 @@ class NumPyLibrary(Library):
     def default_dtypes(self, device: Any) -> tuple[str, str]:
         return _dtype_name(np.dtype(int)), "float64"
 
-    def offered(self, dtype: str, device: Any) -> str:
+    def supported_dtype(self, dtype: str, device: Any) -> str:
         return dtype
 
     def holder_of(self, half: str, device: Any) -> str:

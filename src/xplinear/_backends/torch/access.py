@@ -12,7 +12,7 @@ from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
 from ..._kernel.access import Access
 from .library import PLAIN
-from .states import KERNEL_READS_TENSORS, obstacle
+from .states import KERNEL_READS_TENSORS, guard
 
 # What torch's compiled code allocates with. It skips the dispatcher, and so half of the time.
 _empty_strided = getattr(
@@ -26,7 +26,7 @@ _kernel.threads.borrow_team(torch._C.__file__)
 class TorchAccess(Access):
     may_pair = True
     # For the routes that have no operator.
-    obstacle = staticmethod(partial(obstacle, ("profiler",)))
+    guard = staticmethod(partial(guard, ("profiler",)))
 
     def maker(self, dtype: str) -> tuple[Callable[..., Array], Any, bool]:
         return _empty_strided, getattr(torch, dtype), True

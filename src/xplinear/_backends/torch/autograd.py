@@ -37,7 +37,7 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Froze
     wide = call.dtype if keeps_dtype else dtypes.accumulator(call.dtype)
     bare = frozen_call._replace(product=call.without_epilogue()._replace(dtype=wide))
     calls = {"forward": bare, "backward": bare.gradient(wide)}
-    # Found when first needed, since this very offer is among theirs.
+    # Found when first needed, since this very candidate is among theirs.
     runner = functools.cache(lambda name: find(calls[name]).run)
     activation = call.activation and ActivationCall(call.activation, wide, wide, call.device)
     activate = find(activation).run if activation else None
@@ -54,7 +54,7 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Froze
         Y = Z if activate is None else activate(Z)
         return library.astype(Y, library.product_dtype(call.dtype, call.device))
 
-    return Route("autograd", run, obstacle=_obstacle)
+    return Route("autograd", run, guard=_guard)
 
 
 def _recomputing(definition: Route) -> Route | str:
@@ -66,10 +66,10 @@ def _recomputing(definition: Route) -> Route | str:
     def run(X: Array, weights: Weights, b: Any) -> Array:
         return checkpoint(lambda X: definition.run(X, weights, b), X, use_reentrant=False)
 
-    return Route("autograd", run, obstacle=_obstacle)
+    return Route("autograd", run, guard=_guard)
 
 
-def _obstacle(X: Array, weights: Weights, b: Any) -> str | None:
+def _guard(X: Array, weights: Weights, b: Any) -> str | None:
     """Empty, since the reason why the kernel declined still stands."""
     needs_gradient = X.requires_grad and torch.is_grad_enabled()
     is_plain = needs_gradient and type(X) in PLAIN and X.layout == torch.strided and not X.is_nested

@@ -35,4 +35,4 @@ def linear_route(library: Library, call: LinearCall) -> LinearRoute | str:
         ]
         return torch.from_numpy(route.run(*arrays)).clone()  # whose storage is torch's own
 
-    return Route(route.name, run, route.reason, ACCESS.obstacle)
+    return Route(route.name, run, route.reason, ACCESS.guard)

@@ -76,7 +76,7 @@ class TorchLibrary(Library):
     def default_dtypes(self, device: Any) -> tuple[str, str]:
         return "int64", _DTYPE_NAMES[torch.get_default_dtype()]
 
-    def offered(self, dtype: str, device: Any) -> str:
+    def supported_dtype(self, dtype: str, device: Any) -> str:
         if device.type == "mps":
             return {"float64": "float32", "complex128": "complex64"}.get(dtype, dtype)
         return dtype

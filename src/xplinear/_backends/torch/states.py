@@ -1,7 +1,7 @@
 """What the kernel may take: one table of torch's states, and what a tensor must be.
 
 The kernel asks the table's questions itself on a repeated call, and goes ahead if every answer is
-the usual one. Otherwise `obstacle` decides, for a route that names the states which it serves.
+the usual one. Otherwise `guard` decides, for a route that names the states which it serves.
 """
 
 from collections.abc import Callable, Collection
@@ -20,7 +20,7 @@ from .library import PLAIN
 
 # These change nothing in a call whose operands are tensors, so every route hides from them.
 _HARMLESS_MODES = (DeviceContext, BaseTorchFunctionMode)
-# An older torch cannot tell exporting from compiling, cannot follow `traced_obstacle`, and fails
+# An older torch cannot tell exporting from compiling, cannot follow `traced_guard`, and fails
 # an internal assertion when a nested vmap meets an operator's own rule.
 _IS_RECENT = torch.__version__ >= "2.8"
 _functorch = torch._C._functorch
@@ -79,10 +79,10 @@ STATES = {
 # A route may also serve "gradient", where an operand needs one, and "compiler".
 
 
-def obstacle(served: Collection[str], *tensors: Any) -> str | None:
+def guard(served: Collection[str], *tensors: Any) -> str | None:
     """Why a route that serves these states must not take these tensors now, or None."""
     if is_compiling():
-        return traced_obstacle(*tensors) if "compiler" in served else "torch.compile is tracing"
+        return traced_guard(*tensors) if "compiler" in served else "torch.compile is tracing"
     if "gradient" not in served and needs_gradient(*tensors):
         return "an operand needs a gradient"
     if _are_usual(*tensors):
@@ -94,7 +94,7 @@ def obstacle(served: Collection[str], *tensors: Any) -> str | None:
         return why_unreadable(*map(_unbatched, tensors) if has_transforms() else tensors)
 
 
-def traced_obstacle(*tensors: Any) -> str | None:
+def traced_guard(*tensors: Any) -> str | None:
     """The questions that a compiler can answer. Its graph checks them again at every call."""
     if not _IS_RECENT:
         return "the kernel needs torch 2.8 or later under torch.compile"
@@ -118,7 +118,7 @@ def why_not(device: Any, lengths: tuple[Any, ...]) -> str:
         return "the kernel takes only tensors on the CPU"
     if is_compiling():
         is_nested = any(length is None for length in lengths)
-        return "an operand is nested" if is_nested else traced_obstacle() or ""
+        return "an operand is nested" if is_nested else traced_guard() or ""
     # Symbolic and ragged lengths are not ints, and comparing them would constrain them.
     if torch.compiler.is_compiling() or not all(type(length) is int for length in lengths):
         return "a traced graph must load without xplinear"
@@ -159,7 +159,7 @@ def needs_gradient(*tensors: Any) -> bool:
 
 
 def needs_dispatcher() -> bool:
-    """Whether something that `obstacle` lets pass must see the operator itself."""
+    """Whether something that `guard` lets pass must see the operator itself."""
     return bool(is_compiling() or is_profiling() or has_transforms() or count_dispatch_modes())
 
 

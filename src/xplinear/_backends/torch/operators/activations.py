@@ -50,7 +50,7 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
 
 def _backward(ctx: Any, dY: Array) -> tuple[Array, None]:
     (Z,), name = ctx.saved_tensors, ctx.name_of_activation
-    if states.obstacle(("profiler",), Z, dY) is None:
+    if states.guard(("profiler",), Z, dY) is None:
         return _mapped(_kernel.native.pull_back, name, Z, dY), None
     wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(Z)))
     dZ: Array = ACTIVATIONS[name].pull_back(LIBRARY.xp, Z.to(wide), dY.to(wide))

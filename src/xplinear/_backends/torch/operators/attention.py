@@ -23,7 +23,7 @@ from ...._core.typing import Shape
 from ...._kernel import attention as kernel
 from ...._standard import routes as standard
 from ...blockwise import Blockwise
-from .. import cpu_flash, states, worth
+from .. import cpu_flash, heuristics, states
 from ..access import ACCESS
 from ..library import LIBRARY
 from .registration import (
@@ -57,22 +57,24 @@ def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
         return declined
     without_kernel = kernel.why_declined(call)
     if states.is_compiling():
-        is_aligned = call.diagonal is None or worth.surely(call.diagonal == 0)
+        is_aligned = call.diagonal is None or heuristics.surely(call.diagonal == 0)
         needs_no_mask = is_aligned and not call.beyond(("causal", "scale", "grouped"))
         dtype = library.product_dtype(call.dtype, call.device)
-        if without_kernel or (needs_no_mask and worth.torch_attends_faster(dtype, call.queries)):
-            return without_kernel or worth.BFLOAT16_WINS
+        if without_kernel or (
+            needs_no_mask and heuristics.torch_attends_faster(dtype, call.queries)
+        ):
+            return without_kernel or heuristics.BFLOAT16_WINS
         return joined(None, partial(_through_operator, call), _SERVED, tuple)
 
     def eagerly(operands: AttentionOperands) -> Array:
         cast = call._replace(dtype=library.product_dtype(call.dtype, call.device))
         operands = _floating(cast, operands, is_cast=states.is_casting())
-        prefers_flash = without_kernel or worth.torch_attends_faster(cast.dtype, call.queries)
+        prefers_flash = without_kernel or heuristics.torch_attends_faster(cast.dtype, call.queries)
         with without_autocast():
             Y = cpu_flash.attempt(library, cast, operands) if prefers_flash else None
             return _through_operator(cast, operands) if Y is None else Y
 
-    if without_kernel or worth.torch_attends_faster(call.dtype, call.queries):
+    if without_kernel or heuristics.torch_attends_faster(call.dtype, call.queries):
         return joined(None, eagerly, _SERVED, tuple)
     return joined(accepted(kernel.forward(ACCESS, library, call)), eagerly, _SERVED, tuple)
 
@@ -81,8 +83,8 @@ def saving_route(library: Library, saving_call: SavingAttentionCall) -> SavingAt
     call = saving_call.forward
     if states.is_compiling() or _why_not(call):
         return ""
-    if worth.torch_attends_faster(call.dtype, call.queries):
-        return worth.BFLOAT16_WINS
+    if heuristics.torch_attends_faster(call.dtype, call.queries):
+        return heuristics.BFLOAT16_WINS
     return kernel.saving(ACCESS, library, saving_call)
 
 
@@ -126,7 +128,9 @@ def _options(call: AttentionCall) -> tuple[Any, ...]:
 
 def _through_operator(call: AttentionCall, operands: AttentionOperands) -> Array:
     # For few queries, saving would cost the forward pass its faster path.
-    is_few = kernel.why_declined(call) or worth.surely(call.queries <= _kernel.native.FEW_QUERIES)
+    is_few = kernel.why_declined(call) or heuristics.surely(
+        call.queries <= _kernel.native.FEW_QUERIES
+    )
     saves = states.needs_gradient(*operands) and not is_few
     Y, _ = _attend(*_floating(call, operands), *_options(call), saves)
     return LIBRARY.astype(Y, LIBRARY.product_dtype(call.dtype, call.device))

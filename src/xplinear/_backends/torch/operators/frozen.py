@@ -54,7 +54,7 @@ def compiled_layer(
     X: Any, weights: PackedTensors, b: Array, activation: str | None, dtype: str
 ) -> Array:
     """The usual call under torch.compile, with little for it to trace and to guard."""
-    if X is None or states.traced_obstacle(X, b) or not X.is_cpu or X.dtype not in _REALS:
+    if X is None or states.traced_guard(X, b) or not X.is_cpu or X.dtype not in _REALS:
         return None
     if X.shape[-1:] != weights.row_shape or (activation and states.needs_gradient(X, b)):
         return None
@@ -91,8 +91,8 @@ def _why_not(call: LinearCall, held: Arrangement) -> str:
     return declined or routes.why_not(call.dtype, call.activation) or why_unreadable(held)
 
 
-def _joined(offer: Any, call: Any, operator: Callable[..., Array], tensors: Any) -> Route:
-    bare = None if states.is_compiling() else offer(ACCESS, LIBRARY, call)
+def _joined(candidate: Any, call: Any, operator: Callable[..., Array], tensors: Any) -> Route:
+    bare = None if states.is_compiling() else candidate(ACCESS, LIBRARY, call)
     return joined(bare, operator, _SERVED, tensors)
 
 

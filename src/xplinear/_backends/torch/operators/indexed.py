@@ -19,7 +19,7 @@ from ...._core.typing import OwnArray as Array
 from ...._core.typing import Shape
 from ...._kernel import indexed
 from ... import accelerate
-from .. import states, worth
+from .. import heuristics, states
 from ..access import ACCESS
 from ..library import LIBRARY
 from ..weights import Packing, memory_of
@@ -48,7 +48,7 @@ def route(library: Library, call: IndexedCall) -> IndexedRoute | str:
     if isinstance(bare, str):
         return bare
     if bare is not None and call.frozen is None:
-        for rows, reason in worth.left_to_bfloat16_instructions(plain):
+        for rows, reason in heuristics.left_to_bfloat16_instructions(plain):
             if call.rows // call.experts in rows:
                 return reason
     if call.frozen is None and not linear.has_operator(plain):

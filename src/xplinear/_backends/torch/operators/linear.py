@@ -15,7 +15,7 @@ from ...._core.typing import OwnArray as Array
 from ...._core.typing import Shape
 from ...._kernel import routes
 from ... import accelerate
-from .. import functional, states, worth
+from .. import functional, heuristics, states
 from ..access import ACCESS
 from ..library import LIBRARY
 from . import activations
@@ -71,14 +71,14 @@ def route(library: Library, call: LinearCall) -> LinearRoute | str:
 
     if bare.shortcut and bare.shortcut.bind:  # where the answer is sure, the kernel need not ask
         own: Callable[..., Array] = functional.linear_route(library, call).run
-        bind = partial(bare.shortcut.bind, own, worth.least_repaying_rows(call.n, call.m))
+        bind = partial(bare.shortcut.bind, own, heuristics.least_repaying_rows(call.n, call.m))
         bare = bare._replace(shortcut=bare.shortcut._replace(bind=bind))
     return joined(bare, through_operator, _SERVED, why_slower=why_slower)
 
 
 def _repays(call: LinearCall, dtype: str, rows: Any) -> bool:
-    casts_much = dtype != call.dtype and worth.surely(rows < thresholds.LEAST_AUTOCAST_ROWS)
-    return not casts_much and worth.repays(dtype, rows, call.n, call.m)
+    casts_much = dtype != call.dtype and heuristics.surely(rows < thresholds.LEAST_AUTOCAST_ROWS)
+    return not casts_much and heuristics.repays(dtype, rows, call.n, call.m)
 
 
 def has_operator(call: LinearCall) -> bool:
@@ -92,7 +92,11 @@ def _bare(call: LinearCall) -> LinearRoute | str:
     found = _kernels(LIBRARY, call)
     if isinstance(found, str):
         return found
-    slower = *worth.too_small(call), *worth.left_to_bfloat16_instructions(call), *found.unsuited
+    slower = (
+        *heuristics.too_small(call),
+        *heuristics.left_to_bfloat16_instructions(call),
+        *found.unsuited,
+    )
     return found._replace(unsuited=slower)
 
 
@@ -148,13 +152,13 @@ def _backward(ctx: Any, dZ: Array) -> Any:
     rows, n, m = math.prod(dZ.shape[:-1]), ctx.n, dZ.shape[-1]
     size, dX, dW = (LIBRARY.dtype_name(dZ), rows, n, m), None, None
     if wants_x:
-        multiply = own if worth.wins_input_gradient(*size) else _torchs_product
+        multiply = own if heuristics.wins_input_gradient(*size) else _torchs_product
         dX = multiply(dZ, W, None, None, TURNED[ctx.layout])
     if wants_w:
         left, right = dZ.reshape(rows, m), X.reshape(rows, n)
         if (ctx.layout == "in_out") != ctx.is_w_turned:  # W's strides, or autograd copies it
             left, right = right, left
-        multiply = own if worth.wins_weight_gradient(*size) else _torchs_product
+        multiply = own if heuristics.wins_weight_gradient(*size) else _torchs_product
         dW = multiply(left.t(), right, None, None, "in_out")
         dW = dW.t() if ctx.is_w_turned else dW
     return dX, dW, dZ.sum_to_size(ctx.b_shape) if wants_b else None, None, None

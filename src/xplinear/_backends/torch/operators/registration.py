@@ -107,7 +107,7 @@ def recording(
 
 def may_continue(context: Any, served: Collection[str], *tensors: Array) -> bool:
     """Whether a backward pass may use operators: no state that they cannot serve has begun."""
-    return context.is_traced or states.obstacle(served, *tensors) is None
+    return context.is_traced or states.guard(served, *tensors) is None
 
 
 def _autograd_kernel(

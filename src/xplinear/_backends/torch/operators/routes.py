@@ -22,12 +22,12 @@ def joined(
     It, `tensors` and `why_slower` take the operands of a route.
     """
 
-    def obstacle(*operands: Any) -> str | None:
+    def guard(*operands: Any) -> str | None:
         slower = None if why_slower is None else why_slower(*operands)
-        return slower or states.obstacle(served, *tensors(*operands))
+        return slower or states.guard(served, *tensors(*operands))
 
     if states.is_compiling():
-        return Route("kernel", operator, "the kernel runs as a torch operator", obstacle)
+        return Route("kernel", operator, "the kernel runs as a torch operator", guard)
 
     def run(*operands: Any) -> Any:
         if states.has_function_modes():  # harmless ones, which are slow to pass each call on
@@ -41,4 +41,4 @@ def joined(
     shortcut = route.shortcut
     if shortcut is not None and shortcut.run is not None:
         shortcut = shortcut._replace(run=run)
-    return route._replace(run=run, obstacle=obstacle, shortcut=shortcut)
+    return route._replace(run=run, guard=guard, shortcut=shortcut)

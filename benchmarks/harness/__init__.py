@@ -1,0 +1,1 @@
+"""Checks and times contenders, each in a process of its own."""

@@ -1,0 +1,1 @@
+"""The rules of `indexed_linear` and of its gradients."""

@@ -1,0 +1,52 @@
+"""The gradients of `indexed_linear`: those of `linear`, summed over each expert's own rows."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..._core import dtypes
+from ..._core.calls import ActivationCall, ActivationGradientCall
+from ..._core.indexed import ExpertGradientCall
+from ..._core.typing import Array, Pullback
+from ..._dispatch import route
+from ..pullbacks import checked_cotangent, wanted_gradients
+from .plan import IndexedPlan
+
+
+def indexed_vjp(
+    plan: IndexedPlan, X: Array, W: Any, index: Array, b: Any
+) -> tuple[Array, Pullback]:
+    backend, call, library = plan.backend, plan.call, plan.backend.library
+    product, activation = call.product, call.product.activation
+    wide = library.preactivation_dtype(product.dtype)
+    if activation is None:
+        Y = plan.route.run(X, W, index, b)
+    else:
+        # The pullback keeps Z for itself, so the caller is free to change Y.
+        Z = route(backend, call.with_result(wide)).run(X, W, index, b)
+        Y = route(backend, ActivationCall(activation, wide, product.dtype, product.device)).run(Z)
+    operands = {"X": X, "W": None, "b": None} if call.frozen else {"X": X, "W": W, "b": b}
+
+    def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
+        wanted = wanted_gradients(library, operands, wrt)
+        dZ = checked_cotangent(library, dY, Y, product.shape)
+        dX = dW = db = None
+        if wanted and activation is not None:
+            slope = route(backend, ActivationGradientCall(activation, wide, product.device))
+            dZ = slope.run(Z, library.astype(dZ, library.dtype_name(Z)))
+        elif wanted and library.dtype_name(dZ) != product.dtype:
+            dZ = library.astype(dZ, dtypes.accumulator(product.dtype))
+        dz_dtype = library.dtype_name(dZ)
+        if "X" in wanted:
+            no_bias = (None,) * call.experts if call.frozen else None
+            dX = route(backend, call.input_gradient(dz_dtype)).run(dZ, W, index, no_bias)
+            if library.shape(dX) != product.x_shape:
+                dX = library.sum_to(dX, product.x_shape)
+            dX = library.astype(dX, product.x_dtype)
+        if "W" in wanted or "b" in wanted:
+            dw_dtype = product.w_dtype if "W" in wanted else None
+            db_dtype = product.b_dtype if "b" in wanted else None
+            sums = ExpertGradientCall(call, dz_dtype, dw_dtype, db_dtype)
+            dW, db = route(backend, sums).run(X, dZ, index)
+        return dX, dW, db
+
+    return Y, pullback

@@ -1,0 +1,1 @@
+"""Making frozen weights, and the rules of calls on them."""

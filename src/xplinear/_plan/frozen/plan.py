@@ -1,0 +1,178 @@
+"""Making frozen weights, and the plan of a call on them."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._core import dtypes
+from ..._core.calls import ArrangeCall, EncodeCall, FrozenCall, RowsCall
+from ..._core.settings import PORTABLE
+from ..._core.typing import Array, OptionalArray
+from ..._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
+from ..._dispatch import decoded, route
+from ..._standard.activations import Activation
+from ..._standard.formats import FORMATS
+from .. import cache
+from ..inputs.labels import LayerLabels, check_inputs
+from ..inputs.operands import Operands, gather, is_python_number
+from ..linear.layer import check_bias
+from ..linear.plan import Plan, describe
+
+# The unpickler holds every array until it ends, so a copy of a large one must wait.
+_MOST_BYTES_TO_COPY = 2 << 20
+
+FROZEN = cache.FastPath(3, cache.Free.FROZEN_ROWS)
+
+
+class FrozenState:
+    """What a frozen layer is made of."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        like: Array,
+        bias: OptionalArray,
+        activation: Activation | None,
+        labels: LayerLabels | None,
+    ) -> None:
+        self.weights, self.bias, self.activation, self.labels = weights, bias, activation, labels
+        self.like = like  # one element with the library, device and dtype of the original weights
+        held = weights.arrangement
+        library = held.backend.library
+        alike = library.name, held.device, library.dtype_name(like), held.format.name, held.shape
+        b_dtype = None if bias is None else library.dtype_name(bias)
+        # Layers that are alike share their plans. A string, because it keeps its hash.
+        storage = held.format.parameters, held.quantize_inputs, held.is_packed
+        self.key = sys.intern(f"{alike} {storage} {b_dtype} {activation}")
+        self.dtype = library.dtype_name(like)
+        is_usual = held.is_packed and self.dtype in dtypes.REALS and b_dtype in (None, self.dtype)
+        self.compiled = held.backend.compiled_layer if is_usual and not PORTABLE else None
+
+
+def format_of(storage: Any) -> Format:
+    if not (storage is None or isinstance(storage, str)) or storage not in FORMATS:
+        valid = ", ".join("None" if name is None else f'"{name}"' for name in FORMATS)
+        raise ValueError(f"storage is {storage!r}. Valid values: {valid}.")
+    return FORMATS[storage]
+
+
+def arrangement_of(
+    like: Array, record: Format, shape: tuple[int, int], quantize_inputs: Any = False
+) -> Arrangement:
+    """How weights of the library, device and dtype of `like` are held, before any packing."""
+    backend, device, _ = gather({"W": like})
+    dtype = backend.library.dtype_name(like)
+    if record.name is not None and dtype not in dtypes.REALS:
+        raise TypeError(
+            f'storage="{record.name}" needs real floating weights, but W has dtype {dtype}. Freeze '
+            "with storage=None, or cast W to float32 first."
+        )
+    check_quantize_inputs(quantize_inputs, record)
+    parts = record.parts(backend.library, device, dtype, shape[1])
+    kept = parts["values"].dtype
+    decoded_dtype = kept if record.name is None or kept in dtypes.REALS else "float32"
+    held = Arrangement(backend, device, record, shape, tuple(parts.items()), decoded_dtype)
+    return held._replace(quantize_inputs=bool(quantize_inputs))
+
+
+def check_quantize_inputs(value: Any, record: Format) -> None:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"quantize_inputs is {value!r}, but must be True or False.")
+    # GGUF's floating types allow it, so that one call serves every tensor of a file.
+    if value and record.name in (None, *dtypes.HALVES):
+        raise ValueError(
+            f"quantize_inputs=True needs quantized weights, but storage is {record.name!r}. Leave "
+            'it out, or freeze with storage="int8", "int8_rotated" or "int4".'
+        )
+
+
+def frozen_weights(
+    operands: Operands, like: Array, record: Format, quantize_inputs: Any
+) -> Weights:
+    """A copy of W, the first of `operands`, in this format."""
+    library, W = operands.backend.library, operands.arrays[0]
+    arrangement = arrangement_of(like, record, library.shape(W), quantize_inputs)
+    try:
+        plain = W if record.name is None else library.dequantized(W)
+        return arranged(arrangement, operands, None, [library.detached(plain)])
+    except NotImplementedError as error:
+        raise TypeError(
+            f"W is a {type(W).__name__}, which lacks an operation that freezing needs. Freeze a "
+            "layer over a plain array of its values."
+        ) from error
+
+
+def arranged(
+    arrangement: Arrangement,
+    operands: Operands,
+    convert: Callable[..., Parts] | None,
+    sources: Sequence[Array],
+    most: int | None = None,
+) -> Weights:
+    """A layer's own weights, converted from the rows of `sources`, `most` weights at a time."""
+    library = operands.backend.library  # not the arrangement's, where a source is sparse
+    encode = route(arrangement.backend, EncodeCall(arrangement, sources[0], convert)).run
+    blocks = (
+        encode(*(library.rows(source, rows) for source in sources))
+        for rows in row_blocks(library, sources[0], arrangement.shape, most)
+    )
+    weights: Weights = route(arrangement.backend, ArrangeCall(arrangement, sources[0])).run(blocks)
+    return weights
+
+
+def checked_bias(argument: str, like: Array, b: Any, shape: tuple[int, int]) -> OptionalArray:
+    """A layer's own (m,) copy of b, for weights that came as `argument`."""
+    if b is None:
+        return None
+    backend, _, (_, bias) = gather({argument: like, "b": b})
+    library = backend.library
+    check_bias(() if is_python_number(bias) else library.shape(bias), shape, None)
+    return library.copy(library.reshape(library.detached(bias), shape[:1]))
+
+
+def loaded_weights(arrangement: Arrangement, parts: Parts) -> Weights:
+    """The weights of checked `parts` that were just read from a pickle."""
+    may_keep = arrangement.nbytes > _MOST_BYTES_TO_COPY
+    call = ArrangeCall(arrangement, parts["values"], may_keep)
+    weights: Weights = route(arrangement.backend, call).run([parts])
+    return weights
+
+
+def thawed_dtype(arrangement: Arrangement, like: Array) -> str:
+    """The original dtype, or float32 where that cannot hold the decoded weights."""
+    dtype = arrangement.backend.library.dtype_name(like)
+    is_too_narrow = dtype in dtypes.HALVES and arrangement.format.name not in (None, dtype)
+    return "float32" if is_too_narrow else dtype
+
+
+def thawed(weights: Weights, like: Array) -> Array:
+    """A new (m, n) array of the values that `weights` stand for, in a dtype that holds them."""
+    arrangement = weights.arrangement
+    library, dtype = arrangement.backend.library, thawed_dtype(arrangement, like)
+    if arrangement.is_packed:  # as the kernel decodes them, which may save a rounding
+        every = library.arange(arrangement.shape[0], arrangement.device)
+        return route(arrangement.backend, RowsCall(arrangement, dtype)).run(weights, every)
+    blocks = (
+        {"W": library.astype(decoded(weights, rows), dtype)}
+        for rows in row_blocks(library, like, arrangement.shape)
+    )
+    return joined(library, blocks, arrangement.shape[0])["W"]
+
+
+def plan_frozen(X: Any, layer: FrozenState) -> tuple[Plan, Array]:
+    """The plan for a call, and X in the form that its route takes."""
+    signed = X, layer.like, layer.bias
+    plan: Plan | None = cache.find(layer.key, *signed)
+    if plan is not None:
+        return plan, X
+    arrangement = layer.weights.arrangement
+    operands = gather({"X": X, "W": layer.like, "b": layer.bias})
+    call = describe(operands, layer.activation, "out_in", arrangement.shape)
+    call = call._replace(w_dtype=arrangement.decoded_dtype)
+    check_inputs(X, layer.labels)
+    plan = Plan(operands.backend, call, route(operands.backend, FrozenCall(call, arrangement)))
+    if cache.keep(plan, layer.key, signed, signed, operands):
+        FROZEN.keep(plan.route, X, layer.weights, layer.bias, layer.key, rows=call.rows)
+    return plan, operands.arrays[0]

@@ -1,0 +1,1 @@
+"""The rules of `linear`, of its gradients, and of a layer's arrays."""

@@ -1,0 +1,135 @@
+"""The gradients of ``Z = X Wᵀ + b``: ``dX = dZ W``, ``dW = dZᵀ X`` and ``db = Σ dZ``."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ..._core import dtypes, lengths
+from ..._core.calls import ActivationCall, ActivationGradientCall, FrozenCall, LinearCall
+from ..._core.library import Library
+from ..._core.routes import Backend, Route
+from ..._core.runs import ActivationGradientRoute, ActivationRoute
+from ..._core.typing import Array, OptionalArray, Pullback, Shape
+from ..._core.weights import Weights
+from ..._dispatch import route
+from ..inputs.operands import Operands
+from ..pullbacks import checked_cotangent, wanted_gradients
+from .plan import Plan, assemble, plan_linear
+
+
+class _Activation(NamedTuple):
+    """The routes of a call whose pre-activation is kept."""
+
+    product: Route
+    forward: ActivationRoute
+    backward: ActivationGradientRoute
+
+
+def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array, Pullback]:
+    """`linear_vjp` for a call that is already planned, a batched or a frozen one included."""
+    backend, call, library = plan.backend, plan.call, plan.backend.library
+    activation = None if call.activation is None else _activation(backend, call, call.activation, W)
+    if activation is None:
+        Y = plan.route.run(X, W, b)
+    else:
+        # The pullback keeps Z for itself, so the caller is free to change Y.
+        Z = activation.product.run(X, W, b)
+        Y = activation.forward.run(Z)
+
+    def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
+        operands = {"X": X, "W": None if isinstance(W, Weights) else W, "b": b}
+        wanted = wanted_gradients(library, operands, wrt)
+        dZ = checked_cotangent(library, dY, Y, call.shape)
+        if not wanted:
+            return None, None, None
+        if activation is not None:
+            dZ = activation.backward.run(Z, library.astype(dZ, library.dtype_name(Z)))
+        elif library.dtype_name(dZ) != call.dtype:
+            dZ = library.astype(dZ, dtypes.accumulator(call.dtype))
+        dZ_rows, factor = dZ[..., None] if len(call.w_shape) == 1 else dZ, None
+        is_plain = not (call.batch_ndim or isinstance(W, Weights))
+        if activation is not None and is_plain and call.x_dtype == call.w_dtype == call.dtype:
+            dZ_rows, factor = library.narrowed(dZ_rows, call.dtype)
+        return (
+            _input_gradient(backend, call, dZ_rows, W, factor) if "X" in wanted else None,
+            _weight_gradient(backend, call, dZ_rows, X, factor) if "W" in wanted else None,
+            _bias_gradient(library, call, dZ) if "b" in wanted else None,
+        )
+
+    return Y, pullback
+
+
+def _activation(backend: Backend, call: LinearCall, name: str, W: Any) -> _Activation:
+    wide = backend.library.preactivation_dtype(call.dtype)
+    product = call._replace(activation=None, dtype=wide)
+    return _Activation(
+        route(backend, FrozenCall(product, W.arrangement) if isinstance(W, Weights) else product),
+        route(backend, ActivationCall(name, wide, call.dtype, call.device)),
+        route(backend, ActivationGradientCall(name, wide, call.device)),
+    )
+
+
+def _input_gradient(
+    backend: Backend, call: LinearCall, dZ: Array, W: Array | Weights, factor: OptionalArray
+) -> Array:
+    library = backend.library
+    if isinstance(W, Weights):
+        gradient = FrozenCall(call, W.arrangement).gradient(library.dtype_name(dZ))
+        return library.astype(route(backend, gradient).run(dZ, W), call.x_dtype)
+    W = library.dequantized(W)
+    if call.batch_ndim:
+        dX = _matmul(backend, call.device, dZ, W)
+        return library.astype(_unbroadcast(library, call, dX, call.x_shape), call.x_dtype)
+    matrix = library.reshape(W, (1, call.n)) if len(call.w_shape) == 1 else W
+    dX = _linear(dZ, matrix, "in_out" if call.layout == "out_in" else "out_in", factor)
+    return library.astype(dX, call.x_dtype)
+
+
+def _weight_gradient(
+    backend: Backend, call: LinearCall, dZ: Array, X: Array, factor: OptionalArray
+) -> Array:
+    library = backend.library
+    if call.batch_ndim:
+        dW = _matmul(backend, call.device, library.transposed(dZ), X)
+        return library.astype(_unbroadcast(library, call, dW, call.w_shape), call.w_dtype)
+    rows = call.rows
+    dZ, X = library.reshape(dZ, (rows, call.m)), library.reshape(X, (rows, call.n))
+    left, right = (dZ, X) if call.layout == "out_in" else (X, dZ)
+    left = library.transposed(left)
+    # `linear` refuses to sum over an unknown length, which only a lazy array has.
+    is_lazy = rows is None
+    dW = (
+        _matmul(backend, call.device, left, right)
+        if is_lazy
+        else _linear(left, right, "in_out", factor)
+    )
+    return library.astype(library.reshape(dW, call.w_shape), call.w_dtype)
+
+
+def _unbroadcast(library: Library, call: LinearCall, gradient: Array, shape: Shape) -> Array:
+    """Batch axes are equal, except when a trace is replayed whose example had a length of 1."""
+    pairs = zip(call.x_shape[:-2], call.w_shape[:-2], strict=True)
+    is_unclear = any(lengths.may_broadcast_later(x, w) for x, w in pairs)
+    return library.sum_to(gradient, shape) if is_unclear else gradient
+
+
+def _bias_gradient(library: Library, call: LinearCall, dZ: Array) -> Array:
+    db = library.sum_to(dZ, call.flat_bias_shape)
+    return library.astype(library.reshape(db, call.b_shape or ()), call.b_dtype or call.dtype)
+
+
+def _linear(X: Array, W: Array, layout: str, factor: OptionalArray) -> Array:
+    plan, operands = plan_linear(X, W, None, None, layout)
+    if factor is None:
+        Y: Array = plan.route.run(*operands)
+        return Y
+    call = plan.call._replace(dtype=dtypes.accumulator(plan.call.dtype))
+    with plan.backend.library.computing(call.device):
+        return route(plan.backend, call).run(*operands) * factor
+
+
+def _matmul(backend: Backend, device: Any, A: Array, B: Array) -> Array:
+    """``A @ B``, for equal batch axes."""
+    a, b = backend.library.shape(A), backend.library.shape(B)
+    operands = Operands(backend, device, [A, B, None])
+    call = assemble(operands, (a, b, None), (*a[:-1], b[-1]), "none", None, "in_out")
+    return route(backend, call).run(A, B, None)

@@ -1,0 +1,1 @@
+"""Layers at rest: pickles, state dicts, and weights that other tools wrote."""

@@ -1,0 +1,120 @@
+"""What pickled layers hold. A change of state needs a new format number and a migration."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from .._plan.frozen.plan import FrozenState, arrangement_of, loaded_weights
+from .._plan.inputs import shapes
+from .._plan.inputs.labels import LayerLabels
+from .._plan.linear.layer import checked_arrays
+from .._plan.linear.plan import check_activation
+from . import saved
+
+FORMAT = 3  # which added short last groups and "int8_rotated", and no key
+
+_LINEAR_KEYS = ("W", "b", "layout", "attributes")
+_FROZEN_KEYS = ("values", "scales", "storage", "like", "bias")
+_KEYS_SINCE_FORMAT_2 = ("offsets", "in_features", "parameters", "quantize_inputs")
+
+
+def stamped(number: int = 2, /, **state: Any) -> dict[str, Any]:
+    return {"format": number, **state}
+
+
+def check_linear(state: dict[str, Any]) -> None:
+    with _loading(state, _LINEAR_KEYS):
+        shapes.check_layout(state["layout"])
+        saved.check_is_array("W", state["W"])
+        library, W, _ = checked_arrays(state["W"], state["b"], state["layout"])
+        _check_labels(state, *shapes.features(library.shape(W), state["layout"]))
+        attributes = state["attributes"]
+        if not isinstance(attributes, dict) or not all(isinstance(key, str) for key in attributes):
+            raise ValueError(f"attributes is {attributes!r}, but must map names to values.")
+
+
+def of_frozen(layer: FrozenState) -> dict[str, Any]:
+    held = layer.weights.arrangement
+    # Plain arrays with a row for each output: the loading process arranges them for its own CPU.
+    return stamped(
+        3 if saved.needs_newest_reader(held) else 2,
+        **(dict.fromkeys(saved.PARTS) | layer.weights.parts()),
+        storage=held.format.name,
+        parameters=held.format.parameters,
+        in_features=held.shape[1],
+        quantize_inputs=held.quantize_inputs,
+        like=layer.like,  # not a name: unpickling a bfloat16 array imports ml_dtypes
+        bias=layer.bias,
+        activation=layer.activation,
+        **of_labels(layer.labels),
+    )
+
+
+def to_frozen(state: dict[str, Any]) -> FrozenState:
+    with _loading(state, _FROZEN_KEYS):
+        if state["format"] > 1:
+            _check_has(state, _KEYS_SINCE_FORMAT_2)
+        present = [name for name in ("scales", "offsets", "bias") if state.get(name) is not None]
+        arrays = saved.arrays_of_one_kind({key: state[key] for key in ("like", "values", *present)})
+        like, shape = arrays["like"], tuple(arrays["values"].shape)
+        if len(shape) != 2 or not all(isinstance(length, int) for length in shape):
+            raise ValueError(f"values has shape {shape}, but must have 2 axes of known length.")
+        if state["format"] == 1:  # which had a column of values for each input
+            state = state | {"in_features": shape[1], "parameters": (), "quantize_inputs": False}
+        n = state["in_features"]
+        record = saved.saved_format(state["storage"], state["parameters"], n)
+        arrangement = arrangement_of(like, record, (shape[0], n), state["quantize_inputs"])
+        parts = saved.checked_parts(arrangement, arrays)
+        saved.check_shape("like", like, (1, 1))
+        bias = saved.own_bias(arrangement, arrays)
+        _check_labels(state, n, shape[0])
+    weights = loaded_weights(arrangement, parts)
+    return FrozenState(weights, like, bias, state["activation"], to_labels(state))
+
+
+def of_labels(labels: LayerLabels | None) -> dict[str, Any]:
+    """`labels` are pandas' alone, which have a stricter rule. The other keys are optional."""
+    inputs, outputs, is_strict = labels or (None, None, True)
+    optional = {"input_labels": None if is_strict else inputs, "output_labels": outputs}
+    present = {key: value for key, value in optional.items() if value is not None}
+    return {"labels": inputs if is_strict else None, **present}
+
+
+def to_labels(state: dict[str, Any]) -> LayerLabels | None:
+    is_strict, outputs = state["labels"] is not None, state.get("output_labels")
+    inputs = state["labels"] if is_strict else state.get("input_labels")
+    return None if inputs is None and outputs is None else LayerLabels(inputs, outputs, is_strict)
+
+
+@contextlib.contextmanager
+def _loading(state: Any, own_keys: tuple[str, ...]) -> Iterator[None]:
+    """Check what both kinds of layer hold, and report any refusal inside as damage."""
+    version = state.get("format") if isinstance(state, dict) else None
+    if type(version) is int and version > FORMAT:
+        raise ValueError(
+            f"This layer was pickled in format {version}, and this release of xplinear "
+            f"reads formats up to {FORMAT}. Upgrade xplinear."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise ValueError(f"format is {version!r}, but must be a whole number from 1 up.")
+        _check_has(state, ("activation", "labels", *own_keys))
+        check_activation(state["activation"])
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The stored layer is damaged. {error} Load an intact copy, or make the layer again "
+            "from its weights."
+        ) from error
+
+
+def _check_has(state: dict[str, Any], keys: tuple[str, ...]) -> None:
+    if missing := [key for key in keys if key not in state]:
+        raise ValueError(f"It lacks {', '.join(missing)}.")
+
+
+def _check_labels(state: dict[str, Any], n: int, m: int) -> None:
+    for key, count in (("labels", n), ("input_labels", n), ("output_labels", m)):
+        labels, axis = state.get(key), "outputs" if key == "output_labels" else "inputs"
+        if labels is not None and not (isinstance(labels, list) and len(labels) == count):
+            raise ValueError(f"{key} must be None, or a list with one for each of {count} {axis}.")
