@@ -56,6 +56,7 @@ PyMethodDef methods[] = {
          "(count[, most]): a call that names its threads gets up to `most`"),
     {"count_cpus", count_cpus, METH_NOARGS, "Those that workers may use, or 0 if that is unknown."},
     {"limit_this_thread", limit_this_thread, METH_O, "0 lifts the limit. Returns the last one."},
+    fast("rehearse", rehearse, "(function, afresh) -> (seconds, [(job, stretch, seconds), ...])"),
     {"set_main_thread", set_main_thread, METH_O, "Name the thread that handles signals."},
     {nullptr, nullptr, 0, nullptr},
 };

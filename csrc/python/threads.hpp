@@ -2,11 +2,13 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <utility>
 
 #include "platform/system.hpp"
 #include "python/arguments.hpp"
 #include "python/machine.hpp"
+#include "runtime/pool/rehearsal.hpp"
 #include "runtime/team.hpp"
 
 namespace xplinear {
@@ -80,6 +82,26 @@ PyObject* limit_this_thread(PyObject*, PyObject* count) {
   const long value = PyLong_AsLong(count);
   if (value == -1 && PyErr_Occurred()) return nullptr;
   return PyLong_FromLong(std::exchange(limit_of_this_thread, static_cast<int>(value)));
+}
+
+PyObject* rehearse(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (!has_arguments(count, 2, 2)) return nullptr;
+  Rehearsal rehearsal{args[1] == Py_True, {}};
+  rehearsal.tasks.reserve(1 << 10);  // or growing it would count as the call's serial part
+  rehearse_into(&rehearsal);
+  const auto start = std::chrono::steady_clock::now();
+  PyObject* result = PyObject_CallNoArgs(args[0]);
+  const std::chrono::duration<double> whole = std::chrono::steady_clock::now() - start;
+  rehearse_into(nullptr);
+  PyObject* tasks = result ? PyList_New(0) : nullptr;
+  Py_XDECREF(result);
+  for (const auto& [job, stretch, seconds] : rehearsal.tasks) {
+    if (!tasks) break;
+    PyObject* task = Py_BuildValue("nnd", Py_ssize_t(job), Py_ssize_t(stretch), seconds);
+    if (!task || PyList_Append(tasks, task) != 0) Py_CLEAR(tasks);
+    Py_XDECREF(task);
+  }
+  return tasks ? Py_BuildValue("dN", whole.count(), tasks) : nullptr;
 }
 
 PyObject* set_main_thread(PyObject*, PyObject* identifier) {

@@ -9,6 +9,7 @@
 
 #include "platform/bell.hpp"
 #include "platform/system.hpp"
+#include "runtime/pool/rehearsal.hpp"
 #include "runtime/team.hpp"
 
 namespace xplinear {
@@ -243,7 +244,35 @@ void work_with_team(Run& run, Index wanted) {
   run_on_team(run.control.threads, as_member, &run);
 }
 
+thread_local Rehearsal* rehearsal = nullptr;
+
+void rehearse(Run& run, Index threads) {
+  Rehearsal& record = *std::exchange(rehearsal, nullptr);  // a task's own jobs count as that task
+  const Index number = record.tasks.empty() ? 0 : record.tasks.back().job + 1;
+  for (Index seat = 0; seat < threads; ++seat) {
+    const auto perform = [&](Index task, Worker& worker) {
+      if (record.starts_afresh) worker.staged = -1;
+      const auto start = Clock::now();
+      run.job.perform(run.job.plan, task, worker);
+      const std::chrono::duration<double> taken = Clock::now() - start;
+      record.tasks.push_back({number, seat, taken.count()});
+    };
+    Job timed = run.job;
+    timed.plan = &perform, timed.backwards = false;
+    timed.perform = [](const void* plan, Index task, Worker& worker) {
+      (*static_cast<decltype(&perform)>(plan))(task, worker);
+    };
+    const Index first = run.job.tasks * seat / threads;
+    Stretch stretch{{first}, first, run.job.tasks * (seat + 1) / threads};
+    Run part{timed, run.control, run.is_outer, &stretch};
+    if (run.status == Status::done) work(part, 0), run.status = part.status.load();
+  }
+  rehearsal = &record;
+}
+
 }  // namespace
+
+void rehearse_into(Rehearsal* record) { rehearsal = record; }
 
 bool is_cancelled(Worker& worker) {
   Run& run = *worker.run;
@@ -259,6 +288,10 @@ static Status execute(const Job& job, const Control& control, bool is_outer) {
   Run run{job, control, is_outer};
   if (job.is_long) run.next_check = Clock::now() + kInterruptPeriod;
   const Index wanted = smaller(smaller(job.threads, job.tasks), kMostThreads);
+  if (wanted > 1 && rehearsal) {
+    rehearse(run, wanted);
+    return run.status;
+  }
   // While another call has the pool the cores are busy, so this one works alone.
   if (wanted <= 1 || pool.taken.exchange(true)) {
     work(run, 0);
