@@ -20,21 +20,21 @@ Outcome attend(const Attention& call, const Control& control) {
   const double work = work_of<T>(call);
   // The backward pass must find the very scores that `saved` came from, and has one arrangement.
   const bool has_many = call.queries > kFewQueries || call.saved;
-  Surveys<T> surveys(call);
+  BlockMasks<T> masks(call);
   const Status status =
-      has_many ? surveys.take(control) : surveys.take_for_few_queries(call, control);
-  if (status != Status::done) return {status, Survey<T>::kName};
-  if (has_many) return launch(ManyQueries<T>(call, surveys), work, control);
-  return launch(FewQueries<T>(call, surveys, threads_for(work, control)), work, control,
+      has_many ? masks.build(control) : masks.build_for_few_queries(call, control);
+  if (status != Status::done) return {status, BlockMask<T>::kName};
+  if (has_many) return launch(ManyQueries<T>(call, masks), work, control);
+  return launch(FewQueries<T>(call, masks, threads_for(work, control)), work, control,
                 next_direction());
 }
 
 template <class T>
 Outcome attend_backward(const AttentionGradients& call, const Control& control) {
-  Surveys<T> surveys(call);
-  if (const Status status = surveys.take(control); status != Status::done)
-    return {status, Survey<T>::kName};
-  Backward<T> plan(call, surveys);
+  BlockMasks<T> masks(call);
+  if (const Status status = masks.build(control); status != Status::done)
+    return {status, BlockMask<T>::kName};
+  Backward<T> plan(call, masks);
   const double work = 2.5 * work_of<T>(call);
   Outcome outcome = launch(plan, work, control);
   while (outcome.status == Status::done && plan.next_round()) {

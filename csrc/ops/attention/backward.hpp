@@ -18,7 +18,7 @@ class Backward : public ScorePlan<T> {
   using Base::a_;
   using Base::kSize;
   using Base::stride_;
-  // Of a block, both ways: the reach then gives every hand the same work in a round.
+  // Of a block, both ways: the window then gives every hand the same work in a round.
   static constexpr Index kSide = kPanel, kStrips = kSide / kEdgeStrip<T>;
   // Rows of the scores are a cache line longer, or a tile's columns would share a few cache sets.
   static constexpr Index kWidth = padded_stride<T>(kSide);
@@ -26,8 +26,8 @@ class Backward : public ScorePlan<T> {
  public:
   static constexpr const char* kName = "backward";
 
-  Backward(const AttentionGradients& call, const Surveys<T>& surveys)
-      : Base(call, surveys, kSide, kSide * kWidth), g_(call) {
+  Backward(const AttentionGradients& call, const BlockMasks<T>& masks)
+      : Base(call, masks, kSide, kSide * kWidth), g_(call) {
     for (int axis = 0; axis < g_.members.count; ++axis) members_ *= g_.members.length[axis];
     owners_ = a_.batches / members_;
     hands_ = count_hands();
@@ -67,8 +67,8 @@ class Backward : public ScorePlan<T> {
   Index count_hands() const {
     const bool is_one_sum = g_.dbias.data && !g_.dbias.step && !g_.dbias.rows.stride[0];
     if (is_one_sum) return 1;
-    const Index open = smaller(this->surveys_.mask.mean_open_keys(),
-                               this->surveys_.bias.mean_open_keys()),
+    const Index open =
+                    smaller(this->masks_.mask.mean_open_keys(), this->masks_.bias.mean_open_keys()),
                 seen = smaller(smaller(a_.keys, open), a_.highest - a_.lowest);
     const Index needed = smaller(16 / owners_, ceil_div(a_.keys, 2 * kSide)),
                 cheap = smaller(ceil_div(128, owners_), seen / (16 * kSide));
@@ -92,43 +92,44 @@ class Backward : public ScorePlan<T> {
 
   // A panel of queries against one hand of the keys.
   void sweep(Index batch, Span queries, Index hand, Worker& worker) const {
-    const Sight<T> sight = this->sight_of(batch, queries);
-    const Span reach = sight.reach();
-    const Index first = reach.first / kSide, skipped = (hand - first % hands_ + hands_) % hands_;
+    const VisibleKeys<T> visible = this->visible_to(batch, queries);
+    const Span window = visible.window();
+    const Index first = window.first / kSide, skipped = (hand - first % hands_ + hands_) % hands_;
     Softmax softmax;
     bool is_staged = false;
-    for (Index key = (first + skipped) * kSide; key < reach.end; key += hands_ * kSide) {
-      const Span block = sight.trimmed({key, key + kSide});
+    for (Index key = (first + skipped) * kSide; key < window.end; key += hands_ * kSide) {
+      const Span block = visible.trimmed({key, key + kSide});
       if (!block.size()) continue;
       if (is_cancelled(worker)) return;
       if (!is_staged) stage(batch, queries, softmax, worker);
       is_staged = true;
       // The whole block, unless its strips of keys are seen by different queries.
-      Span strips[kStrips], seers[kStrips];
+      Span strips[kStrips], attending[kStrips];
       bool is_even = true;
       for (Index i = 0; i < kStrips; ++i) {
-        strips[i] = sight.trimmed({key + i * kEdgeStrip<T>, key + (i + 1) * kEdgeStrip<T>});
-        seers[i] = queries_that_see(batch, queries, strips[i]);
-        is_even &= seers[i].first == seers[0].first && seers[i].end == seers[0].end;
+        strips[i] = visible.trimmed({key + i * kEdgeStrip<T>, key + (i + 1) * kEdgeStrip<T>});
+        attending[i] = queries_that_see(batch, queries, strips[i]);
+        is_even &= attending[i].first == attending[0].first && attending[i].end == attending[0].end;
       }
       if (is_even) strips[0] = block;
       for (Index i = 0; i < (is_even ? 1 : kStrips); ++i)
-        if (seers[i].size()) pull_back(batch, queries, seers[i], strips[i], softmax, worker);
+        if (attending[i].size())
+          pull_back(batch, queries, attending[i], strips[i], softmax, worker);
     }
   }
 
   // A panel without the vectors at its start, and the queries at its end, that see none of the
   // keys.
   Span queries_that_see(Index batch, Span panel, Span keys) const {
-    Span seers{panel.end, panel.end};
+    Span attending{panel.end, panel.end};
     for (Index first = panel.first; first < panel.end; first += kEdgeStrip<T>) {
       const Span strip{first, smaller(first + kEdgeStrip<T>, panel.end)};
-      if (this->sight_of(batch, strip).trimmed(keys).size())
-        seers = {smaller(seers.first, first), strip.end};
+      if (this->visible_to(batch, strip).trimmed(keys).size())
+        attending = {smaller(attending.first, first), strip.end};
     }
-    if (!seers.size()) return seers;
-    seers = queries_in_reach(a_, keys).within(seers);
-    return {seers.first / kLanes<T> * kLanes<T>, seers.end};
+    if (!attending.size()) return attending;
+    attending = queries_in_window(a_, keys).within(attending);
+    return {attending.first / kLanes<T> * kLanes<T>, attending.end};
   }
 
   XPLINEAR_ONE_COPY void stage(Index batch, Span queries, Softmax& softmax, Worker& worker) const {

@@ -14,15 +14,15 @@ namespace {
 template <class T>
 class FewQueries : public AttentionPlan<T> {
   using Base = AttentionPlan<T>;
-  static constexpr Index kKeys = 256, kRows = Sight<T>::kMostStrips;
+  static constexpr Index kKeys = 256, kRows = VisibleKeys<T>::kMostStrips;
   static_assert(kFoldedKeys % kKeys == 0);
   using Base::a_;
 
  public:
   static constexpr const char* kName = "few_queries";
 
-  FewQueries(const Attention& call, const Surveys<T>& surveys, Index threads)
-      : FewQueries(call, surveys, sharing_heads(call), heads_in_a_task(call, surveys, threads)) {}
+  FewQueries(const Attention& call, const BlockMasks<T>& masks, Index threads)
+      : FewQueries(call, masks, sharing_heads(call), heads_in_a_task(call, masks, threads)) {}
 
   void perform(Index task, Worker& worker) const {
     const Index first = task % parts_ * heads_, heads = smaller(heads_, group_ - first);
@@ -39,12 +39,12 @@ class FewQueries : public AttentionPlan<T> {
   }
 
  private:
-  FewQueries(const Attention& call, const Surveys<T>& surveys, Index group, Index heads)
-      : Base(call, surveys, heads * call.queries, kKeys),
+  FewQueries(const Attention& call, const BlockMasks<T>& masks, Index group, Index heads)
+      : Base(call, masks, heads * call.queries, kKeys),
         group_(group),
         heads_(heads),
         parts_(ceil_div(group, heads)),
-        heads_see_alike_(see_alike(call, surveys)) {
+        heads_see_alike_(see_alike(call, masks)) {
     this->tasks = a_.batches / group_ * parts_;
     for (Buffer<T>* buffer : {&q_, &y_, &chain_})
       *buffer = this->scratch.template reserve<T>(heads * a_.queries * this->stride_);
@@ -60,27 +60,27 @@ class FewQueries : public AttentionPlan<T> {
     return smaller(repeats(call.k), repeats(call.v));
   }
 
-  static bool see_alike(const Attention& call, const Surveys<T>& surveys) {
+  static bool see_alike(const Attention& call, const BlockMasks<T>& masks) {
     const Index group = sharing_heads(call);
-    return (!surveys.mask.is_taken() || repeats(call.mask) >= group) &&
-           (!surveys.bias.is_taken() || repeats(call.bias) >= group);
+    return (!masks.mask.is_built() || repeats(call.mask) >= group) &&
+           (!masks.bias.is_built() || repeats(call.bias) >= group);
   }
 
   // As many as leave no thread idle. A query's bits depend on that only through the blocks that the
   // heads skip together, so heads that may see different keys are dealt out for a fixed number.
-  static Index heads_in_a_task(const Attention& call, const Surveys<T>& surveys, Index threads) {
+  static Index heads_in_a_task(const Attention& call, const BlockMasks<T>& masks, Index threads) {
     const Index group = sharing_heads(call),
-                parts = ceil_div(see_alike(call, surveys) ? threads : 8, call.batches / group);
+                parts = ceil_div(see_alike(call, masks) ? threads : 8, call.batches / group);
     return even_block(group, smaller(kRows / call.queries, ceil_div(group, parts)), 1);
   }
 
   XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Worker& worker) const {
     const Index stride = this->stride_, queries = a_.queries;
     const Span heads{y.batch, y.batch + (heads_see_alike_ ? 1 : y.rows / queries)};
-    const Sight<T> sight(a_, this->surveys_, heads, {0, queries});
+    const VisibleKeys<T> visible(a_, this->masks_, heads, {0, queries});
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
     std::memset(sums, 0, y.rows * stride * sizeof(T));
-    T* folded = this->fresh_folds(sight.reach().size(), y.rows * stride, worker);
+    T* folded = this->fresh_folds(visible.window().size(), y.rows * stride, worker);
     Averages<T> averages[kRows];
     for (Index r = 0; r < y.rows; ++r)
       averages[r].start(sums + r * stride, ceil_div(a_.value_depth, kLanes<T>), kLanes<T>,
@@ -90,9 +90,9 @@ class FewQueries : public AttentionPlan<T> {
     const auto adjoins = [](const Strided& block) {
       return tiles_read<T>(block.type) && block.column_stride == size_of(block.type);
     };
-    Span block = sight.block_from(0, kKeys);
+    Span block = visible.block_from(0, kKeys);
     for (Index done = 0; block.size() && !is_cancelled(worker);
-         done += kKeys, block = sight.block_from(block.first + kKeys, kKeys)) {
+         done += kKeys, block = visible.block_from(block.first + kKeys, kKeys)) {
       const Index key = block.first, keys = block.size(), padded = round_up(keys, kLanes<T>);
       const Strided k = this->rows_of(a_.k, {y.batch, key, keys, 0, a_.depth}, worker, adjoins);
       Tile<T> scoring = tile_for(q, stride, k, a_.depth, scores, kKeys, true);

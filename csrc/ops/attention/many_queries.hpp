@@ -22,8 +22,8 @@ class ManyQueries : public AttentionPlan<T> {
  public:
   static constexpr const char* kName = "many_queries";
 
-  ManyQueries(const Attention& call, const Surveys<T>& surveys)
-      : Base(call, surveys, kPanel, kKeys),
+  ManyQueries(const Attention& call, const BlockMasks<T>& masks)
+      : Base(call, masks, kPanel, kKeys),
         panels_(ceil_div(call.queries, kPanel)),
         fetches_(1.0 * call.batches * (call.queries + call.keys) * (call.depth + call.value_depth) >
                  kCachedElements),
@@ -91,7 +91,7 @@ class ManyQueries : public AttentionPlan<T> {
   }
 
   Span keys_seen(Index batch, const Region& y, Index most) const {
-    return this->sight_of(batch, {y.row, y.row + y.rows}).block_from(0, most);
+    return this->visible_to(batch, {y.row, y.row + y.rows}).block_from(0, most);
   }
 
   Strided rows_for(const Operand& operand, const KeptRows<T>& kept, Index batch, Span keys,
@@ -113,7 +113,7 @@ class ManyQueries : public AttentionPlan<T> {
     if (queries.size() <= kEdgeStrip<T>) return strips[0] = {queries, block}, 1;
     for (Index first = queries.first; first < queries.end; first += kEdgeStrip<T>) {
       const Span own{first, smaller(first + kEdgeStrip<T>, queries.end)};
-      const Span keys = this->sight_of(batch, own).trimmed(block);
+      const Span keys = this->visible_to(batch, own).trimmed(block);
       if (keys.size()) strips[count++] = {own, keys}, scores += own.size() * keys.size();
     }
     if (16 * scores < 15 * queries.size() * block.size()) return count;
@@ -124,20 +124,20 @@ class ManyQueries : public AttentionPlan<T> {
   XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Averages<T>* averages, Fetcher& fetcher,
                                  Worker& worker) const {
     const Span queries{y.row, y.row + y.rows};
-    const Sight<T> sight = this->sight_of(y.batch, queries);
+    const VisibleKeys<T> visible = this->visible_to(y.batch, queries);
     const Index width = round_up(y.rows, kLanes<T>), vectors = width / kLanes<T>;
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
-    T* folded = this->fresh_folds(sight.reach().size(), a_.value_depth * width, worker);
+    T* folded = this->fresh_folds(visible.window().size(), a_.value_depth * width, worker);
     const Vec<T> sink = splat(this->sink_of(y.batch, worker));
     for (Index v = 0; v < vectors; ++v)
       averages[v].start(sums + v * kLanes<T>, a_.value_depth, width,
                         folded ? folded + 2 * v * a_.value_depth * kLanes<T> : nullptr, sink);
 
     const auto clear_sums = [&] { std::memset(sums, 0, a_.value_depth * width * sizeof(T)); };
-    Span block = sight.block_from(0, kKeys);
+    Span block = visible.block_from(0, kKeys);
     if (!block.size()) clear_sums();
     for (Index done = 0; block.size() && !is_cancelled(worker);
-         done += kKeys, block = sight.block_from(block.first + kKeys, kKeys)) {
+         done += kKeys, block = visible.block_from(block.first + kKeys, kKeys)) {
       if (done && done % kFoldedKeys == 0)
         for (Index v = 0; v < vectors; ++v) averages[v].fold();
       Strip strips[kStrips];

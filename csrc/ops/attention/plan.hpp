@@ -15,8 +15,8 @@ class AttentionPlan : public ScorePlan<T> {
   using ScorePlan<T>::stride_;
 
   // The sizes are a block's.
-  AttentionPlan(const Attention& call, const Surveys<T>& surveys, Index queries, Index keys)
-      : ScorePlan<T>(call, surveys, larger(keys, queries), keys * queries) {
+  AttentionPlan(const Attention& call, const BlockMasks<T>& masks, Index queries, Index keys)
+      : ScorePlan<T>(call, masks, larger(keys, queries), keys * queries) {
     zeros_ = this->scratch.template reserve<T>(stride_);
     folded_ = this->scratch.template reserve<T>(a_.keys > kFoldedKeys ? 2 * queries * stride_ : 0);
   }

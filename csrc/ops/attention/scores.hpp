@@ -1,8 +1,8 @@
-// From products to scores: the cap, the bias, the mask and the reach.
+// From products to scores: the cap, the bias, the mask and the window.
 #pragma once
 
 #include "ops/attention/fetcher.hpp"
-#include "ops/attention/sight.hpp"
+#include "ops/attention/visible_keys.hpp"
 #include "tiles/panel_tiles.hpp"
 
 namespace xplinear {
@@ -19,15 +19,15 @@ class ScorePlan {
   static constexpr Index kSize = sizeof(T);
 
   // A block has up to `scores` scores, and `staged` rows of an operand.
-  ScorePlan(const Attention& call, const Surveys<T>& surveys, Index staged, Index scores)
-      : a_(call), surveys_(surveys), terms_(call, scratch, scores) {
+  ScorePlan(const Attention& call, const BlockMasks<T>& masks, Index staged, Index scores)
+      : a_(call), masks_(masks), terms_(call, scratch, scores) {
     stride_ = padded_stride<T>(larger(a_.depth, a_.value_depth));
     staged_ = scratch.reserve<T>(staged * stride_);
     scores_ = scratch.reserve<T>(scores);
   }
 
-  XPLINEAR_INLINE Sight<T> sight_of(Index batch, Span queries) const {
-    return {a_, surveys_, {batch, batch + 1}, queries};
+  XPLINEAR_INLINE VisibleKeys<T> visible_to(Index batch, Span queries) const {
+    return {a_, masks_, {batch, batch + 1}, queries};
   }
 
   static void scale_all(T* values, Index count, T factor) {
@@ -93,19 +93,19 @@ class ScorePlan {
       const Strided block = matrix_of(operand, batch).from(queries.first, keys.first);
       return by_key ? block.transposed() : block;
     };
-    if (!surveys_.bias.is_plain(batch, queries, keys))
+    if (!masks_.bias.is_plain(batch, queries, keys))
       combine(block_of(a_.bias), scores, rows, columns, stride, worker,
               [](Vec<T> score, Vec<T> bias) { return score + bias; });
-    if (!surveys_.mask.is_plain(batch, queries, keys))
+    if (!masks_.mask.is_plain(batch, queries, keys))
       hide_masked(block_of(a_.mask), scores, rows, columns, stride, worker);
-    if (reach_covers(a_, queries, keys)) return;
+    if (window_covers(a_, queries, keys)) return;
     const Span seen =
         by_key ? queries_from(keys.first - queries.first) : keys_from(queries.first - keys.first);
     hide_outside(scores, rows, columns, stride, seen);
   }
 
   const Attention& a_;
-  const Surveys<T>& surveys_;
+  const BlockMasks<T>& masks_;
   const Terms<T> terms_;
   Index stride_;
   Buffer<T> staged_, scores_;

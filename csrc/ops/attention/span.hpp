@@ -1,4 +1,5 @@
-// Runs of queries or of keys, and the reach: the diagonals that causality and the window leave.
+// Runs of queries or of keys, and the window: the diagonals that queries see. Causality is a window
+// that is open on the left.
 #pragma once
 
 #include "isa/simd.hpp"
@@ -21,15 +22,15 @@ struct Span {
 template <class T>
 constexpr Index kEdgeStrip = larger(2 * kLanes<T>, 16);
 
-inline Span keys_in_reach(const Attention& call, Span queries) {
+inline Span keys_in_window(const Attention& call, Span queries) {
   return Span{queries.first + call.lowest, queries.end + call.highest}.within({0, call.keys});
 }
 
-inline Span queries_in_reach(const Attention& call, Span keys) {
+inline Span queries_in_window(const Attention& call, Span keys) {
   return Span{keys.first - call.highest, keys.end - call.lowest}.within({0, call.queries});
 }
 
-inline bool reach_covers(const Attention& call, Span queries, Span keys) {
+inline bool window_covers(const Attention& call, Span queries, Span keys) {
   return queries.end - 1 + call.lowest <= keys.first &&
          keys.end - 1 <= queries.first + call.highest;
 }

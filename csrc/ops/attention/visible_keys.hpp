@@ -1,27 +1,28 @@
-// The keys that some queries may see, under the reach, the mask and the bias together.
+// The keys that some queries may see, under the window, the mask and the bias together.
 #pragma once
 
-#include "ops/attention/survey.hpp"
+#include "ops/attention/block_mask.hpp"
 
 namespace xplinear {
 namespace {
 
 template <class T>
-struct Surveys {
-  Survey<T> mask, bias;
+struct BlockMasks {
+  BlockMask<T> mask, bias;
 
-  explicit Surveys(const Attention& call) : mask(call, call.mask), bias(call, call.bias) {}
+  explicit BlockMasks(const Attention& call) : mask(call, call.mask), bias(call, call.bias) {}
 
-  Status take(const Control& control) {
-    const Status status = mask.take(control);
-    return status == Status::done ? bias.take(control) : status;
+  Status build(const Control& control) {
+    const Status status = mask.build(control);
+    return status == Status::done ? bias.build(control) : status;
   }
 
-  // A few queries repay a survey only if it skips keys, and that of a bias only if heads share it.
-  Status take_for_few_queries(const Attention& call, const Control& control) {
+  // A few queries repay a block mask only if it skips keys, and that of a bias only if heads share
+  // it.
+  Status build_for_few_queries(const Attention& call, const Control& control) {
     if (call.keys <= 2 * KeyWord::kKeys) return Status::done;
     const Axes& batch = call.bias.batch;
-    const Status status = batch.stride[batch.count - 1] ? mask.take(control) : take(control);
+    const Status status = batch.stride[batch.count - 1] ? mask.build(control) : build(control);
     if (status != Status::done) return status;
     if (mask.mean_open_keys() == call.keys) mask.discard();
     if (bias.mean_open_keys() == call.keys) bias.discard();
@@ -31,32 +32,32 @@ struct Surveys {
 
 // For a panel of one head's queries, or a few queries of several heads.
 template <class T>
-class Sight {
+class VisibleKeys {
  public:
   static constexpr Index kMostStrips = 24;
 
-  XPLINEAR_INLINE Sight(const Attention& call, const Surveys<T>& surveys, Span batches,
-                        Span queries)
-      : reach_(keys_in_reach(call, queries)) {
-    if (!surveys.mask.is_taken() && !surveys.bias.is_taken()) return;
+  XPLINEAR_INLINE VisibleKeys(const Attention& call, const BlockMasks<T>& masks, Span batches,
+                              Span queries)
+      : window_(keys_in_window(call, queries)) {
+    if (!masks.mask.is_built() && !masks.bias.is_built()) return;
     for (Index batch = batches.first; batch < batches.end; ++batch)
       for (Index strip = queries.first / kEdgeStrip<T>; strip * kEdgeStrip<T> < queries.end;
            ++strip)
-        strips_[count_++] = {surveys.mask.words_for(batch, strip),
-                             surveys.bias.words_for(batch, strip)};
+        strips_[count_++] = {masks.mask.words_for(batch, strip),
+                             masks.bias.words_for(batch, strip)};
   }
 
-  Span reach() const { return reach_; }
+  Span window() const { return window_; }
 
   // `keys` without those at its ends that none of the queries sees.
   XPLINEAR_INLINE Span trimmed(Span keys) const {
-    keys = keys.within(reach_);
+    keys = keys.within(window_);
     return count_ ? open_part(keys, keys.size()) : keys;
   }
 
   // Up to `most` keys from the first that is seen, at or after `key`. Empty if there is none.
   XPLINEAR_INLINE Span block_from(Index key, Index most) const {
-    const Span rest = Span{key, reach_.end}.within(reach_);
+    const Span rest = Span{key, window_.end}.within(window_);
     return count_ ? open_part(rest, most) : Span{rest.first, smaller(rest.first + most, rest.end)};
   }
 
@@ -84,7 +85,7 @@ class Sight {
   struct Strip {
     KeyWords mask, bias;
   };
-  const Span reach_;
+  const Span window_;
   Index count_ = 0;
   Strip strips_[kMostStrips];
 };

@@ -1,5 +1,6 @@
 // What a mask or a bias does to each key, for each strip of queries. It is found before the scores,
-// once for all the heads that share the operand, and takes two bits for a strip and a key.
+// once for all the heads that share the operand, and takes two bits for a strip and each key
+// in its window.
 #pragma once
 
 #include <cstdlib>
@@ -28,38 +29,45 @@ struct KeyWord {
   }
 };
 
-// One strip's words. A step of 0 repeats one for all keys.
+// One strip's words, of which those in its window are kept. A step of 0 repeats one for all keys.
 struct KeyWords {
   const KeyWord* first;
   Index step;
+  Span kept;
 
-  KeyWord operator[](Index word) const { return first[word * step]; }
+  KeyWord operator[](Index word) const {
+    return kept.first <= word && word < kept.end ? first[(word - kept.first) * step] : KeyWord{};
+  }
 };
 
 template <class T>
-class Survey {
+class BlockMask {
   static constexpr Index kStrip = kEdgeStrip<T>, kWord = KeyWord::kKeys;
   // Keys in a task, and those of them that are widened at once.
   static constexpr Index kPart = 2048, kRun = 128;
   static constexpr Index kSmallTable = 128;
+  // About what Q and K take. Only an operand that is itself as large may have a larger table.
+  static constexpr Index kMostBytesForAToken = 256;
   static constexpr KeyWord kUnknown{~std::uint32_t{0}, 0};
 
  public:
-  static constexpr const char* kName = "survey";
+  static constexpr const char* kName = "block_mask";
   ScratchLayout scratch;
   Index tasks = 0;
 
-  Survey(const Attention& call, const Operand& operand)
+  BlockMask(const Attention& call, const Operand& operand)
       : a_(call), operand_(operand), terms_(call, scratch, kStrip * kRun) {}
-  Survey(const Survey&) = delete;
-  ~Survey() { discard(); }
+  BlockMask(const BlockMask&) = delete;
+  ~BlockMask() { discard(); }
 
   // Without this, every key counts as open and none as plain.
-  Status take(const Control& control) {
+  Status build(const Control& control) {
     if (!operand_.data || !a_.keys) return Status::done;
     const Index height = operand_.rows.stride[0] ? a_.queries : 1;
     strips_ = ceil_div(height, kStrip);
-    words_ = operand_.step ? ceil_div(a_.keys, kWord) : 1;
+    const Index width = strips_ > 1 ? a_.highest - a_.lowest + kStrip : a_.keys;
+    words_ = smaller(all_words(), ceil_div(width, kWord) + 1);
+    if (!is_affordable()) return Status::done;
     rows_ = strips_ * number_the_matrices();
     const Index bytes = rows_ * words_ * sizeof(KeyWord);
     table_ = rows_ * words_ > kSmallTable ? static_cast<KeyWord*>(std::malloc(bytes)) : small_;
@@ -71,12 +79,12 @@ class Survey {
   }
 
   void perform(Index task, Worker& worker) const {
-    const Index row = task / parts_, first = task % parts_ * (kPart / kWord), strip = row % strips_;
-    const Span queries{strip * kStrip,
-                       strips_ > 1 ? smaller((strip + 1) * kStrip, a_.queries) : a_.queries};
-    Span part{first, smaller(first + kPart / kWord, words_)};
-    std::memset(table_ + row * words_ + first, 0, part.size() * sizeof(KeyWord));
-    if (words_ > 1) part = part.within(KeyWord::words_of(keys_in_reach(a_, queries)));
+    const Index row = task / parts_, skipped = task % parts_ * (kPart / kWord);
+    const Span queries = queries_of(row % strips_),
+               kept = operand_.step ? words_in_window(queries) : Span{0, 1},
+               part = Span{kept.first + skipped, kept.first + skipped + kPart / kWord}.within(kept);
+    KeyWord* words = table_ + row * words_ + skipped;
+    std::memset(words, 0, smaller(kPart / kWord, words_ - skipped) * sizeof(KeyWord));
     if (!part.size()) return;
 
     const Strided matrix{operand_.data + offset_of(matrices_, row / strips_), operand_.type,
@@ -84,7 +92,6 @@ class Survey {
     const Strided block = matrix.from(queries.first, part.first * kWord);
     const Index height = matrix.row_stride ? queries.size() : 1,
                 keys = smaller(part.end * kWord, a_.keys) - part.first * kWord;
-    KeyWord* words = table_ + row * words_ + part.first;
     // One row shows that a dense bias, or a scattered mask, is not worth reading twice.
     if (height > 1 && keys > 2 * kWord) {
       summarize(block, 1, keys, words, worker);
@@ -101,12 +108,13 @@ class Survey {
     table_ = nullptr;
   }
 
-  bool is_taken() const { return table_ != nullptr; }
+  bool is_built() const { return table_ != nullptr; }
 
   KeyWords words_for(Index batch, Index strip) const {
-    if (!table_) return {&kUnknown, 0};
-    const Index row = offset_of(numbers_, batch) * strips_ + (strips_ > 1 ? strip : 0);
-    return {table_ + row * words_, words_ > 1};
+    if (!table_) return {&kUnknown, 0, {0, a_.keys}};
+    if (strips_ == 1) strip = 0;
+    const Index row = offset_of(numbers_, batch) * strips_ + strip;
+    return {table_ + row * words_, operand_.step != 0, words_in_window(queries_of(strip))};
   }
 
   // Whether the operand is known to change no score of these queries and keys.
@@ -126,11 +134,28 @@ class Survey {
     if (!table_) return a_.keys;
     Index open = 0;
     for (Index i = 0; i < rows_ * words_; ++i) open += table_[i].open != 0;
-    return open == rows_ * words_ ? a_.keys : a_.keys * (1.0 * open / (rows_ * words_));
+    const double all = 1.0 * rows_ * all_words();
+    return open == all ? a_.keys : a_.keys * (open / all);
   }
 
  private:
   bool is_mask() const { return &operand_ == &a_.mask; }
+  Index all_words() const { return operand_.step ? ceil_div(a_.keys, kWord) : 1; }
+
+  Span queries_of(Index strip) const {
+    return {strip * kStrip, strips_ > 1 ? smaller((strip + 1) * kStrip, a_.queries) : a_.queries};
+  }
+  Span words_in_window(Span queries) const {
+    return KeyWord::words_of(keys_in_window(a_, queries));
+  }
+
+  // Rows may overlap, as those of a bias by distance do, and then the table could dwarf them.
+  bool is_affordable() const {
+    const double operand = 1.0 * std::abs(operand_.rows.stride[0]) * a_.queries +
+                           1.0 * std::abs(operand_.step) * a_.keys;
+    return 1.0 * strips_ * words_ * sizeof(KeyWord) <=
+           operand + 1.0 * kMostBytesForAToken * (a_.queries + a_.keys);
+  }
 
   // Gives each matrix one number, however many batches repeat it. Returns their count.
   Index number_the_matrices() {
