@@ -24,9 +24,11 @@ Outcome attend(const Attention& call, const Control& control) {
   const Status status =
       has_many ? masks.build(control) : masks.build_for_few_queries(call, control);
   if (status != Status::done) return {status, BlockMask<T>::kName};
-  if (has_many) return launch(ManyQueries<T>(call, masks), work, control);
-  return launch(FewQueries<T>(call, masks, threads_for(work, control)), work, control,
-                next_direction());
+  const Index threads = threads_for(work, control);
+  if (has_many) return launch(ManyQueries<T>(call, masks, threads), work, control);
+  FewQueries<T> plan(call, masks, threads);
+  if (!plan.allocate()) return {Status::out_of_memory, plan.kName};
+  return launch(plan, work, control, next_direction());
 }
 
 template <class T>

@@ -50,6 +50,7 @@ class Averages {
   // After `conclude`, a key's share is exp(score - shift) · factor. Joined as a log-sum-exp, the
   // factor would be lost beside a shift of -1e9.
   Vec<T> shift() const { return shift_for<T>(folded_ ? level_ : peak); }
+  Vec<T> total() const { return total_; }
   Vec<T> factor() const { return total_ == 0 ? Vec<T>{} : 1 / total_; }
 
   // Fades what earlier keys gave, for a block whose weights add up to `added`.

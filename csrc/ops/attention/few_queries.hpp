@@ -1,10 +1,12 @@
 // Scores lie as (queries, keys), with keys in the lanes: decoding would leave a panel of queries
-// nearly empty. A task takes all the queries of several heads that share keys and values.
+// nearly empty. A task takes all the queries of several heads that share keys and values, and
+// one split of the keys.
 #pragma once
 
 #include <initializer_list>
 
 #include "ops/attention/plan.hpp"
+#include "ops/attention/splits.hpp"
 #include "tiles/dot_tiles.hpp"
 #include "tiles/row_tiles.hpp"
 
@@ -22,30 +24,51 @@ class FewQueries : public AttentionPlan<T> {
   static constexpr const char* kName = "few_queries";
 
   FewQueries(const Attention& call, const BlockMasks<T>& masks, Index threads)
-      : FewQueries(call, masks, sharing_heads(call), heads_in_a_task(call, masks, threads)) {}
+      : FewQueries(call, masks, KeySplits<T>(call, call.batches / sharing_heads(call), kLanes<T>),
+                   threads) {}
+
+  // Returns false if memory has run out.
+  bool allocate() { return splits_.allocate(this->tasks / splits_.count()); }
 
   void perform(Index task, Worker& worker) const {
-    const Index first = task % parts_ * heads_, heads = smaller(heads_, group_ - first);
-    const Region y{task / parts_ * group_ + first, 0, heads * a_.queries, 0, a_.value_depth};
+    const Index split = task % splits_.count(), part = task / splits_.count();
+    const Index first = part % parts_ * heads_, heads = smaller(heads_, group_ - first);
+    const Region y{part / parts_ * group_ + first, 0, heads * a_.queries, 0, a_.value_depth};
     const Index stride = this->stride_;
-    T* q = q_.in(worker);
+    T *q = q_.in(worker), *sums = y_.in(worker);
     for (Index head = 0; head < heads; ++head)
       gather(matrix_of(a_.q, y.batch + head), a_.queries, a_.depth, q + head * a_.queries * stride,
              stride);
     for (Index r = 0; r < y.rows; ++r)
       this->scale_all(q + r * stride, a_.depth, static_cast<T>(a_.scale));
-    this->without_overflow([&](T shrink) { return average(y, shrink, worker); });
-    this->write_out({y_.in(worker), stride}, y, worker);
+    Averages<T> averages[kRows];
+    this->without_overflow(
+        [&](unsigned shrunk) { return average(y, split, shrunk, averages, worker); });
+    if (splits_.count() > 1) {
+      const Index row = y.batch * a_.queries;
+      for (Index r = 0; r < y.rows; ++r)
+        splits_.keep(row + r, split, sums + r * stride, averages[r]);
+      if (!splits_.is_last(part)) return;
+      for (Index r = 0; r < y.rows; ++r) splits_.merge(row + r, sums + r * stride);
+    }
+    this->write_out({sums, stride}, y, worker);
   }
 
  private:
-  FewQueries(const Attention& call, const BlockMasks<T>& masks, Index group, Index heads)
+  FewQueries(const Attention& call, const BlockMasks<T>& masks, KeySplits<T>&& splits,
+             Index threads)
+      : FewQueries(call, masks, std::move(splits), sharing_heads(call),
+                   heads_in_a_task(call, masks, splits.count(), threads)) {}
+
+  FewQueries(const Attention& call, const BlockMasks<T>& masks, KeySplits<T>&& splits, Index group,
+             Index heads)
       : Base(call, masks, heads * call.queries, kKeys),
         group_(group),
         heads_(heads),
         parts_(ceil_div(group, heads)),
-        heads_see_alike_(see_alike(call, masks)) {
-    this->tasks = a_.batches / group_ * parts_;
+        heads_see_alike_(see_alike(call, masks)),
+        splits_(std::move(splits)) {
+    this->tasks = a_.batches / group_ * parts_ * splits_.count();
     for (Buffer<T>* buffer : {&q_, &y_, &chain_})
       *buffer = this->scratch.template reserve<T>(heads * a_.queries * this->stride_);
   }
@@ -68,24 +91,25 @@ class FewQueries : public AttentionPlan<T> {
 
   // As many as leave no thread idle. A query's bits depend on that only through the blocks that the
   // heads skip together, so heads that may see different keys are dealt out for a fixed number.
-  static Index heads_in_a_task(const Attention& call, const BlockMasks<T>& masks, Index threads) {
-    const Index group = sharing_heads(call),
-                parts = ceil_div(see_alike(call, masks) ? threads : 8, call.batches / group);
+  static Index heads_in_a_task(const Attention& call, const BlockMasks<T>& masks, Index splits,
+                               Index threads) {
+    const Index group = sharing_heads(call), parts = ceil_div(see_alike(call, masks) ? threads : 8,
+                                                              call.batches / group * splits);
     return even_block(group, smaller(kRows / call.queries, ceil_div(group, parts)), 1);
   }
 
-  XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Worker& worker) const {
+  XPLINEAR_ONE_COPY unsigned average(const Region& y, Index split, unsigned shrunk,
+                                     Averages<T>* averages, Worker& worker) const {
     const Index stride = this->stride_, queries = a_.queries;
     const Span heads{y.batch, y.batch + (heads_see_alike_ ? 1 : y.rows / queries)};
-    const VisibleKeys<T> visible(a_, this->masks_, heads, {0, queries});
+    const VisibleKeys<T> visible(a_, this->masks_, heads, {0, queries}, splits_.keys_of(split));
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
     std::memset(sums, 0, y.rows * stride * sizeof(T));
     T* folded = this->fresh_folds(visible.window().size(), y.rows * stride, worker);
-    Averages<T> averages[kRows];
     for (Index r = 0; r < y.rows; ++r)
       averages[r].start(sums + r * stride, ceil_div(a_.value_depth, kLanes<T>), kLanes<T>,
                         folded ? folded + 2 * r * stride : nullptr,
-                        splat(this->sink_of(y.batch + r / queries, worker)));
+                        splat(split ? kHidden<T> : this->sink_of(y.batch + r / queries, worker)));
 
     const auto adjoins = [](const Strided& block) {
       return tiles_read<T>(block.type) && block.column_stride == size_of(block.type);
@@ -108,15 +132,16 @@ class FewQueries : public AttentionPlan<T> {
         for (Index i = keys; i < padded; ++i) row[i] = kHidden<T>;
         if (done && done % kFoldedKeys == 0) averages[r].fold();
         soften(row, padded, averages[r], done > 0);
-        if (shrink != 1) this->scale_all(row, padded, shrink);
+        if (shrunk) this->scale_all(row, padded, this->shrink_of(shrunk, r));
       }
       const Strided v =
           this->rows_of(a_.v, {y.batch, key, keys, 0, a_.value_depth}, worker, adjoins);
       mix(scores, y.rows, v, keys, sums, worker);
     }
-    bool fits = true;
-    for (Index r = 0; r < y.rows; ++r) fits &= averages[r].conclude(shrink);
-    return fits;
+    unsigned overflowed = 0;
+    for (Index r = 0; r < y.rows; ++r)
+      overflowed |= !averages[r].conclude(this->shrink_of(shrunk, r)) << r;
+    return overflowed;
   }
 
   // sums += weights · v, in an order that does not depend on the number of rows.
@@ -177,6 +202,7 @@ class FewQueries : public AttentionPlan<T> {
 
   const Index group_, heads_, parts_;  // a group is cut into parts of so many heads
   const bool heads_see_alike_;
+  KeySplits<T> splits_;
   Buffer<T> q_, y_, chain_;
 };
 

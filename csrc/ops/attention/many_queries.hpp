@@ -22,14 +22,16 @@ class ManyQueries : public AttentionPlan<T> {
  public:
   static constexpr const char* kName = "many_queries";
 
-  ManyQueries(const Attention& call, const BlockMasks<T>& masks)
+  ManyQueries(const Attention& call, const BlockMasks<T>& masks, Index threads)
       : Base(call, masks, kPanel, kKeys),
-        panels_(ceil_div(call.queries, kPanel)),
+        height_(height_for(call, threads)),
+        parts_(ceil_div(call.queries, height_)),
         fetches_(1.0 * call.batches * (call.queries + call.keys) * (call.depth + call.value_depth) >
                  kCachedElements),
-        kept_keys_(call.k, call.keys, call.depth, panels_, this->scratch),
-        kept_values_(call.v, call.keys, call.value_depth, panels_, this->scratch) {
-    this->tasks = a_.batches * panels_;
+        kept_keys_(call.k, call.keys, call.depth, ceil_div(call.queries, kPanel), this->scratch),
+        kept_values_(call.v, call.keys, call.value_depth, ceil_div(call.queries, kPanel),
+                     this->scratch) {
+    this->tasks = a_.batches * parts_;
     q_ = this->scratch.template reserve<T>(a_.depth * kPanel);
     y_ = this->scratch.template reserve<T>(a_.value_depth * kPanel);
   }
@@ -44,7 +46,8 @@ class ManyQueries : public AttentionPlan<T> {
     gather(matrix_of(a_.q, y.batch).from(y.row, 0).transposed(), a_.depth, y.rows, q, width);
     this->scale_all(q, a_.depth * width, static_cast<T>(a_.scale));
     Averages<T> averages[kPanel / kLanes<T>];
-    this->without_overflow([&](T shrink) { return average(y, shrink, averages, fetcher, worker); });
+    this->without_overflow(
+        [&](unsigned shrunk) { return average(y, shrunk, averages, fetcher, worker); });
     const bool is_direct = a_.y.type == kTypeOf<T> && a_.value_depth % kLanes<T> == 0;
     T* by_query = is_direct ? reinterpret_cast<T*>(this->place_of(y)) : this->staged_.in(worker);
     const Index stride = is_direct ? a_.value_depth : this->stride_;
@@ -55,10 +58,22 @@ class ManyQueries : public AttentionPlan<T> {
   }
 
  private:
+  // A task has a panel of queries, or half of one where that evens out the threads by enough to
+  // repay the narrow tiles. A half takes its panel's blocks and strips, and so has the same bits.
+  static Index height_for(const Attention& call, Index threads) {
+    const auto rounds = [&](Index height) {
+      return ceil_div(call.batches * ceil_div(call.queries, height), threads);
+    };
+    const bool evens_out = 8 * rounds(kPanel / 2) < 13 * rounds(kPanel);
+    return call.batches * call.queries < kTasksEach * threads * kPanel && threads > 1 && evens_out
+               ? kPanel / 2
+               : kPanel;
+  }
+
   // Causal panels grow with their position: long ones first, so that short ones fill the gaps.
   Region region_of(Index task) const {
-    const Index first = (panels_ - 1 - task % panels_) * kPanel;
-    return {task / panels_, first, smaller(kPanel, a_.queries - first), 0, a_.value_depth};
+    const Index first = (parts_ - 1 - task % parts_) * height_;
+    return {task / parts_, first, smaller(height_, a_.queries - first), 0, a_.value_depth};
   }
 
   // This task's part of the result, and what its thread will probably read next.
@@ -121,10 +136,11 @@ class ManyQueries : public AttentionPlan<T> {
     return 1;
   }
 
-  XPLINEAR_ONE_COPY bool average(const Region& y, T shrink, Averages<T>* averages, Fetcher& fetcher,
-                                 Worker& worker) const {
-    const Span queries{y.row, y.row + y.rows};
-    const VisibleKeys<T> visible = this->visible_to(y.batch, queries);
+  XPLINEAR_ONE_COPY unsigned average(const Region& y, unsigned shrunk, Averages<T>* averages,
+                                     Fetcher& fetcher, Worker& worker) const {
+    const Index corner = y.row / kPanel * kPanel;
+    const Span queries{y.row, y.row + y.rows}, panel{corner, smaller(corner + kPanel, a_.queries)};
+    const VisibleKeys<T> visible = this->visible_to(y.batch, panel);
     const Index width = round_up(y.rows, kLanes<T>), vectors = width / kLanes<T>;
     T *q = q_.in(worker), *sums = y_.in(worker), *scores = this->scores_.in(worker);
     T* folded = this->fresh_folds(visible.window().size(), a_.value_depth * width, worker);
@@ -141,12 +157,13 @@ class ManyQueries : public AttentionPlan<T> {
       if (done && done % kFoldedKeys == 0)
         for (Index v = 0; v < vectors; ++v) averages[v].fold();
       Strip strips[kStrips];
-      const Index key = block.first, count = cut(y.batch, queries, block, strips);
-      const bool is_fresh = !done && count && strips[0].queries.size() == y.rows;
+      const Index key = block.first, count = cut(y.batch, panel, block, strips);
+      const bool is_fresh = !done && count && strips[0].queries.size() == panel.size();
       if (!done && !is_fresh) clear_sums();
       const auto for_strips = [&](auto use) {
         for (Index i = 0; i < count; ++i) {
-          const auto [strip, keys] = strips[i];
+          const Span strip = strips[i].queries.within(queries), keys = strips[i].keys;
+          if (!strip.size()) continue;
           const Index column = strip.first - y.row;
           // Each strip's scores lie together, in rows of its own width.
           use(strip, keys, column, scores + column * kKeys, round_up(strip.size(), kLanes<T>));
@@ -159,7 +176,9 @@ class ManyQueries : public AttentionPlan<T> {
         this->make_scores(own, lanes, true, y.batch, strip, keys, worker);
         for (Index i = 0; i < lanes; i += kLanes<T>)
           soften(own + i, keys.size(), lanes, averages[(column + i) / kLanes<T>], done > 0);
-        if (shrink != 1) this->scale_all(own, keys.size() * lanes, shrink);
+        for (Index i = 0; shrunk && i < keys.size() * lanes; i += kLanes<T>)
+          this->scale_all(own + i, kLanes<T>,
+                          this->shrink_of(shrunk, (column + i % lanes) / kLanes<T>));
       });
       const Strided v = rows_for(a_.v, kept_values_, y.batch, block, a_.value_depth, worker);
       for_strips([&](Span, Span keys, Index column, T* own, Index lanes) {
@@ -168,9 +187,10 @@ class ManyQueries : public AttentionPlan<T> {
       });
     }
 
-    bool fits = true;
-    for (Index v = 0; v < vectors; ++v) fits &= averages[v].conclude(shrink);
-    return fits;
+    unsigned overflowed = 0;
+    for (Index v = 0; v < vectors; ++v)
+      overflowed |= !averages[v].conclude(this->shrink_of(shrunk, v)) << v;
+    return overflowed;
   }
 
   void save(const Region& y, Rows<T> results, const Averages<T>* averages) const {
@@ -209,7 +229,7 @@ class ManyQueries : public AttentionPlan<T> {
     averages.advance(top, added, has_sums);
   }
 
-  const Index panels_;
+  const Index height_, parts_;  // a head's queries are cut into parts of this height
   const bool fetches_;
   const KeptRows<T> kept_keys_, kept_values_;
   Buffer<T> q_, y_;

@@ -27,11 +27,16 @@ class AttentionPlan : public ScorePlan<T> {
     return static_cast<T*>(std::memset(folded_.in(worker), 0, 2 * sums * sizeof(T)));
   }
 
-  // Sums of huge values overflow although their average would not. `average(shrink)` is then run
-  // again, with weights that add up to at most a half. Doing so always would lose tiny values.
+  // Sums of huge values overflow although their average would not. `average(shrunk)` returns a bit
+  // for each of its Averages where they may have, and is then run again, with weights there that
+  // add up to at most a half. Doing so everywhere would lose tiny values.
   template <class Average>
-  void without_overflow(Average average) const {
-    if (!average(T(1))) average(T(0.25) / T(Index{1} << (63 - __builtin_clzll(a_.keys | 1))));
+  static void without_overflow(Average average) {
+    if (const unsigned overflowed = average(0u)) average(overflowed);
+  }
+  T shrink_of(unsigned shrunk, Index position) const {
+    if (!(shrunk >> position & 1)) return 1;
+    return T(0.25) / T(Index{1} << (63 - __builtin_clzll(a_.keys | 1)));
   }
 
   void write_out(Rows<T> rows, const Region& y, Worker& worker) const {

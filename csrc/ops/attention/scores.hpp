@@ -27,7 +27,7 @@ class ScorePlan {
   }
 
   XPLINEAR_INLINE VisibleKeys<T> visible_to(Index batch, Span queries) const {
-    return {a_, masks_, {batch, batch + 1}, queries};
+    return {a_, masks_, {batch, batch + 1}, queries, {0, a_.keys}};
   }
 
   static void scale_all(T* values, Index count, T factor) {

@@ -37,8 +37,8 @@ class VisibleKeys {
   static constexpr Index kMostStrips = 24;
 
   XPLINEAR_INLINE VisibleKeys(const Attention& call, const BlockMasks<T>& masks, Span batches,
-                              Span queries)
-      : window_(keys_in_window(call, queries)) {
+                              Span queries, Span among)
+      : window_(keys_in_window(call, queries).within(among)) {
     if (!masks.mask.is_built() && !masks.bias.is_built()) return;
     for (Index batch = batches.first; batch < batches.end; ++batch)
       for (Index strip = queries.first / kEdgeStrip<T>; strip * kEdgeStrip<T> < queries.end;
