@@ -2,6 +2,7 @@
 #pragma once
 
 #define XPLINEAR_DOTS_QUADS
+#define XPLINEAR_DOTS_LEVEL_PAIRS
 #include "isa/avx2.hpp"
 
 namespace xplinear {
@@ -13,6 +14,14 @@ XPLINEAR_INLINE void dot_quads(U32& sum, U32 levels, U32 inputs) {
   sum = emulated::dpbusd(sum, levels, inputs);
 #else
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(levels), "x"(inputs));
+#endif
+}
+
+XPLINEAR_INLINE void dot_level_pairs(U32& sum, U32 a, U32 b) {
+#if defined(XPLINEAR_EMULATED)
+  sum = emulated::dpwssd(sum, a, b);
+#else
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #endif
 }
 

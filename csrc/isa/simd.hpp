@@ -14,6 +14,7 @@
 //   repeat_table, look_up      a table of 16 bytes, and its entry for each byte of a vector
 //   kDotsQuads                 whether it defines dot_quads; if not, dot_pairs and add_halves
 //   kDotsSignedLevels          whether dot_quads takes its levels as signed, like its inputs
+//   XPLINEAR_DOTS_LEVEL_PAIRS  if defined, dot_level_pairs adds each lane's two products of int16
 //
 // and these, which change the speed alone:
 //

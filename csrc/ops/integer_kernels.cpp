@@ -1,5 +1,6 @@
 // Compiled once for each instruction set; XPLINEAR_INTEGER_TILES names that set's table.
 
+#include "tiles/integer/attention.hpp"
 #include "tiles/integer/grouped.hpp"
 #include "tiles/integer/rotated.hpp"
 
@@ -7,6 +8,7 @@ namespace xplinear {
 
 extern const IntegerTiles XPLINEAR_INTEGER_TILES = {
     {sizeof(RoundedChunk), kGroupedStrip, 0, round_grouped, multiply_grouped},
-    {sizeof(RotatedChunk), kMostRotatedRows, kRotatedLead, round_rotated, multiply_rotated<>}};
+    {sizeof(RotatedChunk), kMostRotatedRows, kRotatedLead, round_rotated, multiply_rotated<>},
+    kAttentionTiles};
 
 }  // namespace xplinear

@@ -107,11 +107,14 @@ struct Attention {
   Index batches, queries, keys, depth, value_depth;
   Operand q, k, v, mask, bias, sinks;
   Output y;
+  Operand y_strides;  // only the elements of each row of y need adjoin
   double scale, softcap;  // 0 for no cap
   Index lowest, highest;  // from -queries to keys, in this order
   // If set, what the backward pass needs, in the sums' type. A query's row holds its result, and
   // then the log-sum-exp in two parts: a key's share is exp(score - shift) · factor.
   char* saved;
+  // If set, the forward pass may round its operands to 16 bits for these.
+  const IntegerTiles* integer_tiles = nullptr;
 };
 constexpr Index kSavedBesideResult = 2;
 

@@ -2,6 +2,7 @@
 // those with VNNI, share the rest of their kernel.
 #pragma once
 
+#include "runtime/attention_tiles.hpp"
 #include "runtime/bands.hpp"
 
 namespace xplinear {
@@ -45,6 +46,7 @@ struct IntegerMethod {
 
 struct IntegerTiles {
   IntegerMethod grouped, rotated;
+  const AttentionTiles* attention;  // null where they would gain nothing
 };
 
 }  // namespace xplinear

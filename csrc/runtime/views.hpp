@@ -162,7 +162,7 @@ static inline bool has_rows_of_sums(const View& view, const Attention& call, Ind
           product_of(view.shape, 0, view.shape.ndim - 1) == call.batches * call.queries);
 }
 
-// Of `y`, the shape and the place of the result. The reach may have any limits before this.
+// Of `y`, the shape and the place of the result. The window may have any limits before this.
 static inline bool describe(const AttentionViews& views, const View& y, Output result,
                             Attention& call) {
   const auto& [q, k, v, mask, bias, sinks, saved] = views;
@@ -181,6 +181,7 @@ static inline bool describe(const AttentionViews& views, const View& y, Output r
          from_end(v, 2) == call.keys && from_end(v, 1) == call.value_depth &&
          larger(call.depth, call.value_depth) <= kMostDepth &&
          has_rows_of_sums(saved, call, call.value_depth + kSavedBesideResult) &&
+         broadcast_matrices(y, y, call.queries, call.value_depth, call.y_strides) &&
          broadcast_matrices(q, y, call.queries, call.depth, call.q) &&
          broadcast_matrices(k, y, call.keys, call.depth, call.k) &&
          broadcast_matrices(v, y, call.keys, call.value_depth, call.v) &&

@@ -4,6 +4,7 @@
 #include "ops/attention/backward.hpp"
 #include "ops/attention/few_queries.hpp"
 #include "ops/attention/many_queries.hpp"
+#include "ops/attention/rounded.hpp"
 
 namespace xplinear {
 namespace {
@@ -25,6 +26,9 @@ Outcome attend(const Attention& call, const Control& control) {
       has_many ? masks.build(control) : masks.build_for_few_queries(call, control);
   if (status != Status::done) return {status, BlockMask<T>::kName};
   const Index threads = threads_for(work, control);
+  if constexpr (std::is_same_v<T, float>)
+    if (RoundedAttention::serves(call))
+      return launch(RoundedAttention(call, masks, threads), work, control);
   if (has_many) return launch(ManyQueries<T>(call, masks, threads), work, control);
   FewQueries<T> plan(call, masks, threads);
   if (!plan.allocate()) return {Status::out_of_memory, plan.kName};

@@ -51,7 +51,9 @@ class FewQueries : public AttentionPlan<T> {
       if (!splits_.is_last(part)) return;
       for (Index r = 0; r < y.rows; ++r) splits_.merge(row + r, sums + r * stride);
     }
-    this->write_out({sums, stride}, y, worker);
+    for (Index head = 0; head < heads; ++head)
+      this->write_out({sums + head * a_.queries * stride, stride},
+                      {y.batch + head, 0, a_.queries, 0, y.columns}, worker);
   }
 
  private:

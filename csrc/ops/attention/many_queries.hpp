@@ -11,7 +11,6 @@ namespace {
 template <class T>
 class ManyQueries : public AttentionPlan<T> {
   using Base = AttentionPlan<T>;
-  using Base::a_;
   // Whole tiles of 6 or 8 keys, whose scores take half of the L1 cache.
   static constexpr Index kKeys = 96;
   // Tokens whose keys and values fit the L2 cache twice, and elements that are likely there
@@ -37,10 +36,21 @@ class ManyQueries : public AttentionPlan<T> {
   }
 
   void perform(Index task, Worker& worker) const {
-    if (std::exchange(worker.staged, task) < 0)
-      kept_keys_.forget(worker), kept_values_.forget(worker);
+    begin(task, worker);
     const Region y = region_of(task);
     Fetcher fetcher = fetcher_for(task, y);
+    attend_in_floats(y, fetcher, worker);
+  }
+
+ protected:
+  using Base::a_;
+
+  void begin(Index task, Worker& worker) const {
+    if (std::exchange(worker.staged, task) < 0)
+      kept_keys_.forget(worker), kept_values_.forget(worker);
+  }
+
+  void attend_in_floats(const Region& y, Fetcher& fetcher, Worker& worker) const {
     const Index width = round_up(y.rows, kLanes<T>);
     T* q = q_.in(worker);
     gather(matrix_of(a_.q, y.batch).from(y.row, 0).transposed(), a_.depth, y.rows, q, width);
@@ -48,26 +58,13 @@ class ManyQueries : public AttentionPlan<T> {
     Averages<T> averages[kPanel / kLanes<T>];
     this->without_overflow(
         [&](unsigned shrunk) { return average(y, shrunk, averages, fetcher, worker); });
-    const bool is_direct = a_.y.type == kTypeOf<T> && a_.value_depth % kLanes<T> == 0;
+    const bool is_direct = this->writes_directly();
     T* by_query = is_direct ? reinterpret_cast<T*>(this->place_of(y)) : this->staged_.in(worker);
-    const Index stride = is_direct ? a_.value_depth : this->stride_;
+    const Index stride = is_direct ? this->y_row_bytes() / this->kSize : this->stride_;
     gather(this->block_of(y_.in(worker), width).transposed(), y.rows, a_.value_depth, by_query,
            stride);
     if (!is_direct) this->write_out({by_query, stride}, y, worker);
     if (a_.saved) save(y, {by_query, stride}, averages);
-  }
-
- private:
-  // A task has a panel of queries, or half of one where that evens out the threads by enough to
-  // repay the narrow tiles. A half takes its panel's blocks and strips, and so has the same bits.
-  static Index height_for(const Attention& call, Index threads) {
-    const auto rounds = [&](Index height) {
-      return ceil_div(call.batches * ceil_div(call.queries, height), threads);
-    };
-    const bool evens_out = 8 * rounds(kPanel / 2) < 13 * rounds(kPanel);
-    return call.batches * call.queries < kTasksEach * threads * kPanel && threads > 1 && evens_out
-               ? kPanel / 2
-               : kPanel;
   }
 
   // Causal panels grow with their position: long ones first, so that short ones fill the gaps.
@@ -81,7 +78,7 @@ class ManyQueries : public AttentionPlan<T> {
     Fetcher fetcher;
     if (!fetches_) return fetcher;
     const Index size = size_of(a_.y.type);
-    fetcher.add({this->place_of(y), a_.y.type, y.columns * size, size}, y.rows, y.columns);
+    fetcher.add({this->place_of(y), a_.y.type, this->y_row_bytes(), size}, y.rows, y.columns);
     const Span own = keys_seen(y.batch, y, a_.keys);
     if (task + 1 < this->tasks) {
       const Region next = region_of(task + 1);
@@ -103,6 +100,19 @@ class ManyQueries : public AttentionPlan<T> {
     const Index tile_rows = own.size() + ceil_div(own.size(), kKeys) * a_.value_depth;
     fetcher.spread_over(tile_rows / panel_tile_rows<T>(kKeys, ceil_div(y.rows, kLanes<T>)));
     return fetcher;
+  }
+
+ private:
+  // A task has a panel of queries, or half of one where that evens out the threads by enough to
+  // repay the narrow tiles. A half takes its panel's blocks and strips, and so has the same bits.
+  static Index height_for(const Attention& call, Index threads) {
+    const auto rounds = [&](Index height) {
+      return ceil_div(call.batches * ceil_div(call.queries, height), threads);
+    };
+    const bool evens_out = 8 * rounds(kPanel / 2) < 13 * rounds(kPanel);
+    return call.batches * call.queries < kTasksEach * threads * kPanel && threads > 1 && evens_out
+               ? kPanel / 2
+               : kPanel;
   }
 
   Span keys_seen(Index batch, const Region& y, Index most) const {

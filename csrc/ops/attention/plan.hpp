@@ -41,13 +41,17 @@ class AttentionPlan : public ScorePlan<T> {
 
   void write_out(Rows<T> rows, const Region& y, Worker& worker) const {
     std::memset(zeros_.in(worker), 0, stride_ * sizeof(T));
-    const Index row_bytes = a_.value_depth * size_of(a_.y.type);
     finish_as<T, Identity, false>(rows, {zeros_.in(worker), 0}, y.rows, y.columns,
-                                  {place_of(y), a_.y.type}, row_bytes);
+                                  {place_of(y), a_.y.type}, y_row_bytes());
   }
 
+  Index y_row_bytes() const { return a_.y_strides.rows.stride[0]; }
   char* place_of(const Region& y) const {
-    return a_.y.data + (y.batch * a_.queries + y.row) * a_.value_depth * size_of(a_.y.type);
+    return a_.y.data + offset_of(a_.y_strides.batch, y.batch) + y.row * y_row_bytes();
+  }
+  // Whether the result's rows are whole vectors of T.
+  bool writes_directly() const {
+    return a_.y.type == kTypeOf<T> && a_.value_depth % kLanes<T> == 0;
   }
 
  private:

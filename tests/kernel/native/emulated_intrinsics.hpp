@@ -80,6 +80,13 @@ EMULATED Vector dpbusd(Vector sum, Vector unsigned_bytes, Vector signed_bytes) {
   return sum;
 }
 
+template <class Vector>
+EMULATED Vector dpwssd(Vector sum, Vector a, Vector b) {
+  for (unsigned i = 0; i < sizeof sum / 2; ++i)
+    sum[i / 2] += lane_of<std::int16_t>(a, i) * lane_of<std::int16_t>(b, i);
+  return sum;
+}
+
 // For instructions that work within 128 bits: AVX2's own, on each half.
 template <class Operation>
 EMULATED __m512i by_halves(__m512i a, __m512i b, Operation operation) {
