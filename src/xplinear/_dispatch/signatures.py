@@ -26,7 +26,8 @@ def signature(X: Any, W: Any, b: Any) -> Hashable | None:
         if b_type is int and _may_overflow(b):
             return None
         return X.shape, X.dtype, W.shape, W.dtype, b_type
-    if _is_being_compiled() or (type(b) is int and _may_overflow(b)):
+    # torch.compile would guard on the contents of every cache that it saw being read.
+    if is_dynamo_tracing() or (type(b) is int and _may_overflow(b)):
         return None
     sign = _SIGNATURES.get(kind)
     if sign is None:
@@ -46,9 +47,3 @@ def is_dynamo_tracing() -> bool:
     """Whether torch.compile is reading this very code, and so cannot follow a C function."""
     compiler = _modules.get("torch.compiler")
     return compiler is not None and compiler.is_dynamo_compiling()
-
-
-def _is_being_compiled() -> bool:
-    # torch.compile would guard on the contents of every cache that it saw being read.
-    compiler = _modules.get("torch.compiler")
-    return compiler is not None and bool(compiler.is_compiling())

@@ -18,6 +18,7 @@ from ..._core.runs import AttentionRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
 from ..._standard.routes import as_scores, is_empty, reach_mask, with_rank, within_window
+from . import tracing
 from .library import PLAIN, has_shape, live_shape
 
 _KEYWORDS = ("mask", "bias", "causal", "scale", "grouped", "window")
@@ -94,7 +95,7 @@ def _sdpa(
 
 def _takes_groups(library: Library, call: AttentionCall, Q: Array, allowed: Any) -> bool:
     """Whether `enable_gqa` costs nothing. Repeating K and V costs less than holding the scores."""
-    if not torch.compiler.is_compiling() and torch.jit.is_tracing():
+    if not tracing.is_compiling() and torch.jit.is_tracing():
         return False  # the ONNX exporter that reads such traces may refuse it
     if call.device.type != "cuda":
         return True

@@ -16,6 +16,7 @@ from ..._core.runs import FrozenRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.weights import Weights
 from ..._standard import frozen
+from . import tracing
 from .library import PLAIN
 
 # Fewer weights take less memory than the function's own records do.
@@ -28,7 +29,7 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Froze
         return ""
     if frozen.is_read_in_place(library, call, held) or math.prod(held.shape) < _LEAST_WEIGHTS:
         return ""
-    if torch.compiler.is_compiling():
+    if tracing.is_compiling():
         return _recomputing(frozen.frozen_route(library, frozen_call, find))
     if not all(type(length) is int for length in call.x_shape):
         return ""
@@ -59,7 +60,7 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Froze
 
 def _recomputing(definition: Route) -> Route | str:
     """A compiler cannot follow `_Linear`, but it can be told to decode again on the way back."""
-    is_exporting = getattr(torch.compiler, "is_exporting", lambda: True)()
+    is_exporting = not tracing.CAN_TELL_EXPORTING or tracing.is_exporting()
     if is_exporting or torch._C._are_functorch_transforms_active():
         return ""
 

@@ -18,6 +18,7 @@ from ..._core.typing import OwnArray as Array
 from ..._core.weights import Arrangement, Weights, row_runs
 from ..._standard import frozen
 from ..._standard.formats import gguf, int8
+from . import tracing
 from .library import PLAIN
 
 # The bytes of a run that is decoded directly. The definitions hold several float32 arrays of the
@@ -78,7 +79,7 @@ def _decoder(
 ) -> tuple[list[slice], Callable[[Weights, slice | None], Array]]:
     """The runs of rows, and the function that decodes one."""
     m, n = held.shape
-    direct = None if torch.compiler.is_compiling() else _DIRECT.get(held.format.kernel_name or "")
+    direct = None if tracing.is_compiling() else _DIRECT.get(held.format.kernel_name or "")
     most = _MOST_BYTES // library.itemsize(work) if direct else _MOST_WEIGHTS_BY_DEFINITION
     definition = find(DecodeCall(held)).run
 

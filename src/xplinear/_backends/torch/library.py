@@ -15,6 +15,7 @@ from ..._core import dtypes, lengths
 from ..._core.library import Library
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
+from . import tracing
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPE_NAMES = {getattr(torch, name): name for name in dtypes.SUPPORTED}
@@ -26,7 +27,7 @@ class TorchLibrary(Library):
     einsum = staticmethod(torch.einsum)
 
     def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
-        if type(X) not in PLAIN or type(W) not in PLAIN:
+        if type(X) not in PLAIN or type(W) not in PLAIN or tracing.is_compiling():
             return None
         try:
             if type(b) in PLAIN:
@@ -47,7 +48,7 @@ class TorchLibrary(Library):
     def shape(self, array: Array) -> Shape:
         if array.is_nested:
             return _nested_shape(array)
-        if not torch.compiler.is_compiling() and torch.jit.is_tracing():
+        if not tracing.is_compiling() and torch.jit.is_tracing():
             with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
                 return tuple(lengths.RecordedLength(int(n), n) for n in array.shape)
         return tuple(array.shape)
@@ -117,11 +118,11 @@ class TorchLibrary(Library):
 
     def expanded_at_once(self, device: Any) -> int:
         # Each run costs a GPU launches, and a compiler nodes in its graph.
-        is_dear = device.type != "cpu" or torch.compiler.is_compiling()
+        is_dear = device.type != "cpu" or tracing.is_compiling()
         return 1 << 22 if is_dear else super().expanded_at_once(device)
 
     def can_read(self, array: Array) -> bool:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(array) not in PLAIN:
+        if tracing.is_compiling() or torch.jit.is_tracing() or type(array) not in PLAIN:
             return False
         # No public call sees `vmap` or `make_fx`.
         is_batched = torch._C._functorch.is_functorch_wrapped_tensor(array)
@@ -140,19 +141,19 @@ class TorchLibrary(Library):
         return bool(has_static_value(length))
 
     def traced_list_dtype(self, numbers: Any) -> str | None:
-        return self.dtype_name(torch.tensor(numbers)) if torch.compiler.is_compiling() else None
+        return self.dtype_name(torch.tensor(numbers)) if tracing.is_compiling() else None
 
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         if not isinstance(array, np.ndarray):
             return torch.tensor(array, dtype=self.dtype(dtype), device=device)
-        if not torch.compiler.is_compiling() and array.dtype.kind == "V":
+        if not tracing.is_compiling() and array.dtype.kind == "V":
             array = array.astype(np.float32)  # torch does not know ml_dtypes' bfloat16
         # The copy is writable and has positive strides, as torch needs.
         host = torch.from_numpy(np.array(array, order="C"))
         return host.to(device=device, dtype=self.dtype(dtype))
 
     def constant(self, table: tuple[Any, ...], dtype: str, like: Array) -> Array:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(like) not in PLAIN:
+        if tracing.is_compiling() or torch.jit.is_tracing() or type(like) not in PLAIN:
             return super().constant(table, dtype, like)
         return _uploaded(table, self.dtype(dtype), like.device)
 
@@ -232,7 +233,7 @@ LIBRARY = TorchLibrary("torch", xp)
 
 def has_shape(library: Library, array: Array, shape: Shape) -> bool:
     """Whether it surely has, whatever a tracer makes of the lengths."""
-    if torch.compiler.is_compiling():
+    if tracing.is_compiling():
         return False  # asking takes long, and the compiler drops a reshape that does nothing
     own = library.shape(array)
     if set(map(type, (*own, *shape))) == {int}:

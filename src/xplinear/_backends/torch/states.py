@@ -16,6 +16,7 @@ from torch.utils._device import DeviceContext
 
 from ... import _kernel
 from ..._core.typing import OwnArray as Array
+from . import tracing
 from .library import PLAIN
 
 # These change nothing in a call whose operands are tensors, so every route hides from them.
@@ -98,7 +99,7 @@ def traced_guard(*tensors: Any) -> str | None:
     """The questions that a compiler can answer. Its graph checks them again at every call."""
     if not _IS_RECENT:
         return "the kernel needs torch 2.8 or later under torch.compile"
-    if torch.compiler.is_exporting():
+    if tracing.is_exporting():
         return "an exported graph must load without xplinear"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a torch.func transform or forward mode is active"
@@ -120,7 +121,7 @@ def why_not(device: Any, lengths: tuple[Any, ...]) -> str:
         is_nested = any(length is None for length in lengths)
         return "an operand is nested" if is_nested else traced_guard() or ""
     # Symbolic and ragged lengths are not ints, and comparing them would constrain them.
-    if torch.compiler.is_compiling() or not all(type(length) is int for length in lengths):
+    if tracing.is_compiling() or not all(type(length) is int for length in lengths):
         return "a traced graph must load without xplinear"
     return ""
 

@@ -18,6 +18,7 @@ from ..._core.weights import Arrangement, Parts, Weights
 from ..._kernel import encode
 from ..._kernel.packed import PackedWeights, format_name, parameters, why_not_packed
 from ..._standard.routes import arrange_route
+from . import tracing
 from .access import ACCESS
 from .library import PLAIN
 
@@ -100,7 +101,7 @@ class PackedTensors(PackedWeights):
         description = list(self._code), *self.arrangement.shape, start, stop, columns, dtypes
         if not torch.compiler.is_dynamo_compiling():
             return _unpack(self.memory, *description)
-        if _is_exporting():  # the graph must load without this package
+        if tracing.is_exporting():  # the graph must load without this package
             return [_constant(self.tensor, index, *description) for index in range(len(columns))]
         # Not a constant, so that one compiled graph serves every layer of this shape.
         return list(torch.ops.xplinear.unpack(self.tensor, *description))
@@ -143,7 +144,6 @@ def _constant(tensor: Array, index: int, *description: Any) -> Array:
     return _unpack_tensor(tensor, *description)[index]
 
 
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 # What `torch.compiler.assume_constant_result` does, without importing the compiler.
 _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
