@@ -7,8 +7,10 @@
 namespace xplinear {
 
 extern const IntegerTiles XPLINEAR_INTEGER_TILES = {
-    {sizeof(RoundedChunk), kGroupedStrip, 0, round_grouped, multiply_grouped},
-    {sizeof(RotatedChunk), kMostRotatedRows, kRotatedLead, round_rotated, multiply_rotated<>},
+    {sizeof(RoundedChunk), 1, kGroupedStrip / 3, kGroupedStrip, false, 0, round_grouped,
+     multiply_grouped},
+    {sizeof(RotatedChunk), kMostRoundedRows, kMostRotatedRows, kMostRotatedRows, true, kRotatedLead,
+     round_rotated, multiply_rotated<>},
     kAttentionTiles};
 
 }  // namespace xplinear

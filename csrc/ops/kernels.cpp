@@ -20,6 +20,7 @@ Outcome by_precision(const Call& call, const Control& control) {
 
 extern const Kernels XPLINEAR_KERNELS = {
     by_precision<Product, multiply<float>, multiply<double>>,
+    multiply_joined,
     by_precision<Elementwise, map<float>, map<double>>,
     by_precision<Attention, attend<float>, attend<double>>,
     by_precision<AttentionGradients, attend_backward<float>, attend_backward<double>>,

@@ -120,8 +120,9 @@ struct PackedExpert {
     if (!parse_spec(its_spec, kernels, spec, options)) return false;
     const Index m = options.is_transposed ? all.n : all.m,
                 n = options.is_transposed ? all.m : all.n;
-    return shape.set(spec.w, options.parameters, m, n) && parse_packed(memory, false, packed) &&
-           holds(packed, shape) && bias.parse(b, spec.b, Role::optional_operand) &&
+    return shape.set(spec.w, options.parameters, m, n, options.is_balanced) &&
+           parse_packed(memory, false, packed) && holds(packed, shape) &&
+           bias.parse(b, spec.b, Role::optional_operand) &&
            fits(!bias.view.data || (bias.view.shape.ndim == 1 && from_end(bias.view, 1) == all.m));
   }
 
@@ -129,6 +130,7 @@ struct PackedExpert {
     const PackedExpert& own = static_cast<const PackedExpert*>(context)[expert];
     product.packed = own.packed.view.data, product.format = own.shape.code;
     product.quantization = own.shape.quantization();
+    product.balance = own.shape.balance_in(product.packed);
     product.is_transposed = own.options.is_transposed;
     if (own.options.rounds_inputs) product.integer_tiles = selected_integer_tiles;
     if (const View& b = own.bias.view; b.data)

@@ -104,9 +104,10 @@ PyObject* multiply_packed_described(PyObject* const* args, Py_ssize_t count,
     if (!fits(describe_inputs(a[0].view, a[1].view, a[2].view, 0, call))) return false;
     const PackedMatrix matrix = packed_matrix(call);
     PackedShape shape;
-    if (!shape.set(spec.w, options.parameters, matrix.m, matrix.n) || !holds(packed, shape))
+    if (!shape.set(spec.w, options.parameters, matrix.m, matrix.n, options.is_balanced) ||
+        !holds(packed, shape))
       return false;
-    call.quantization = shape.quantization();
+    call.quantization = shape.quantization(), call.balance = shape.balance_in(call.packed);
     if (options.rounds_inputs) call.integer_tiles = selected_integer_tiles;
     return run_product(*kernels, call, threads);
   };
@@ -163,7 +164,9 @@ PyObject* look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
     Lookup call;
     call.rows = rows.values.size();
     call.indices = rows.values.data(), call.order = rows.order.data();
-    call.weights = {packed.view.data, shape.quantization(), shape.code, shape.m, shape.n};
+    call.weights = {packed.view.data, shape.quantization(),
+                    shape.code,       shape.m,
+                    shape.n,          shape.balance_in(packed.view.data)};
     call.y = {y.data, y.type};
     return fits(y.shape.ndim == 2 && from_end(y, 2) == call.rows && from_end(y, 1) == shape.n) &&
            note_path(run(kernels->look_up, call, 4.0 * call.rows * shape.n, threads));

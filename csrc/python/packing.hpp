@@ -15,11 +15,13 @@ struct PackedShape {
   const FormatInfo* panels;  // null for a quantized kind
   QuantizedFormat quantized;
   Index m, n;
+  bool is_balanced;
 
-  bool set(Index known_code, const AffineParameters& parameters, Index outputs, Index inputs) {
+  bool set(Index known_code, const AffineParameters& parameters, Index outputs, Index inputs,
+           bool balanced = false) {
     const Kernels& kernels = any_kernels();
     const Index kind = known_code - kernels.format_count;
-    code = static_cast<FormatCode>(known_code), m = outputs, n = inputs;
+    code = static_cast<FormatCode>(known_code), m = outputs, n = inputs, is_balanced = balanced;
     panels = kind < 0 ? kernels.formats + known_code : nullptr;
     return require(m >= 0 && n >= 0 && (m + 1.0) * (n + 1.0) <= kMostElements,
                    "the weights have an impossible shape") &&
@@ -31,7 +33,13 @@ struct PackedShape {
   const Quantization* quantization() const { return panels ? nullptr : &quantized.layout; }
 
   Index bytes() const {
-    return panels ? packed_bytes(*panels, m, n) : packed_bytes(quantized.layout, m, n);
+    return (panels ? packed_bytes(*panels, m, n) : packed_bytes(quantized.layout, m, n)) +
+           is_balanced * balance_bytes(n);
+  }
+
+  const float* balance_in(const char* packed) const {
+    if (!is_balanced) return nullptr;
+    return reinterpret_cast<const float*>(packed + bytes() - balance_bytes(n));
   }
 
   int part_count() const {
@@ -56,16 +64,16 @@ struct PackedShape {
   }
 };
 
-// A format is its code, or the tuple (code, group, zero, has_offsets).
+// A format is its code, or the tuple (code, group, zero, has_offsets, is_balanced).
 bool parse_packed_shape(PyObject* format, PyObject* m, PyObject* n, PackedShape& shape) {
-  Index fields[4] = {}, outputs, inputs;
+  Index fields[5] = {}, outputs, inputs;
   const bool is_tuple = PyTuple_Check(format);
-  if (is_tuple && PyTuple_Size(format) != 4) return refuse("a format has three parameters or none");
-  for (int i = 0; i < (is_tuple ? 4 : 1); ++i)
+  if (is_tuple && PyTuple_Size(format) != 5) return refuse("a format has four parameters or none");
+  for (int i = 0; i < (is_tuple ? 5 : 1); ++i)
     if (!parse_integer(is_tuple ? PyTuple_GetItem(format, i) : format, fields[i])) return false;
   return is_known_format(fields[0], any_kernels()) && parse_integer(m, outputs) &&
          parse_integer(n, inputs) &&
-         shape.set(fields[0], {fields[1], fields[2], fields[3]}, outputs, inputs);
+         shape.set(fields[0], {fields[1], fields[2], fields[3]}, outputs, inputs, fields[4]);
 }
 
 bool parse_packed(PyObject* object, bool is_written, Argument& packed) {

@@ -21,7 +21,7 @@ struct Spec {
 // What may follow the spec of a product with packed weights.
 struct PackedOptions {
   AffineParameters parameters;
-  Index rounds_inputs, is_transposed;
+  Index is_balanced, rounds_inputs, is_transposed;
 };
 
 struct PackedSpec {
@@ -69,7 +69,7 @@ inline bool parse_spec(PyObject* bytes, const Kernels& kernels, Spec& spec,
   if (!(is_short ? parse_bytes(bytes, whole.spec) : parse_bytes(bytes, whole))) return false;
   spec = whole.spec, options = whole.options;
   return is_valid(spec, kernels, true) &&
-         require(((options.rounds_inputs | options.is_transposed) & ~1) == 0,
+         require(((options.is_balanced | options.rounds_inputs | options.is_transposed) & ~1) == 0,
                  "a flag in the spec is not 0 or 1");
 }
 

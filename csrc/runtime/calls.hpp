@@ -56,6 +56,7 @@ struct PackedMatrix {
   const Quantization* quantization;
   FormatCode format;
   Index m, n;
+  const float* balance = nullptr;  // as runtime/packing.hpp describes it
 };
 
 // y = activation(x wᵀ + b), with x (rows, n), w (m, n) and b (rows, m) in each batch.
@@ -75,11 +76,29 @@ struct Product {
   const IntegerTiles* integer_tiles = nullptr;
   // Whether it is wᵀ that is packed, as for the gradient of a layer's input.
   bool is_transposed = false;
+  const float* balance = nullptr;  // of the packed weights
+  // For the parts into which the kernel cuts a product: x's first row counted in b, and a number
+  // for each row that its sums start from.
+  Index first_bias_row = 0;
+  const float* row_terms = nullptr;
+};
+
+static inline bool has_one_row_of_bias(const Product& p) {
+  return !p.b.data || (p.b.rows.count == 1 && p.b.rows.stride[0] == 0);
+}
+
+// Products of the first one's x, which is rounded once for them all. See `can_join`.
+struct JoinedProducts {
+  const Product* products;
+  Index count;
+  // If set, there are two of one shape, and the first one's y gets their results multiplied.
+  bool is_gated;
 };
 
 static inline PackedMatrix packed_matrix(const Product& p) {
-  return {p.packed, p.quantization, p.format, p.is_transposed ? p.n : p.m,
-          p.is_transposed ? p.m : p.n};
+  return {
+      p.packed, p.quantization, p.format, p.is_transposed ? p.n : p.m, p.is_transposed ? p.m : p.n,
+      p.balance};
 }
 
 // y(i, :) = weights(indices[i], :)
@@ -143,8 +162,8 @@ struct Control {
 struct PathInfo {
   const char* name;
 };
-constexpr PathInfo kFloatPaths[] = {{"levels"}, {"streamed"}, {"short"}, {"narrow"},
-                                    {"dot"},    {"in_place"}, {"staged"}};
+constexpr PathInfo kFloatPaths[] = {{"paired"}, {"levels"}, {"streamed"}, {"short"},
+                                    {"narrow"}, {"dot"},    {"in_place"}, {"staged"}};
 
 struct Outcome {
   Status status;

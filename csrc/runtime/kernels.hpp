@@ -14,6 +14,7 @@ struct ActivationInfo {
 // Constant data, so the tables can be read on a CPU that cannot run the functions.
 struct Kernels {
   Outcome (*multiply)(const Product&, const Control&);
+  Outcome (*multiply_joined)(const JoinedProducts&, const Control&);
   Outcome (*map)(const Elementwise&, const Control&);
   Outcome (*attend)(const Attention&, const Control&);
   Outcome (*attend_backward)(const AttentionGradients&, const Control&);

@@ -37,6 +37,11 @@ static constexpr Index panel_offset(const Part& part, Index m, Index n, Index fi
   return (first * items_in_row(part, n) + k / part.inputs_per_item * width) * part.item_bytes;
 }
 
+// The buffer of balanced weights ends with two runs of floats, each this long and padded with
+// zeros: a multiplier and then a centre for each input. A weight is stored · multiplier + centre.
+static constexpr Index balance_length(Index n) { return round_up(n, 64); }
+static constexpr Index balance_bytes(Index n) { return 2 * 4 * balance_length(n); }
+
 // Some rows of one part, outside the buffer. Strides are in bytes.
 struct PartRows {
   char* data;

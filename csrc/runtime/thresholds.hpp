@@ -76,6 +76,10 @@ static inline Index integer_block_bytes() { return l2_bytes() / 6; }
 // A thread with rows of its own reads all the weights, and one without rounds all the rows, which
 // takes as long as about 100 outputs do.
 static inline Index least_own_rows(Index outputs) { return clamped(outputs / 16, 12, 96); }
+// From this many inputs in all, rounding them once repays a wait for the other threads.
+constexpr Index kLeastSharedInputs = 16 << 10;
+// What a calling thread may keep for X that is rounded or rewritten for all the threads.
+constexpr Index kMostSharedBytes = 8 << 20;
 // Up to here the result stays in a cache, and the smallest blocks waste the least fetching.
 constexpr Index kMostRowsByPairs = 96;
 // From here on, widening levels to bytes once beats decoding them in every tile.
@@ -99,6 +103,18 @@ constexpr Index kMostShortInputs = 16;
 constexpr Index kLeastNarrowInputs[] = {0, kMostShortInputs + 1, 4, 12, 16};
 // Up to here, copying so many outputs' weights costs more than streaming X past them gains.
 static constexpr Index most_rows_without_copy(Index m) { return larger(6, 2 * m * m); }
+
+// Intel's instruction for pairs of bfloat16 is reported to be slower than widening them.
+static inline bool gains_from_pairs() { return !__builtin_strcmp(kMachine.vendor, "amd"); }
+// From here, multiplying pairs repays staging the weights as such. Dot tiles are the alternative
+// for weights that must be transposed, and may take pairs themselves.
+static constexpr Index least_paired_rows(bool transposes, bool dots_pairs) {
+  return !transposes ? 8 : dots_pairs ? 48 : 16;
+}
+constexpr Index kLeastPairedInputs = 32;
+
+// From here, giving X the weights' rotation and balance costs little beside the product.
+constexpr Index kLeastOutputsToAdaptInputs = 32;
 
 // In vector FMAs. A dot tile loads more than a panel tile for each FMA, more still if every load
 // of X crosses a cache line, and ends with a sum across lanes.

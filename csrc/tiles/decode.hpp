@@ -4,6 +4,7 @@
 #include "formats/expand.hpp"
 #include "formats/quantized/expand.hpp"
 #include "formats/table.hpp"
+#include "tiles/balance.hpp"
 #include "tiles/gather.hpp"
 
 namespace xplinear {
@@ -38,6 +39,7 @@ XPLINEAR_ONE_COPY void decode_block(const PackedMatrix& w, Index first, Index wi
       gather(decoded, rows, width, to + done * stride, stride);
     }
   }
+  if (w.balance) Balance(w.balance, w.n).apply_to_weights(k, depth, to, stride);
 }
 
 // The (outputs, inputs) of a panel from input k on, if it holds plain numbers.
@@ -61,7 +63,7 @@ XPLINEAR_ONE_COPY void decode_rows(const PackedMatrix& w, Index first, Index row
     next = smaller(output - column + kPanel, first + rows);
     T* target = to + (output - first) * stride;
     Strided plain{};
-    if (!w.quantization)
+    if (!w.quantization && !w.balance)
       Formats::with(w.format, [&](auto f) { plain = plain_panel(f, w, output - column, k); });
     if (plain.data) {
       gather(plain.from(column, 0), next - output, depth, target, stride);

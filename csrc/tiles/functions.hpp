@@ -92,6 +92,12 @@ XPLINEAR_INLINE Vec<T> magnitude(Vec<T> z) {
   return (Vec<T>)((Vec<Bits<T>>)z & (~Bits<T>{0} >> 1));
 }
 
+template <class V>
+XPLINEAR_INLINE V at_least(V z, V least) {
+  least = in_register(least);  // or GCC compares and blends, where one instruction would do
+  return least > z ? least : z;
+}
+
 template <class T>
 XPLINEAR_INLINE Vec<T> bounded(Vec<T> z) {
   const Vec<T> limit = splat(Constants<T>::saturated);

@@ -22,6 +22,7 @@ struct PanelTile : Tile<T> {
   T* y;
   Index y_stride;
   const T* bias;
+  bool in_pairs;          // whether x and the staged weights are words of two bfloat16
   bool fetches_by_pages;  // only for up to kOnePassRows
 
   // Takes weights that lie as rows of `width` elements of T.
@@ -30,6 +31,8 @@ struct PanelTile : Tile<T> {
     panel.values = reinterpret_cast<const char*>(weights), panel.width = width;
   }
 };
+
+struct PairsOfBfloat16 : Floats<Type::f32> {};
 
 // Registers hold R · V sums, V vectors of weights and one input. One row needs none for weights.
 constexpr int kMostRows = 8, kMostVectors = 8;
@@ -65,8 +68,8 @@ constexpr int next_width(Index left, int rows) {
 // few FMAs, or in the tiles that large products spend their time in.
 template <class T, class Format>
 constexpr bool is_unrolled(int rows, int vectors) {
-  const bool is_main =
-      std::is_same_v<Format, Floats<kTypeOf<T>>> && rows >= 6 && vectors == most_vectors<T>(rows);
+  const bool is_main = std::is_base_of_v<Floats<kTypeOf<T>>, Format> && rows >= 6 &&
+                       vectors == most_vectors<T>(rows);
   return is_main || rows * vectors <= 12 || (rows >= 7 && vectors == 2);
 }
 
@@ -76,6 +79,7 @@ void panel_tile(PanelTile<T>& tile) {
   constexpr Index lanes = kLanes<T>, vector_bytes = lanes * Format::parts[0].item_bytes;
   constexpr int positions = Format::parts[0].inputs_per_item;
   constexpr int unrolled = is_unrolled<T, Format>(R, V) || positions > 1 ? kTurn : 1;
+  constexpr bool in_pairs = std::is_same_v<Format, PairsOfBfloat16>;
   static_assert(kTurn % positions == 0);
   static_assert(Format::group == kUngrouped ||
                 (Format::group % kTurn == 0 && kChain % Format::group == 0));
@@ -87,7 +91,7 @@ void panel_tile(PanelTile<T>& tile) {
   Index k = 0;
   do {
     const bool fresh = tile.fresh && k == 0;
-    const Index chain_end = smaller(k + kChain, tile.depth);
+    const Index chain_end = smaller(k + (kChain >> in_pairs), tile.depth);
     if (chain_end == tile.depth && tile.y) {
       // Stores that miss the cache would hold up the next tile's.
       std::uintptr_t row = address_of(tile.y);
@@ -119,7 +123,12 @@ void panel_tile(PanelTile<T>& tile) {
         for (int r = 0; r < R; ++r) {
           const Vec<T> input = splat(x[r * x_stride]);
           XPLINEAR_UNROLL
-          for (int v = 0; v < V; ++v) accumulate(sums[r][v], input, weights[v]);
+          for (int v = 0; v < V; ++v) {
+            if constexpr (in_pairs)
+              sums[r][v] = fma_pairs(input, weights[v], sums[r][v]);
+            else
+              accumulate(sums[r][v], input, weights[v]);
+          }
           if constexpr (fills_registers(R, V))
             for (int v = 0; v < V; ++v) hold_back(x, sums[r][v]);
         }
@@ -211,6 +220,9 @@ void sweep_panel_of(PanelTile<T>& block, Index rows, Index columns) {
 // Covers rows x columns. Rows of the weights and of the sums must extend to whole vectors.
 template <class T>
 void sweep_panel(PanelTile<T>& block, Index rows, Index columns) {
+  if constexpr (kHasPairs<T>) {
+    if (block.in_pairs) return sweep_panel_of<T, PairsOfBfloat16>(block, rows, columns);
+  }
   Formats::with(block.format, [&](auto format) {
     if constexpr (kPanelTilesRead<T, decltype(format)>)
       sweep_panel_of<T, decltype(format)>(block, rows, columns);

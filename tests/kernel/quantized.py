@@ -39,7 +39,7 @@ class Quantized(NamedTuple):
         b_dtype = "float32" if b is None else b.dtype.name
         head = spec(X.dtype.name, native.FORMATS[code], b_dtype, y, activation, packed=True)
         Y = np.empty((*X.shape[:-1], self.W.shape[transposed]), DTYPES[y])
-        options = struct.pack("5q", *parameters, rounds, transposed)
+        options = struct.pack("6q", *parameters, rounds, transposed)
         native.multiply_packed(head + options, X, self.packed, b, Y)
         return Y
 
@@ -66,7 +66,7 @@ def quantized(kind, m, n, rng=None, *, fill=None, sane=True):
         kind, group, *others = kind
         parameters = group or n, *others
         parts, W = _affine(kind, *parameters, m, n, rng, draw, sane)
-    code = native.FORMATS.index(kind), *parameters
+    code = native.FORMATS.index(kind), *parameters, 0
     packed = aligned_zeros(native.packed_size(code, *W.shape))
     native.pack(code, packed, *W.shape, 0, *parts)
     return Quantized(code, parts, W, packed)

@@ -35,7 +35,7 @@ def error(Y, expected):
 
 
 def in_float32(W):
-    code = native.FORMATS.index("float32"), 0, 0, 0
+    code = native.FORMATS.index("float32"), 0, 0, 0, 0
     return Quantized(code, [W], W, packed("float32", *W.shape, [W]))
 
 
@@ -83,9 +83,13 @@ def test_float_arithmetic_has_the_bits_of_the_decoded_weights(kind, n):
     decoded = w.look_up(np.arange(m))
     np.testing.assert_allclose(decoded, w.W, 0 if isinstance(kind, str) else 2e-7)
     expected = in_float32(decoded).multiply(X, b, activation="silu")
+    if kind not in GROUPED:  # X is rotated instead of the weights
+        rotated = w.multiply(X, b, activation="silu")
+        assert error(rotated, expected) < 1e-6
+        expected = rotated
     for rows in 1, 2, 3, 4, 5, 50:
         assert np.array_equal(w.multiply(X[:rows], b, activation="silu"), expected[:rows])
-        streams = rows <= 4 and n % 32 == 0 and kind in GROUPED
+        streams = rows <= 4 and (n % 32 == 0 or kind not in GROUPED)
         assert native.last_path() == ("levels" if streams else "staged")
     exact = X.astype(np.float64) @ decoded.T.astype(np.float64)
     assert error(w.multiply(X.astype(np.float64), y="float64", rounds=1), exact) < 1e-14
@@ -187,7 +191,7 @@ def any_weights(kind, m, n):
     if kind in KINDS:
         return quantized(kind, m, n)
     parts, W = random_parts(kind, m, n)
-    return Quantized((native.FORMATS.index(kind), 0, 0, 0), parts, W, packed(kind, m, n, parts))
+    return Quantized((native.FORMATS.index(kind), 0, 0, 0, 0), parts, W, packed(kind, m, n, parts))
 
 
 @pytest.mark.parametrize("kind", [*KINDS, *PANEL_FORMATS], ids=str)
@@ -212,25 +216,102 @@ def test_what_does_not_fit_is_refused():
         with pytest.raises(ValueError, match="outside the weights"):
             w.look_up(np.array([0, index]))
     cut_block = native.FORMATS.index("q4_k")
-    others = [code, cut_block, (native.FORMATS.index("q4_0"), 32, 0, 0), (0, 0, 1, 0)]
+    others = [code, cut_block, (native.FORMATS.index("q4_0"), 32, 0, 0, 0), (0, 0, 1, 0, 0)]
     for bad in (
-        (code, 24, 0, 0),
-        (code, -16, 0, 0),
-        (code, 32, 1 << 40, 0),
-        (code, 32, 0, 2),
+        (code, 24, 0, 0, 0),
+        (code, -16, 0, 0, 0),
+        (code, 32, 1 << 40, 0, 0),
+        (code, 32, 0, 2, 0),
         *others,
     ):
         with pytest.raises(ValueError, match="parameters do not suit"):
             native.packed_size(bad, 40, 64)
-    with pytest.raises(ValueError, match="three parameters"):
+    with pytest.raises(ValueError, match="four parameters"):
         native.packed_size((code, 32), 40, 64)
     with pytest.raises(ValueError, match="number of parts"):
         native.pack(w.format, w.packed, 40, 64, 0, *w.parts[:2])
     with pytest.raises(ValueError, match=r"offsets are not \(40, 2\)"):
         native.pack(w.format, w.packed, 40, 64, 0, *w.parts[:2], w.parts[2][:, :1])
     with pytest.raises(ValueError, match="packed_size"):
-        w._replace(format=(code, 16, 8, 1)).multiply(normal(1, 64))
+        w._replace(format=(code, 16, 8, 1, 0)).multiply(normal(1, 64))
     with pytest.raises(ValueError, match="packed_size"):
         w.multiply(normal(1, 96), rounds=1)
     with pytest.raises(ValueError, match="not 0 or 1"):
         w.multiply(normal(1, 64), rounds=2)
+
+
+def balanced(w):
+    """The same stored weights under multipliers and centres, and the weights that they then are."""
+    n = w.W.shape[1]
+    rng = np.random.default_rng(n)
+    balance = np.zeros((2, -(-n // 64) * 64), np.float32)
+    balance[:, :n] = np.exp2(rng.integers(-9, 9, n)) * (np.arange(n) != 1), 0.01 * normal(n)
+    balance[1] *= balance[0] + (np.arange(balance.shape[1]) == 1)
+    memory = aligned_zeros(len(w.packed) + balance.nbytes)
+    memory[:] = np.r_[w.packed, balance.ravel().view(np.uint8)]
+    W = w.look_up(np.arange(len(w.W))) * balance[0, :n] + balance[1, :n]
+    return Quantized((*w.format[:4], 1), w.parts, W, memory), np.maximum(balance[0, :n], 2**-9)
+
+
+BALANCED = ["int8", "int8_rotated", "q4_0", ("affine8", 32, 0, 0)]
+
+
+@pytest.mark.parametrize("kind", BALANCED, ids=str)
+@pytest.mark.parametrize(("m", "n"), [(1, 9), (3, 70), (20, 96), (109, 77), (70, 8300)])
+def test_balanced_weights_are_in_the_callers_terms(kind, m, n, threads):
+    w, sizes = balanced(any_weights(kind, m, n))
+    X, b, dZ = normal(70, n) / sizes, normal(70, m), normal(5, m)
+    exact = X.astype(np.float64) @ w.W.T + b
+    assert np.array_equal(w.look_up(np.arange(m)), w.W)
+    assert np.array_equal(w.look_up(np.arange(m), "float64"), w.W)
+    assert error(w.multiply(dZ, transposed=1), dZ.astype(np.float64) @ w.W) < 1e-6
+    assert error(w.multiply(X.astype(np.float64), b, y="float64"), exact) < 1e-14
+    for rounds, most in (0, 1e-6), (1, 0.012):
+        threads(1)
+        whole = w.multiply(X, b, rounds=rounds)
+        assert error(whole, exact) < most
+        threads(3)
+        for rows in 1, 3, 7, 40, 70:
+            assert np.array_equal(w.multiply(X[:rows], b[:rows], rounds=rounds), whole[:rows])
+
+
+@pytest.mark.parametrize("kind", BALANCED, ids=str)
+def test_an_infinity_keeps_its_sign_where_x_is_rotated_or_balanced(kind):
+    w, _ = balanced(any_weights(kind, 40, 130))
+    X, b = normal(9, 130), normal(9, 40)
+    X[2, 1], X[3, 77], X[8, 129], X[6, 5] = np.inf, -np.inf, np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        exact = (X[:, None].astype(np.float64) * w.W).sum(axis=2) + b
+    np.testing.assert_allclose(w.multiply(X, b), exact, atol=1e-2)
+
+
+def test_more_rows_than_are_rewritten_at_once():
+    w = quantized("int8_rotated", 32, 4096)
+    X, b = normal(3, 200, 4096), normal(200, 32)
+    assert error(w.multiply(X, b), X.astype(np.float64) @ w.W.T + b) < 1e-6
+
+
+@pytest.mark.parametrize("kind", ["q4_k", "q8_0", "int8_rotated"])
+@pytest.mark.usefixtures("every_integer_set")
+def test_tiny_rows_are_rounded_as_well_as_any(kind):
+    w = quantized(kind, 128, 512)
+    X = normal(8, 512) * np.float32([[1e-19, 1e-30, 1, 1e-35, 1e-37, 1e-38, 1e-39, 1e-37]]).T
+    X[7, :300] = 0
+    for y, x in zip(w.multiply(X, rounds=1), X, strict=True):
+        assert error(y, x.astype(np.float64) @ w.W.T) < 0.015
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+@pytest.mark.parametrize("kind", ["q4_0", "int8_rotated"])
+@pytest.mark.usefixtures("every_integer_set")
+def test_the_cheaper_gelu_beside_rounded_inputs(kind, activation):
+    extremes = [np.inf, -np.inf, np.nan, 3e38, -3e38, 0, 1e-6, -1e-6, 1e-30]
+    z = np.float32([*extremes, *np.linspace(-9, 9, 4000)])
+    w, X = quantized(kind, len(z), 64), np.zeros((7, 64), np.float32)
+    exact = w.multiply(X, z, activation=activation)
+    Y = w.multiply(X, z, activation=activation, rounds=1)
+    np.testing.assert_allclose(Y, exact, rtol=0, atol=2e-5)
+    np.testing.assert_allclose(Y[:, : len(extremes)], exact[:, : len(extremes)], rtol=1e-5)
+    assert np.array_equal(
+        w.multiply(X, np.tile(z, (7, 1)), activation=activation, rounds=1), Y, equal_nan=True
+    )

@@ -38,21 +38,22 @@ XPLINEAR_INLINE void hadamard(F32* v, std::integer_sequence<int, Lane...> lanes)
   if constexpr (2 * Run < kLanes<float>) hadamard<Count, 2 * Run>(v, lanes);
 }
 
-template <int... Input>
-constexpr float kShrinkingSigns[] = {sign_of(Input) / kRotated...};
+template <bool Shrinks, int... Input>
+constexpr float kSigns[] = {sign_of(Input) / (Shrinks ? kRotated : 1)...};
 
-template <int... Input>
-constexpr const float* shrinking_signs(std::integer_sequence<int, Input...>) {
-  return kShrinkingSigns<Input...>;
+template <bool Shrinks, int... Input>
+constexpr const float* signs_of(std::integer_sequence<int, Input...>) {
+  return kSigns<Shrinks, Input...>;
 }
 
 constexpr int kRotatedVectors = kRotated / kLanes<float>;
 
-// H(signs · x) / kRotated, which cannot overflow, with the bits of the definition in Python.
-template <int Blocks = 1>
+// H(signs · x), with the bits of the definition in Python. If it shrinks by kRotated, it cannot
+// overflow.
+template <int Blocks = 1, bool Shrinks = true>
 XPLINEAR_INLINE void rotate(const float* x, F32* v) {
   constexpr int lanes = kLanes<float>, count = Blocks * kRotatedVectors;
-  const float* signs = shrinking_signs(std::make_integer_sequence<int, kRotated>{});
+  const float* signs = signs_of<Shrinks>(std::make_integer_sequence<int, kRotated>{});
   XPLINEAR_UNROLL
   for (int i = 0; i < count; ++i)
     v[i] = load<float>(x + i * lanes) * load<float>(signs + i * lanes % kRotated);

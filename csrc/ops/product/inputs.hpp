@@ -9,7 +9,7 @@ namespace {
 
 struct InputWishes {
   bool aligned;  // worth a copy, if that is made only once for a block
-  bool paired;   // as bfloat16, for bf16_pairs
+  bool paired;   // as bfloat16, two in a word; X in float32 is taken to hold such words already
 };
 
 template <class T>
@@ -35,7 +35,7 @@ class Inputs {
   XPLINEAR_ONE_COPY Strip<T> strip(const Region& y, const Slice& slice, Index row, Index rows,
                                    Worker& worker) const {
     if (!staged_) {
-      const Strided x = matrix_of(p_.x, y.batch).from(y.row + row, slice.k);
+      const Strided x = matrix_of(p_.x, y.batch).from(y.row + row, slice.k >> paired_);
       return {y,
               slice,
               row,

@@ -1,14 +1,77 @@
-// Quantized weights by X rounded to 8 bits. A thread rounds a block of rows into its own L2 cache.
-// A task takes each strip of those along a block of weights, so the result is written in long runs.
+// Quantized weights by X rounded to 8 bits. A task takes each strip of a block of rounded rows
+// along a block of weights, so the result is written in long runs.
 #pragma once
 
-#include "ops/product/blocking.hpp"
 #include "ops/product/distance.hpp"
-#include "runtime/integer_tiles.hpp"
+#include "ops/product/integer_blocks.hpp"
+#include "ops/product/phases.hpp"
 #include "tiles/epilogue.hpp"
+#include "tiles/integer/gelu.hpp"
 
 namespace xplinear {
 namespace {
+
+// Minimax fits that are exact at 0, and err by under 2e-6 and 2e-5.
+constexpr GeluFit kGeluFit{
+    -6.125f, {1.8900717e-4f, 7.6880342e-4f, -3.6314539e-3f, -9.5072324e-3f, 0.14971495f}};
+constexpr GeluFit kGeluTanhFit{
+    -5.5f, {1.5225569e-4f, 6.1675829e-4f, -3.4125299e-3f, -1.3710789e-2f, 0.16672801f}};
+
+template <const GeluFit* Fit>
+struct FittedGelu {
+  static constexpr ActivationInfo info{"", kCheap};
+  template <class T>
+  static XPLINEAR_INLINE F32 value(F32 z) {
+    return fitted_gelu(*Fit, z);
+  }
+};
+
+constexpr const GeluFit* fit_for(ActivationCode activation) {
+  if (activation == Activations::code_of<Gelu>()) return &kGeluFit;
+  return activation == Activations::code_of<GeluTanh>() ? &kGeluTanhFit : nullptr;
+}
+
+// As `finish`, for the part of a result that starts at `y`.
+inline void finish_rounded(Rows<float> sums, Rows<float> bias, ActivationCode activation, Output y,
+                           Index width, Index rows, Index columns) {
+  const GeluFit* fit = fit_for(activation);
+  if (!fit) return finish<float>(sums, bias, activation, y, rows, width, {0, 0, rows, 0, columns});
+  const auto write_out = fit == &kGeluFit ? finish_as<float, FittedGelu<&kGeluFit>, false>
+                                          : finish_as<float, FittedGelu<&kGeluTanhFit>, false>;
+  write_out(sums, bias, rows, columns, y, width * size_of(y.type));
+}
+
+// Rounds all of X into memory that the threads share.
+class RoundingPlan {
+ public:
+  static constexpr const char* kName = "rounding";
+  ScratchLayout scratch;
+  Index tasks;
+
+  RoundingPlan(const IntegerBlocks& blocks, Index threads, char* shared)
+      : blocks_(blocks),
+        inputs_(blocks.first, blocks.method, scratch),
+        each_(clamped(blocks.first.rows / (4 * threads), 1, kMostRoundedRows)),
+        shared_(shared) {
+    tasks = ceil_div(blocks.first.rows, each_);
+  }
+
+  void perform(Index task, Worker& worker) const {
+    const Index end = smaller((task + 1) * each_, blocks_.first.rows);
+    for (Index row = task * each_; row < end;) {
+      const RoundedStrip strip = blocks_.strip_with(row, shared_);
+      const Index stop = smaller(end, strip.row + strip.rows);
+      inputs_.round(strip, row - strip.row, stop - strip.row, worker);
+      row = stop;
+    }
+  }
+
+ private:
+  const IntegerBlocks& blocks_;
+  const RoundedInputs inputs_;
+  const Index each_;
+  char* const shared_;
+};
 
 class IntegerPlan {
  public:
@@ -16,160 +79,188 @@ class IntegerPlan {
   ScratchLayout scratch;
   Index tasks;
 
-  IntegerPlan(const Product& p, Index threads)
-      : p_(p),
-        q_(*p.quantization),
-        method_(q_.is_rotated ? p.integer_tiles->rotated : p.integer_tiles->grouped),
-        row_bytes_(ceil_div(p.n, kChunk) * method_.chunk_bytes),
-        band_bytes_(band_bytes(q_, p.n)),
-        rows_(block_rows(threads)),
-        columns_(block_columns(threads)),
-        column_blocks_(ceil_div(p.m, columns_)),
-        bias_is_one_row_(!p.b.data || (p.b.rows.count == 1 && p.b.rows.stride[0] == 0)) {
-    tasks = ceil_div(p.rows, rows_) * column_blocks_;
-    const Index strip = smaller(rows_, method_.strip);
-    rounded_ = scratch.reserve<char>(rows_ * row_bytes_);
-    floats_ = scratch.reserve<float>(smaller(strip, kMostRoundedRows) * kChunk);
-    sums_ = scratch.reserve<float>(strip * kPair);
-    bias_ = scratch.reserve<float>(bias_is_one_row_ ? columns_ : strip * kPair);
+  // Unless `shared` has all of X rounded, a thread rounds each block into its own L2 cache.
+  IntegerPlan(const IntegerBlocks& blocks, char* shared)
+      : blocks_(blocks),
+        method_(blocks.method),
+        inputs_(blocks.first, method_, scratch),
+        shared_(shared) {
+    tasks = blocks.row_blocks * blocks.column_blocks;
+    const Index sums = smaller(blocks.rows, method_.strip) * kPair;
+    rounded_ = scratch.reserve<char>(shared ? 0 : blocks.rounded_bytes(blocks.rows));
+    sums_ = scratch.reserve<float>(sums);
+    gates_ = scratch.reserve<float>(blocks.all.is_gated ? sums : 0);
+    for (Index i = 0; i < blocks.weights_of_a_task; ++i)
+      biases_[i] = scratch.reserve<float>(larger(blocks.columns, sums));
   }
 
   void perform(Index task, Worker& worker) const {
-    const Index block = task / column_blocks_, row = block * rows_;
-    const Index column = task % column_blocks_ * columns_;
-    const Region y{0, row, smaller(rows_, p_.rows - row), column, smaller(columns_, p_.m - column)};
-    const bool is_rounded = std::exchange(worker.staged, block) == block;
-    if (bias_is_one_row_) gather(p_.b, {0, 0, 1, y.column, y.columns}, bias_.in(worker), 0);
+    // A thread's consecutive tasks share the rows that it has rounded, or else their weights.
+    const Index block = shared_ ? task % blocks_.row_blocks : task / blocks_.column_blocks;
+    const Index across = shared_ ? task / blocks_.row_blocks : task % blocks_.column_blocks;
+    const OutputBlock outputs = blocks_.outputs(across);
+    const bool is_rounded = shared_ || std::exchange(worker.staged, block) == block;
+    for (Index i = 0; i < blocks_.weights_of_a_task; ++i)
+      if (const Product& p = outputs.product[i]; has_one_row_of_bias(p))
+        gather(p.b, {0, 0, 1, outputs.column, outputs.columns}, biases_[i].in(worker), 0);
 
-    // The strips share the fetching of the next task's weights.
-    const Index next = column + columns_ < p_.m ? column + columns_ : 0;
-    const Index share =
-        task + 1 < tasks ? ceil_div(2 * band_bytes_, ceil_div(y.rows, method_.strip)) : 0;
-    char* x = rounded_.in(worker);
-    BandProduct product{q_,
-                        {},
-                        {},
-                        p_.n,
-                        {},
-                        {},
-                        sums_.in(worker),
-                        {address_of(band_of(next)), share},
-                        {},
-                        {},
-                        p_.m * size_of(p_.y.type)};
-    for (Index done = 0, rows; done < y.rows && !is_cancelled(worker); done += rows) {
-      product.rows = rows = next_strip(y.rows - done), product.x = x;
-      const Region strip{0, row + done, rows, column, y.columns};
+    const Index first = block * blocks_.rows,
+                end = smaller(first + blocks_.rows, blocks_.first.rows);
+    // All the strips that meet these weights share the fetching of the next.
+    const Index sharers = shared_ ? blocks_.first.rows : end - first;
+    const OutputBlock next = blocks_.outputs(across + 1 < blocks_.column_blocks ? across + 1 : 0);
+    const Index pairs = ceil_div(outputs.columns, kPair), pair_bytes = 2 * blocks_.band_bytes;
+    const Index share = task + 1 < tasks ? ceil_div(pair_bytes, sharers) : 0;  // of a row
+    const RoundedStrip whole = shared_ ? blocks_.part_of(shared_, 0, blocks_.first.rows)
+                                       : blocks_.part_of(rounded_.in(worker), first, end - first);
+    for (Index row = first; row < end && !is_cancelled(worker);) {
+      const RoundedStrip strip = blocks_.strip_of(whole, row, end);
+      const Index fetched = (row - whole.row) * share * pairs;
+      row += strip.rows;
+      Fetch inputs{};
       if (!is_rounded) {
-        round(strip, x, worker);
-        product.second = rows_after(strip, y.rows - done - rows);
+        inputs_.round(strip, 0, strip.rows, worker);
+        inputs = rows_of_x(row, blocks_.next_strip(end - row), pairs);
       }
-      multiply(product, strip, rows == y.rows, worker);
-      x += rows * row_bytes_;
+      Pass passes[] = {{*this, outputs, 0, strip, worker},
+                       {*this, outputs, blocks_.weights_of_a_task - 1, strip, worker}};
+      for (Index i = 0; i < blocks_.weights_of_a_task; ++i) {
+        passes[i].is_lone = strip.rows == sharers;
+        passes[i].tile.first = {address_of(blocks_.band_of(next.product[i], next.column)) + fetched,
+                                strip.rows * share};
+      }
+      passes[0].tile.second = inputs;
+      for (Index left = 0; left < outputs.columns; left += kPair) {
+        if (blocks_.all.is_gated)
+          multiply_gated(passes[0], passes[1], left, worker);
+        else
+          passes[0].multiply(left, passes[0].result_at(left), passes[0].p.m);
+      }
     }
   }
 
  private:
-  // Threads that share a block each round all of it, so they get rows of their own if they can.
-  Index block_rows(Index threads) const {
-    const Index most = most_rounded_rows(larger(row_bytes_, 1));
-    const Index sharers = clamped(p_.rows / least_own_rows(p_.m), 1, threads);
-    const Index blocks = round_up(ceil_div(p_.rows, most), sharers);
-    return smaller(round_up(ceil_div(p_.rows, blocks), most > 1 ? 2 : 1), p_.rows);
-  }
+  // One strip's way along a block of one product's weights.
+  struct Pass {
+    const IntegerBlocks& blocks;
+    const Product& p;
+    const OutputBlock& outputs;
+    const RoundedStrip& strip;
+    float* const bias;
+    BandProduct tile;
+    const bool bias_is_one_row;
+    bool is_lone = false, has_tiny_rows = false;
 
-  Index block_columns(Index threads) const {
-    if (method_.strip < rows_ && p_.rows <= kMostRowsByPairs) return kPair;
-    const Index cuts = threads == 1 ? 1 : ceil_div(kTasksEach * threads, ceil_div(p_.rows, rows_));
-    const Index cached = integer_block_bytes() / larger(band_bytes_, 1) * kBand;
-    return even_block(p_.m, clamped(smaller(ceil_div(p_.m, cuts), cached), kPair, 2048), kPair);
-  }
-
-  // The last two share their rows evenly, as a very short one is slow.
-  Index next_strip(Index left) const {
-    const Index most = method_.strip;
-    return left <= most ? left : left < 2 * most ? round_up(left / 2, 2) : most;
-  }
-
-  const char* band_of(Index column) const { return p_.packed + column / kBand * band_bytes_; }
-
-  void round(const Region& strip, char* to, Worker& worker) const {
-    for (Index first = 0; first < strip.rows; first += kMostRoundedRows) {
-      const Index rows = smaller(kMostRoundedRows, strip.rows - first);
-      for (Index k = 0; k < p_.n; k += kChunk)
-        method_.round(q_,
-                      floats_of({0, strip.row + first, rows, k, smaller(kChunk, p_.n - k)}, worker),
-                      to + (k / kChunk * strip.rows + first) * method_.chunk_bytes);
+    XPLINEAR_INLINE Pass(const IntegerPlan& plan, const OutputBlock& outputs, Index i,
+                         const RoundedStrip& strip, Worker& worker)
+        : blocks(plan.blocks_),
+          p(outputs.product[i]),
+          outputs(outputs),
+          strip(strip),
+          bias(plan.biases_[i].in(worker)),
+          tile{*p.quantization, p.n, strip.rows, strip.levels, strip.terms, plan.sums_.in(worker)},
+          bias_is_one_row(has_one_row_of_bias(p)) {
+      tile.result_stride = outputs.product->m * size_of(outputs.product->y.type);
+      tile.gelu = fit_for(p.activation);
+      for (Index row = 0; row < strip.rows; ++row) has_tiny_rows |= strip.terms[row].factor != 1;
     }
-  }
 
-  FloatRows floats_of(const Region& part, Worker& worker) const {
-    const Index padded = whole_blocks(q_, part.columns);
-    if (p_.x.rows.count == 1 && p_.x.step == 4 && padded == part.columns) {
-      const Strided x = matrix_of(p_.x, 0).from(part.row, part.column);
-      if (x.holds<float>())
-        return {reinterpret_cast<const float*>(x.data), x.row_stride / 4, part.rows, padded};
+    XPLINEAR_INLINE Output result_at(Index left) const {
+      const Output& y = outputs.product->y;
+      return {y.data + strip.row * tile.result_stride + (outputs.column + left) * size_of(y.type),
+              y.type};
     }
-    float* copy = floats_.in(worker);
-    gather(p_.x, part, copy, kChunk);
-    for (Index row = 0; part.columns < padded && row < part.rows; ++row)
-      std::memset(copy + row * kChunk + part.columns, 0, (padded - part.columns) * sizeof *copy);
-    return {copy, kChunk, part.rows, padded};
-  }
 
-  // One pair's share of the next strip of X, if its rows adjoin.
-  Fetch rows_after(const Region& strip, Index left) const {
-    const Index bytes = p_.n * p_.x.step;
-    if (p_.x.rows.count > 1 || p_.x.rows.stride[0] != bytes || p_.x.step != size_of(p_.x.type))
-      return {};
-    return {address_of(p_.x.data) + (strip.row + strip.rows) * bytes,
-            next_strip(left) * bytes / ceil_div(strip.columns, kPair)};
-  }
-
-  XPLINEAR_INLINE void multiply(BandProduct& product, const Region& strip, bool is_lone,
-                                Worker& worker) const {
-    for (Index left = 0; left < strip.columns; left += kPair) {
-      const Region y{0, strip.row, strip.rows, strip.column + left,
-                     smaller(kPair, strip.columns - left)};
-      product.band = band_of(y.column), product.next_band = y.columns > kBand ? band_bytes_ : 0;
+    // Writes the pair that is `left` outputs into the block to y, whose rows are `width` apart.
+    XPLINEAR_INLINE void multiply(Index left, Output y, Index width) {
+      const Index columns = smaller(kPair, outputs.columns - left), lead = blocks.method.lead;
+      tile.band = blocks.band_of(p, outputs.column + left);
+      tile.next_band = columns > kBand ? blocks.band_bytes : 0;
       if (is_lone) {  // nothing else will read these weights, so they are fetched just in time
-        product.first = {address_of(product.band) + method_.lead, method_.lead ? band_bytes_ : 0};
-        product.second = {product.first.address + band_bytes_, product.first.bytes};
+        tile.first = {address_of(tile.band) + lead, lead ? blocks.band_bytes : 0};
+        tile.second = {tile.first.address + blocks.band_bytes, tile.first.bytes};
       }
-      const Index next = left + kPair < strip.columns ? y.row * p_.m + y.column + kPair
-                                                      : (y.row + y.rows) * p_.m + strip.column;
-      product.result = address_of(p_.y.data) + next * size_of(p_.y.type);
-      method_.multiply(product);
-      product.first.address += product.first.bytes, product.second.address += product.second.bytes;
-
-      Rows<float> bias{bias_.in(worker) + left, 0};
-      if (!bias_is_one_row_) {
-        bias = {bias_.in(worker), kPair};
-        gather(p_.b, y, bias_.in(worker), kPair);
-      }
-      finish<float>({product.sums, kPair}, bias, p_.activation, p_.y, p_.rows, p_.m, y);
+      tile.result = left + kPair < outputs.columns
+                        ? address_of(result_at(left + kPair).data)
+                        : address_of(result_at(0).data) + strip.rows * tile.result_stride;
+      const bool is_direct = blocks.method.finishes && y.type == Type::f32 && columns == kPair &&
+                             p.n > 0 && bias_is_one_row && !has_tiny_rows &&
+                             (tile.gelu || p.activation == kIdentity);
+      tile.y = is_direct ? reinterpret_cast<float*>(y.data) : nullptr;
+      tile.y_stride = width, tile.bias = bias + left;
+      blocks.method.multiply(tile);
+      tile.first.address += tile.first.bytes, tile.second.address += tile.second.bytes;
+      if (!is_direct) finish_sums(left, columns, y, width);
     }
+
+    XPLINEAR_ONE_COPY void finish_sums(Index left, Index columns, Output y, Index width) {
+      for (Index i = 0; has_tiny_rows && i < strip.rows * kPair; ++i)
+        if (i % kPair < columns) tile.sums[i] *= strip.terms[i / kPair].factor;
+      Rows<float> added{bias + left, 0};
+      if (!bias_is_one_row) {
+        added = {bias, kPair};
+        gather(p.b, {0, strip.row, strip.rows, outputs.column + left, columns}, bias, kPair);
+      }
+      finish_rounded({tile.sums, kPair}, added, p.activation, y, width, strip.rows, columns);
+    }
+  };
+
+  XPLINEAR_ONE_COPY void multiply_gated(Pass& gate, Pass& up, Index left, Worker& worker) const {
+    float *gates = gates_.in(worker), *sums = sums_.in(worker);
+    const Index rows = gate.strip.rows, columns = smaller(kPair, gate.outputs.columns - left);
+    gate.multiply(left, {reinterpret_cast<char*>(gates), Type::f32}, kPair);
+    up.multiply(left, {reinterpret_cast<char*>(sums), Type::f32}, kPair);
+    finish_as<float, Multiplier, true>({gates, kPair}, {sums, kPair}, rows, columns,
+                                       gate.result_at(left), gate.tile.result_stride);
   }
 
-  const Product& p_;
-  const Quantization& q_;
+  struct Multiplier {
+    static constexpr ActivationInfo info{"", kCheap};
+    template <class T>
+    static XPLINEAR_INLINE F32 times_slope(F32 a, F32 b) {
+      return a * b;
+    }
+    template <class T>
+    static XPLINEAR_INLINE F32 value(F32 z) {
+      return z;
+    }
+  };
+
+  // One pair's share of some rows of X, if they adjoin.
+  Fetch rows_of_x(Index first, Index rows, Index pairs) const {
+    const Operand& x = blocks_.first.x;
+    const Index bytes = blocks_.first.n * x.step;
+    if (x.rows.count > 1 || x.rows.stride[0] != bytes || x.step != size_of(x.type)) return {};
+    return {address_of(x.data) + first * bytes, rows * bytes / pairs};
+  }
+
+  const IntegerBlocks& blocks_;
   const IntegerMethod& method_;
-  const Index row_bytes_, band_bytes_;
-  const Index rows_, columns_, column_blocks_;  // of a block
-  const bool bias_is_one_row_;
+  const RoundedInputs inputs_;
+  char* const shared_;
   Buffer<char> rounded_;
-  Buffer<float> floats_, sums_, bias_;
+  Buffer<float> sums_, gates_, biases_[2];
 };
 
-inline bool takes_integers(const Product& p) {
-  return p.integer_tiles && p.quantization && !p.is_transposed;
-}
-
-inline Outcome multiply_integers(const Product& p, const Control& control) {
-  const double work = estimate_work<float>(p, false) / 2;
-  const bool backwards =
-      distance_of_weights(p) != Distance::far && p.rows <= 16 && next_direction();
-  return launch(IntegerPlan(p, threads_for(work, control)), work, control, backwards);
+Outcome multiply_joined(const JoinedProducts& all, const Control& control) {
+  double work = 0;
+  bool are_near = true;
+  for (const Product* p = all.products; p < all.products + all.count; ++p) {
+    work += estimate_work<float>(*p, false) / 2;
+    are_near &= distance_of_weights(*p) != Distance::far;
+  }
+  const bool backwards = are_near && all.products->rows <= 16 && next_direction();
+  const Index threads = threads_for(work, control);
+  const IntegerBlocks blocks(all, threads);
+  if (!blocks.shares_rounding)
+    return launch(IntegerPlan(blocks, nullptr), work, control, backwards);
+  const Status status =
+      with_shared_memory(blocks.rounded_bytes(blocks.first.rows), control, [&](char* shared) {
+        const Status rounded = launch(RoundingPlan(blocks, threads, shared), work, control).status;
+        if (rounded != Status::done) return rounded;
+        return launch(IntegerPlan(blocks, shared), work, control, backwards).status;
+      });
+  return {status, IntegerPlan::kName};
 }
 
 }  // namespace

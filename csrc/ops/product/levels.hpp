@@ -13,7 +13,7 @@ class LevelsPath : public PathBase<float> {
   static constexpr bool kSumsAcrossLanes = false;
 
   static bool serves(const Product& p) {
-    return p.quantization && !p.quantization->is_rotated && !p.is_transposed &&
+    return p.quantization && !p.quantization->is_rotated && !p.is_transposed && !p.balance &&
            p.rows <= kMostLevelRows && p.n % kBlock == 0;
   }
 
@@ -30,6 +30,7 @@ class LevelsPath : public PathBase<float> {
     const Index end = slice.k + slice.depth, lead = chunk_bytes(q, kChunk);
     Tile<float> block{};
     sums.describe(block, strip, worker);
+    const bool fresh = !sums.start_from_terms(block, strip, y.columns) && slice.fresh;
     const bool are_nibbles = q.coding == Coding::nibbles;
     const auto tile = level_tile_for(q, y.rows);
     Factors factors;
@@ -45,7 +46,7 @@ class LevelsPath : public PathBase<float> {
           const char* words = part.words + level_bytes(q.coding, at);
           tile({q, factors, are_nibbles ? words : widen_levels(q, words, stop - at, wide), at, stop,
                 strip.x + (k + at - slice.k), strip.x_stride, block.sums + left, block.sums_stride,
-                slice.fresh && k + at == slice.k, address_of(words) + lead});
+                fresh && k + at == slice.k, address_of(words) + lead});
         }
       }
     }

@@ -6,6 +6,8 @@
 #include "ops/product/integer.hpp"
 #include "ops/product/levels.hpp"
 #include "ops/product/narrow.hpp"
+#include "ops/product/paired.hpp"
+#include "ops/product/rewritten_inputs.hpp"
 #include "ops/product/short.hpp"
 #include "ops/product/staged.hpp"
 #include "ops/product/streamed.hpp"
@@ -13,8 +15,8 @@
 namespace xplinear {
 namespace {
 
-template <class T, class Path>
-XPLINEAR_ONE_COPY Outcome multiply_on(const Product& p, const Control& control) {
+template <class T, class Path, class... Own>
+XPLINEAR_ONE_COPY Outcome multiply_on(const Product& p, const Control& control, Own&... own) {
   const Distance distance = distance_of_weights(p);
   const double work = estimate_work<T>(p, Path::kSumsAcrossLanes);
   const Blocking blocking = choose_blocking(p, Path::limits(p, distance), work, control);
@@ -22,7 +24,7 @@ XPLINEAR_ONE_COPY Outcome multiply_on(const Product& p, const Control& control) 
   ScratchLayout scratch;
   const Sums<T> sums(p, blocking, Path::sums_stride(p, blocking), scratch);
   const PathBase<T> base{p, blocking, sums, distance};
-  const Path path(base, scratch);
+  const Path path(base, scratch, own...);
   return {launch(ProductPlan<T>(base, path, scratch), work, control, backwards).status,
           Path::kName};
 }
@@ -48,10 +50,7 @@ Outcome multiply_on_first(const Product& p, const Control& control) {
 }
 
 template <class T>
-Outcome multiply(const Product& p, const Control& control) {
-  if constexpr (sizeof(T) == 4) {
-    if (takes_integers(p)) return multiply_integers(p, control);
-  }
+XPLINEAR_ONE_COPY Outcome multiply_floats(const Product& p, const Control& control) {
   if (has_one_short_output(p) && (!control.forced_path || is_forced<ShortPath<T>>(control))) {
     if (!can_be_swapped(p)) return multiply_on<T, StagedPath<T>>(p, control);
     alignas(64) T weights[kMostShortInputs];
@@ -63,6 +62,25 @@ Outcome multiply(const Product& p, const Control& control) {
   }
   return multiply_on_first<T, StreamedPath<T>, ShortPath<T>, DotPath<T>, InPlacePath<T>,
                            StagedPath<T>>(p, control);
+}
+
+template <class T>
+Outcome multiply(const Product& p, const Control& control) {
+  if constexpr (sizeof(T) == 4) {
+    if (takes_integers(p)) return multiply_joined({&p, 1, false}, control);
+    if (adapts_inputs(p)) return multiply_adapted(p, control, multiply_floats<T>);
+  }
+  if constexpr (kHasPairs<T>) {
+    if (takes<PairedPath<T>>(p, control)) {
+      bool is_exact;
+      const Outcome outcome =
+          multiply_paired(p, control, is_exact, [&](const Product& part, PairCheck& check) {
+            return multiply_on<T, PairedPath<T>>(part, control, check);
+          });
+      if (is_exact || outcome.status != Status::done) return outcome;
+    }
+  }
+  return multiply_floats<T>(p, control);
 }
 
 }  // namespace

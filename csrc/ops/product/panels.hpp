@@ -45,6 +45,31 @@ Upcoming upcoming_packed(const Product& p, const Region& block, const Slice& sli
   return {address_of(panel.values) + distance, bytes};
 }
 
+// For a path that stages its weights.
+XPLINEAR_ONE_COPY Upcoming upcoming_staged(const Product& p, const Region& block,
+                                           const Slice& slice, Index column) {
+  Upcoming next{};
+  if (p.is_transposed) return next;
+  if (const Quantization* q = p.quantization) {
+    // The bands of the next block are one run, of which each slice takes its part.
+    const Index bytes = band_bytes(*q, p.n), each = kPanel / kBand * bytes / larger(p.n, 1) + 1;
+    next = {address_of(p.packed) + (column + block.columns) / kBand * bytes + slice.k * each,
+            slice.depth * each};
+  } else if (p.packed) {
+    Formats::with(p.format, [&](auto format) {
+      using Format = decltype(format);
+      next = upcoming_packed<Format>(p, block, slice,
+                                     locate_panel<Format>(p.packed, p.m, p.n, column, slice.k));
+    });
+  } else if (rows_of_w_adjoin(p)) {
+    // The next block is one run, of which each slice takes its part.
+    const Index distance = (block.columns * p.n + slice.k * (kPanel - 1)) * p.w.step;
+    next = {address_of(weights_at(p, block.batch, slice.k, column).data) + distance,
+            slice.depth * kPanel * p.w.step};
+  }
+  return next;
+}
+
 // Whether tiles fetch the next block's weights, beside a block of so many columns.
 template <class T>
 XPLINEAR_ONE_COPY bool repays_fetching(const Product& p, Distance distance, Index columns) {
@@ -80,6 +105,7 @@ void multiply_by_panels(const PathBase<T>& path, const Strip<T>& strip, Worker& 
     tile.sums =
         sums.start(worker) + (sums.are_kept ? left * blocking.rows + strip.row * stride : 0);
     tile.sums_stride = stride;
+    tile.fresh = !sums.start_from_terms(tile, strip, part.columns) && strip.slice.fresh;
     tile.y = nullptr, tile.bias = nullptr;
     if (strip.slice.ends && p.y.type == kTypeOf<T> && p.m >= kLanes<T> && p.rows > kMostRows) {
       tile.y = reinterpret_cast<T*>(p.y.data) + (y.batch * p.rows + y.row) * p.m + part.column;

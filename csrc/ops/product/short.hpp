@@ -71,7 +71,7 @@ Product swapped(const Product& p, T* row) {
   if (p.packed) {
     decode_rows(packed_matrix(p), 0, 1, 0, p.n, row, 0);
     other.x = as_matrix(reinterpret_cast<const char*>(row), kTypeOf<T>, 1, 0, sizeof(T));
-    other.packed = nullptr, other.quantization = nullptr;
+    other.packed = nullptr, other.quantization = nullptr, other.balance = nullptr;
   }
   other.rows = 1, other.m = p.rows;
   other.b.step = p.b.rows.stride[0];

@@ -46,36 +46,13 @@ class StagedPath : public PathBase<T> {
     multiply_by_panels(
         *this, strip, worker, [&](PanelTile<T>& tile, const Region& part, Index left) {
           tile.read_staged(panel_at(left, worker), round_up(part.columns, kLanes<T>));
-          return upcoming(strip.block, strip.slice, part.column);
+          return upcoming_staged(p, strip.block, strip.slice, part.column);
         });
   }
 
  private:
   T* panel_at(Index left, const Worker& worker) const {
     return weights_.in(worker) + left * blocking.depth;
-  }
-
-  Upcoming upcoming(const Region& block, const Slice& slice, Index column) const {
-    Upcoming next{};
-    if (p.is_transposed) return next;
-    if (const Quantization* q = p.quantization) {
-      // The bands of the next block are one run, of which each slice takes its part.
-      const Index bytes = band_bytes(*q, p.n), each = kPanel / kBand * bytes / larger(p.n, 1) + 1;
-      next = {address_of(p.packed) + (column + block.columns) / kBand * bytes + slice.k * each,
-              slice.depth * each};
-    } else if (p.packed) {
-      Formats::with(p.format, [&](auto format) {
-        using Format = decltype(format);
-        next = upcoming_packed<Format>(p, block, slice,
-                                       locate_panel<Format>(p.packed, p.m, p.n, column, slice.k));
-      });
-    } else if (rows_of_w_adjoin(p)) {
-      // The next block is one run, of which each slice takes its part.
-      const Index distance = (block.columns * p.n + slice.k * (kPanel - 1)) * p.w.step;
-      next = {address_of(weights_at(p, block.batch, slice.k, column).data) + distance,
-              slice.depth * kPanel * p.w.step};
-    }
-    return next;
   }
 
   Buffer<T> weights_;

@@ -16,7 +16,7 @@ class StreamedPath : public PathBase<T> {
 
   static bool serves(const Product& p) {
     bool streams = false;
-    if (p.packed && !p.quantization && !p.is_transposed)
+    if (p.packed && !p.quantization && !p.is_transposed && !p.balance)
       Formats::with(p.format, [&](auto format) { streams = kPanelTilesRead<T, decltype(format)>; });
     return streams;
   }

@@ -34,8 +34,9 @@ struct Strip {
 
   // With many rows it is X that comes from afar: fetch its next strip, if that is one run.
   Lookahead next_inputs(Index advances) const {
-    if (x_is_staged || x_stride != slice.depth) return {};
-    const Index bytes = rows * slice.depth * sizeof(T);
+    if (x_is_staged || x_stride < slice.depth || x_stride > padded_stride<T>(slice.depth))
+      return {};
+    const Index bytes = rows * x_stride * sizeof(T);
     return spread(address_of(x) + bytes, bytes, advances);
   }
 

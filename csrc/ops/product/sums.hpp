@@ -19,7 +19,7 @@ class Sums {
     size_ = round_up(are_kept ? block.rows : strip, kDotColumns) * stride;
     sums_ = scratch.reserve<T>(size_);
     totals_ = scratch.reserve<T>(p.n > kFold ? size_ : 0);
-    bias_is_one_row = !p.b.data || (p.b.rows.count == 1 && p.b.rows.stride[0] == 0);
+    bias_is_one_row = has_one_row_of_bias(p);
     const Index bias_rows = bias_is_one_row && stride >= kPanel ? 1 : strip;
     bias_ = scratch.reserve<T>(bias_rows * round_up(block.columns, kPanel));
   }
@@ -35,6 +35,17 @@ class Sums {
   void describe(Tile<T>& tile, const Strip<T>& strip, const Worker& worker) const {
     tile.sums = start(worker) + (are_kept ? strip.row * stride : 0);
     tile.sums_stride = stride;
+  }
+
+  // Fills a tile's sums with its rows' terms, if there are any and the strip starts its rows.
+  bool start_from_terms(const Tile<T>& tile, const Strip<T>& strip, Index columns) const {
+    if (!p_.row_terms || strip.slice.k > 0 || !strip.slice.fresh) return false;
+    for (Index row = 0; row < strip.rows; ++row) {
+      const Vec<T> term = splat<T>(p_.row_terms[strip.block.row + strip.row + row]);
+      for (Index i = 0; i < columns; i += kLanes<T>)
+        write(tile.sums + row * tile.sums_stride + i, term);
+    }
+    return true;
   }
 
   void begin_task(const Region& y, Worker& worker) const {
@@ -60,7 +71,8 @@ class Sums {
     Rows<T> bias{bias_.in(worker) + left, 0};
     if (!bias_is_one_row) {
       bias = {bias_.in(worker), round_up(y.columns, kLanes<T>)};
-      gather(p_.b, y, bias_.in(worker), bias.stride);
+      gather(p_.b, {y.batch, p_.first_bias_row + y.row, y.rows, y.column, y.columns},
+             bias_.in(worker), bias.stride);
     }
     if (stride < kPanel && bias_is_one_row) {
       // Rows of a few sums adjoin, as the result's do, and are finished as one long row.

@@ -163,7 +163,8 @@ XPLINEAR_INLINE void multiply_band(const BandProduct& p, const char* header, flo
   Factors factors;
   WideLevels wide;
   for (Index row = 0; row < rows; ++row)
-    for (Index i = 0; i < kBand; i += kLanes<float>) write(sums + row * kPair + i, F32{});
+    for (Index i = 0; i < kBand; i += kLanes<float>)
+      write(sums + row * kPair + i, splat(p.terms[row].start));
   for (Index k = 0; k < n; k += kChunk, header += whole_chunk) {
     const Index inputs = round_up(smaller(kChunk, n - k), kBlock);
     const RoundedChunk* rounded = reinterpret_cast<const RoundedChunk*>(p.x) + k / kChunk * rows;

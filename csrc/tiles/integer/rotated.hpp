@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/quantized/rotation.hpp"
+#include "tiles/integer/gelu.hpp"
 #include "tiles/integer/products.hpp"
 
 namespace xplinear {
@@ -76,24 +77,46 @@ constexpr Index kHeaderBytes = 4 * kBand, kChunkBytes = kHeaderBytes + kChunk * 
 // A tile that is narrower than a pair of bands passes over each chunk several times.
 constexpr Index kRotatedLead = rotated_vectors(2) * kLanes<float> < kPair ? kChunkBytes : 1024;
 
-template <bool Fresh, int R, int V>
-XPLINEAR_INLINE void add_scaled(const U32 (&sums)[R][V], const char* scales, Index next_band,
-                                const RotatedChunk* x, float* totals) {
+// Adds a chunk's sums to those before it. After the last, they may go straight to the result.
+template <int R, int V>
+XPLINEAR_INLINE void add_scaled(const U32 (&sums)[R][V], const BandProduct& p, Index column,
+                                const char* scales, const RotatedChunk* x, bool is_first,
+                                bool is_last) {
+  constexpr int lanes = kLanes<float>;
+  float* totals = p.sums + column;
   // Or GCC keeps the totals in registers that the sums need.
   asm("" : "+r"(totals));
   F32 scale[V];
   XPLINEAR_UNROLL
-  for (int v = 0; v < V; ++v) scale[v] = load<float>(scales + offset_in_pair(v, next_band));
-  XPLINEAR_UNROLL
-  for (int r = 0; r < R; ++r) {
-    const F32 x_scale = splat(x[r].scale);
+  for (int v = 0; v < V; ++v) scale[v] = load<float>(scales + offset_in_pair(v, p.next_band));
+  const auto write_out = [&](auto earlier, float* to, Index stride,
+                             auto finished) __attribute__((always_inline)) {
     XPLINEAR_UNROLL
-    for (int v = 0; v < V; ++v) {
-      float* total = totals + r * kPair + v * kLanes<float>;
-      const F32 sum = __builtin_convertvector((I32)sums[r][v], F32);
-      write(total, fma(sum, scale[v] * x_scale, Fresh ? F32{} : load<float>(total)));
+    for (int r = 0; r < R; ++r, to += stride) {
+      asm("" : "+r"(to));
+      const F32 x_scale = splat(x[r].scale);
+      XPLINEAR_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const F32 sum = __builtin_convertvector((I32)sums[r][v], F32);
+        write(to + v * lanes, finished(fma(sum, scale[v] * x_scale, earlier(r, v)), v));
+      }
     }
-  }
+  };
+  const auto start = [&](int r, int) { return splat(p.terms[r].start); };
+  const auto total = [&](int r, int v) { return load<float>(totals + r * kPair + v * lanes); };
+  const auto unfinished = [](F32 z, int) { return z; };
+  const bool is_direct = is_last && p.y;
+  if (is_first && !is_direct) return write_out(start, totals, kPair, unfinished);
+  if (!is_direct) return write_out(total, totals, kPair, unfinished);
+  for (int i = 0; is_first && i < R * V; ++i)
+    write(totals + i / V * kPair + i % V * lanes, start(i / V, 0));
+  const float* bias = p.bias + column;
+  const auto biased = [=](F32 z, int v) { return z + load<float>(bias + v * lanes); };
+  if (!p.gelu) return write_out(total, p.y + column, p.y_stride, biased);
+  const GeluFit& fit = *p.gelu;
+  write_out(total, p.y + column, p.y_stride, [&](F32 z, int v) __attribute__((always_inline)) {
+    return fitted_gelu(fit, biased(z, v));
+  });
 }
 
 template <int R>
@@ -125,10 +148,7 @@ XPLINEAR_ONE_COPY void rotated_tile(const BandProduct& p) {
         });
         words += kStep / 4 * kWordRowBytes;
       } while (++step < steps);
-      if (k == 0)
-        add_scaled<true>(sums, scales, next_band, x, p.sums + column);
-      else
-        add_scaled<false>(sums, scales, next_band, x, p.sums + column);
+      add_scaled(sums, p, column, scales, x, k == 0, k + kChunk >= n);
     }
   }
 }

@@ -42,7 +42,7 @@ def parameters(weights: Arrangement) -> tuple[int, ...]:
 
 
 def format_code(weights: Arrangement) -> tuple[int, ...]:
-    return native.FORMATS.index(format_name(weights)), *parameters(weights)
+    return native.FORMATS.index(format_name(weights)), *parameters(weights), False
 
 
 def _is_int8_for_integers(weights: Arrangement) -> bool:

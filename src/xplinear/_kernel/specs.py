@@ -43,5 +43,5 @@ def packed(
 ) -> bytes:
     """For weights in the format with this `code`. A gradient's product never rounds its inputs."""
     plain = spec(x, None, b, y, activation)
-    options = struct.pack("5q", *code[1:], rounds_inputs and not is_transposed, is_transposed)
+    options = struct.pack("6q", *code[1:], rounds_inputs and not is_transposed, is_transposed)
     return bytes([plain[0], code[0], *plain[2:]]) + options

@@ -200,8 +200,8 @@ bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Ar
   call.packed = w.matrix().data, call.format = {}, call.quantization = &w.format.layout;
   call.activation = {}, call.pairs = false;
   call.integer_tiles = rounds ? set.integer_tiles : nullptr;
-  const bool streams =
-      arithmetic == Arithmetic::floats && rows <= 4 && n % 32 == 0 && !kind.layout.is_rotated;
+  const bool streams = arithmetic == Arithmetic::floats && rows <= 4 &&
+                       (kind.layout.is_rotated ? m >= 32 : n % 32 == 0);
   const char* path = rounds ? "integer" : m <= 4 ? nullptr : streams ? "levels" : "staged";
   if (!describe_inputs(x.fill().view, b.fill().view, y.view, 0, call)) return false;
   // Any bytes give NaNs, whose bits may depend on the tile.
