@@ -14,17 +14,18 @@ struct PairProduct {
   Index depth;
   const float* row_steps;  // what a level of each row stands for
   float* sums;
+  Index sums_stride;
 };
 
 // A strip's queries fill two vectors.
 struct AttentionTiles {
   Index rows;
-  // x is (keys, depth), `stride` apart. w and the sums have a strip in each row, of which so many
+  // x is (keys, depth), `stride` apart. w has a strip in each row, of which so many
   // `vectors` are computed.
   void (*score)(const PairProduct&, Index stride, Index vectors, const float* query_steps);
-  // x is transposed, with a strip in each row. Rows of w and of the sums have so many `vectors`.
-  // The old sums are multiplied by their rows' `fades`, or dropped if that is null.
-  void (*mix)(const PairProduct&, Index vectors, const float* fades);
+  // x is transposed, with a strip in each row. Rows of w have so many `vectors`. So do those of
+  // `earlier`, which if set are multiplied by their `fades` and added.
+  void (*mix)(const PairProduct&, Index vectors, const float* earlier, const float* fades);
 };
 
 }  // namespace xplinear

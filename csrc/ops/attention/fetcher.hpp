@@ -14,8 +14,10 @@ class Fetcher {
   void add(const Strided& block, Index rows, Index columns) {
     if (rows <= 0 || block.column_stride != size_of(block.type)) return;
     const std::uintptr_t address = address_of(block.data);
-    const Index lines = ceil_div(address % 64 + columns * block.column_stride, 64);
-    parts_[count_++] = {address, block.row_stride, rows, lines};
+    Index stride = block.row_stride, bytes = columns * block.column_stride;
+    if (stride == bytes) bytes *= rows, rows = 1;
+    const Index lines = ceil_div(address % 64 + bytes, 64);
+    parts_[count_++] = {address, address, stride, rows, lines, lines};
     lines_ += rows * lines;
   }
 
@@ -26,20 +28,21 @@ class Fetcher {
     if (next_ == count_) return;
     Part& part = parts_[next_];
     std::uintptr_t address = part.address;
-    Index rows = part.rows;
-    for (Index left = pace_; left > 0 && rows > 0; left -= part.lines, --rows) {
-      _Pragma("GCC unroll 1") for (Index line = 0; line < part.lines; ++line)
-          __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * line), 0, 2);
-      address += part.stride;
+    Index left = part.left;
+    _Pragma("GCC unroll 1") for (Index wanted = pace_; wanted > 0; --wanted) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+      address += 64;
+      if (--left) continue;
+      if (!--part.rows) return void(++next_);
+      address = part.row += part.stride, left = part.lines;
     }
-    part.address = address, part.rows = rows;
-    next_ += rows == 0;
+    part.address = address, part.left = left;
   }
 
  private:
   struct Part {
-    std::uintptr_t address;
-    Index stride, rows, lines;
+    std::uintptr_t row, address;
+    Index stride, rows, lines, left;  // `left` counts the lines of the row from the address on
   };
   Part parts_[4];
   Index count_ = 0, next_ = 0, lines_ = 0, pace_ = 0;

@@ -34,9 +34,8 @@ class RoundedAttention : public ManyQueries<float> {
         tiles_(*call.integer_tiles->attention),
         rounder_(call, scratch),
         keys_(call, rounder_, scratch),
-        query_rows_(scratch.reserve<LevelPair>(kStrip * rounder_.pair_stride)),
+        query_rows_(scratch.reserve<LevelPair>(kPanel * rounder_.pair_stride)),
         query_levels_(scratch.reserve<LevelPair>(kPanel * rounder_.pairs)),
-        weights_(scratch.reserve<LevelPair>(kBlock / 2 * kStrip)),
         query_floats_(scratch.reserve<float>(kPanel * call.depth)),
         sums_(scratch.reserve<float>(kPanel * rounder_.value_stride)) {}
 
@@ -46,26 +45,25 @@ class RoundedAttention : public ManyQueries<float> {
     const Region y = region_of(task);
     Fetcher fetcher = fetcher_for(task, y);
     const Index count = ceil_div(y.rows, kStrip);
+    float steps[kPanel];
+    rounder_.round_by_norm(matrix_of(a_.q, y.batch).from(y.row, 0), y.rows, query_rows_.in(worker),
+                           steps, worker);
     Strip strips[kPanel / kStrip];
-    for (Index i = 0; i < count; ++i) start(strips[i], y, i * kStrip, worker);
+    for (Index i = 0; i < count; ++i) start(strips[i], y, i * kStrip, steps, worker);
 
-    const VisibleKeys<float> visible = visible_to(y.batch, {y.row, y.row + y.rows});
+    // The strips take each block in turn, while it is in the L1 cache.
     const Strided k = matrix_of(a_.k, y.batch), v = matrix_of(a_.v, y.batch);
-    for (Span next = visible.block_from(0, 1); next.size() && !is_cancelled(worker);) {
-      const Span whole{next.first, round_up(next.first + 1, kBlock)};
-      for (Index i = 0; i < count; ++i)
-        if (const Span keys = visible_to(y.batch, strips[i].queries).trimmed(whole); keys.size())
-          attend(y.batch, strips[i], keys_.block_with(k, v, keys, worker), keys, fetcher, worker);
-      next = visible.block_from(whole.end, 1);
+    while (!is_cancelled(worker)) {
+      Strip* strip = nullptr;
+      for (Strip* each = strips; each < strips + count; ++each)
+        if (each->next.size() && (!strip || each->next.first < strip->next.first)) strip = each;
+      if (!strip) break;
+      const Span keys = strip->next;
+      strip->next = next_keys(y.batch, strip->queries, round_up(keys.end, kBlock));
+      const Block& block = keys_.block_with(k, v, keys, worker);
+      weigh(y.batch, *strip, block, keys, fetcher, worker);
+      mix(y.batch, *strip, block, keys, fetcher, worker);
     }
-
-    float factors[kPanel];
-    for (Index i = 0; i < count; ++i) {
-      strips[i].softmax.conclude(factors + i * kStrip);
-      if (!strips[i].has_sums)
-        std::memset(strips[i].sums, 0, kStrip * rounder_.value_stride * sizeof(float));
-    }
-    write_averages(y, factors, fetcher, worker);
   }
 
  private:
@@ -74,11 +72,11 @@ class RoundedAttention : public ManyQueries<float> {
   struct Strip {
     alignas(64) float steps[kStrip];  // with the scale
     RoundedSoftmax softmax;
-    Span queries;
-    LevelPair* levels;  // (pairs, queries)
-    float* floats;      // (depth, queries), with the scale
-    float* sums;        // (queries, value depth)
-    float coarsest;     // of the steps
+    Span queries, next;  // the keys that it takes next, if any
+    LevelPair* levels;   // (pairs, queries)
+    float* floats;       // (depth, queries), with the scale
+    float* sums;         // (queries, value depth)
+    float coarsest;      // of the steps
     bool has_floats, has_sums;
   };
 
@@ -92,30 +90,38 @@ class RoundedAttention : public ManyQueries<float> {
     return read<float>(&bits);
   }
 
-  void start(Strip& strip, const Region& y, Index offset, Worker& worker) const {
+  // Those that the queries see in the first block, from this key on, where they see any.
+  Span next_keys(Index batch, Span queries, Index key) const {
+    const VisibleKeys<float> visible = visible_to(batch, queries);
+    const Span first = visible.block_from(key, 1);
+    return first.size() ? visible.trimmed({first.first, round_up(first.end, kBlock)}) : first;
+  }
+
+  void start(Strip& strip, const Region& y, Index offset, const float* steps,
+             Worker& worker) const {
     const Index rows = smaller(kStrip, y.rows - offset), stride = rounder_.pair_stride;
     strip.queries = {y.row + offset, y.row + offset + rows};
+    strip.next = next_keys(y.batch, strip.queries, 0);
+    for (Index row = 0; !strip.next.size() && row < rows; ++row)
+      std::memset(place_of({y.batch, strip.queries.first + row, 1, 0, y.columns}), 0,
+                  y.columns * size_of(a_.y.type));
     strip.levels = query_levels_.in(worker) + offset * rounder_.pairs;
     strip.floats = query_floats_.in(worker) + offset * a_.depth;
     strip.sums = sums_.in(worker) + offset * rounder_.value_stride;
     strip.has_floats = strip.has_sums = false;
     strip.softmax.start(sink_of(y.batch, worker));
-    const Strided q = matrix_of(a_.q, y.batch).from(strip.queries.first, 0);
-    LevelPair* by_query = query_rows_.in(worker);
-    for (Index row = 0; row < rows; row += kRowGroup)
-      write(strip.steps + row,
-            rounder_.round_by_norm(q.from(row, 0), smaller(kRowGroup, rows - row),
-                                   by_query + row * stride, worker) *
-                static_cast<float>(a_.scale));
+    for (Index row = 0; row < rows; row += kWidth)
+      write(strip.steps + row, load<float>(steps + offset + row) * static_cast<float>(a_.scale));
     strip.coarsest = greatest_of(strip.steps, {0, rows});
     // Transposing floats keeps their bits.
-    gather(block_of(reinterpret_cast<float*>(by_query), stride).transposed(), rounder_.pairs,
-           round_up(rows, kRowGroup), reinterpret_cast<float*>(strip.levels), kStrip);
+    const float* by_query = reinterpret_cast<float*>(query_rows_.in(worker)) + offset * stride;
+    gather(block_of(by_query, stride).transposed(), rounder_.pairs, round_up(rows, kRowGroup),
+           reinterpret_cast<float*>(strip.levels), kStrip);
   }
 
-  // A strip of queries against some keys of one block.
-  void attend(Index batch, Strip& strip, const Block& block, Span keys, Fetcher& fetcher,
-              Worker& worker) const {
+  // Leaves the levels of a strip's weights, for some keys of one block, in place of the scores.
+  void weigh(Index batch, Strip& strip, const Block& block, Span keys, Fetcher& fetcher,
+             Worker& worker) const {
     const Span own{keys.first - block.first, keys.end - block.first};
     const Index vectors = ceil_div(strip.queries.size(), kWidth), rows = tiles_.rows;
     float* scores = scores_.in(worker);
@@ -128,29 +134,48 @@ class RoundedAttention : public ManyQueries<float> {
         score_with_care(batch, strip, block, row, vectors, scores + row * kStrip, worker);
     }
     make_scores(scores + own.first * kStrip, kStrip, true, batch, strip.queries, keys, worker);
+    vectors == 2 ? strip.softmax.take<2>(scores, own, block.value_ranges)
+                 : strip.softmax.take<1>(scores, own, block.value_ranges);
+  }
 
-    LevelPair* weights = weights_.in(worker);
+  // Adds the weighted values to the strip's sums, or after its last keys writes its results.
+  void mix(Index batch, Strip& strip, const Block& block, Span keys, Fetcher& fetcher,
+           Worker& worker) const {
     RoundedSoftmax& softmax = strip.softmax;
-    vectors == 2 ? softmax.take<2>(scores, own, block.value_ranges, weights)
-                 : softmax.take<1>(scores, own, block.value_ranges, weights);
-    const Index first = own.first / 2, pairs = ceil_div(own.end, 2) - first,
-                stride = rounder_.value_stride;
-    for (Index row = 0; row < strip.queries.size(); row += rows) {
+    const Region y{batch, strip.queries.first, strip.queries.size(), 0, a_.value_depth};
+    const bool is_last = !strip.next.size(), has_sums = std::exchange(strip.has_sums, true);
+    const std::uint32_t failed =
+        is_last ? softmax.conclude() & ~std::uint32_t{0} >> (32 - y.rows) : 0;
+    const Index direct = is_last && !failed && writes_directly() ? y.rows & -tiles_.rows : 0;
+    const Index stride = rounder_.value_stride, first = (keys.first - block.first) / 2,
+                pairs = ceil_div(keys.end - block.first, 2) - first;
+    const LevelPair* weights = reinterpret_cast<LevelPair*>(scores_.in(worker));
+    float* const results = reinterpret_cast<float*>(place_of(y));
+    for (Index row = 0; row < y.rows; row += tiles_.rows) {
       fetcher.advance();
+      float* sums = strip.sums + row * stride;
+      const Index step = row < direct ? y_row_bytes() / kSize : stride;
       tiles_.mix({weights + row, block.values + first * stride, pairs, softmax.steps + row,
-                  strip.sums + row * stride},
-                 stride / kWidth, strip.has_sums ? softmax.fades + row : nullptr);
+                  row < direct ? results + row * step : sums, step},
+                 stride / kWidth, has_sums ? sums : nullptr, softmax.fades + row);
     }
-    strip.has_sums = true;
+    if (!is_last) return;
+    if (failed) attend_in_floats(y, fetcher, worker);
+    for (Index row = direct, run; row < y.rows; row += run) {
+      run = failed ? 1 : y.rows - row;
+      if (!(failed >> row & 1))
+        write_out({strip.sums + row * stride, stride}, {batch, y.row + row, run, 0, y.columns},
+                  worker);
+    }
   }
 
   // One tile, from this row of the block.
   XPLINEAR_INLINE void score_in_integers(const Strip& strip, const Block& block, Index row,
                                          Index vectors, float* scores) const {
     const Index stride = rounder_.pair_stride;
-    tiles_.score(
-        {block.keys + row * stride, strip.levels, rounder_.pairs, block.key_steps + row, scores},
-        stride, vectors, strip.steps);
+    tiles_.score({block.keys + row * stride, strip.levels, rounder_.pairs, block.key_steps + row,
+                  scores, kStrip},
+                 stride, vectors, strip.steps);
   }
 
   // The same, but in floats for each query and key whose steps are too coarse or not finite.
@@ -185,30 +210,10 @@ class RoundedAttention : public ManyQueries<float> {
     }
   }
 
-  void write_averages(const Region& y, const float* factors, Fetcher& fetcher,
-                      Worker& worker) const {
-    bool has_failed = false;
-    for (Index row = 0; row < y.rows; ++row) has_failed |= factors[row] < 0;
-    if (has_failed) attend_in_floats(y, fetcher, worker);
-    const Index stride = rounder_.value_stride;
-    const bool is_direct = writes_directly();
-    const Index step = is_direct ? y_row_bytes() / kSize : stride;
-    float *sums = sums_.in(worker),
-          *average = is_direct ? reinterpret_cast<float*>(place_of(y)) : sums;
-    for (Index row = 0; row < y.rows; ++row, sums += stride, average += step) {
-      const float factor = factors[row];
-      if (factor < 0) continue;
-      for (Index i = 0; i < stride; i += kWidth) write(average + i, load<float>(sums + i) * factor);
-      if (!is_direct && has_failed)
-        write_out({sums, stride}, {y.batch, y.row + row, 1, 0, y.columns}, worker);
-    }
-    if (!is_direct && !has_failed) write_out({sums_.in(worker), stride}, y, worker);
-  }
-
   const AttentionTiles& tiles_;
   const Rounder rounder_;
   const RoundedKeys keys_;
-  const Buffer<LevelPair> query_rows_, query_levels_, weights_;
+  const Buffer<LevelPair> query_rows_, query_levels_;
   const Buffer<float> query_floats_, sums_;
 };
 

@@ -11,6 +11,7 @@ namespace {
 class RoundedKeys {
   // Keys beyond this are rounded again for each panel, which adds a fifth to their time.
   static constexpr Index kMostBytes = 4 << 20;
+  static constexpr Index kRun = Rounder::kMostRows;
 
  public:
   // A block's weights share one step, so more keys would leave each too few levels.
@@ -18,12 +19,11 @@ class RoundedKeys {
 
   struct Block {
     float key_steps[kBlock], value_ranges[kBlock];
-    const char *k, *v;     // the head's matrices
-    Index first;           // a multiple of kBlock
-    std::uint32_t groups;  // a bit for each group of rows that is rounded
+    const char *k, *v;  // the head's matrices
+    Index first;        // a multiple of kBlock
+    bool is_rounded[kBlock / kRun];
     LevelPair *keys, *values;
   };
-  static_assert(kBlock / kRowGroup <= 32);
 
   RoundedKeys(const Attention& call, const Rounder& rounder, ScratchLayout& scratch)
       : a_(call),
@@ -45,24 +45,23 @@ class RoundedKeys {
     }
   }
 
-  // The block that `keys` lie in, with at least their groups rounded.
+  // The block that `keys` lie in, with at least those rounded.
   const Block& block_with(const Strided& k, const Strided& v, Span keys,
                           const Worker& worker) const {
     const Index first = keys.first / kBlock * kBlock;
     Block& block = blocks_.in(worker)[first / kBlock % slots_];
-    if (block.k != k.data || block.v != v.data || block.first != first)
-      block.k = k.data, block.v = v.data, block.first = first, block.groups = 0;
-    for (Index group = (keys.first - first) / kRowGroup; first + group * kRowGroup < keys.end;
-         ++group) {
-      if (block.groups >> group & 1) continue;
-      block.groups |= std::uint32_t{1} << group;
-      const Index row = group * kRowGroup, count = smaller(kRowGroup, a_.keys - first - row);
-      write(block.key_steps + row,
-            rounder_.round_by_norm(k.from(first + row, 0), count,
-                                   block.keys + row * rounder_.pair_stride, worker));
-      write(block.value_ranges + row,
-            rounder_.round_by_range(v.from(first + row, 0), count,
-                                    block.values + row / 2 * rounder_.value_stride, worker));
+    if (block.k != k.data || block.v != v.data || block.first != first) {
+      block.k = k.data, block.v = v.data, block.first = first;
+      for (bool& is_rounded : block.is_rounded) is_rounded = false;
+    }
+    for (Index row = (keys.first - first) / kRun * kRun; first + row < keys.end; row += kRun) {
+      if (std::exchange(block.is_rounded[row / kRun], true)) continue;
+      const Index count = smaller(kRun, a_.keys - first - row);
+      rounder_.round_by_norm(k.from(first + row, 0), count, block.keys + row * rounder_.pair_stride,
+                             block.key_steps + row, worker);
+      rounder_.round_by_range(v.from(first + row, 0), count,
+                              block.values + row / 2 * rounder_.value_stride,
+                              block.value_ranges + row, worker);
     }
     return block;
   }

@@ -43,8 +43,9 @@ XPLINEAR_INLINE void pair_tile(const PairProduct& p, Index x_stride, Index x_ste
 template <int V>
 XPLINEAR_INLINE void score_tile(const PairProduct& p, Index stride, const float* query_steps) {
   float* const scores = p.sums;
+  const Index scores_stride = p.sums_stride;
   pair_tile<V>(p, stride, 1, p.w, kPairStrip, [=](int r, int v, F32 sum) {
-    write(scores + r * kPairStrip + v * kPairLanes,
+    write(scores + r * scores_stride + v * kPairLanes,
           sum * load<float>(query_steps + v * kPairLanes));
   });
 }
@@ -53,22 +54,24 @@ void score_in_pairs(const PairProduct& p, Index stride, Index vectors, const flo
   vectors == 2 ? score_tile<2>(p, stride, query_steps) : score_tile<1>(p, stride, query_steps);
 }
 
-template <int V, bool Fades>
-XPLINEAR_INLINE void mix_tile(const PairProduct& p, Index column, Index stride,
+template <int V, bool Adds>
+XPLINEAR_INLINE void mix_tile(const PairProduct& p, Index column, Index width, const float* earlier,
                               const float* fades) {
-  float* const sums = p.sums + column;
-  pair_tile<V>(p, 1, kPairStrip, p.w + column, stride, [=](int r, int v, F32 sum) {
-    float* place = sums + r * stride + v * kPairLanes;
-    write(place, Fades ? fma(load<float>(place), splat(fades[r]), sum) : sum);
+  float* const sums = p.sums;
+  const Index stride = p.sums_stride;
+  pair_tile<V>(p, 1, kPairStrip, p.w + column, width, [=](int r, int v, F32 sum) {
+    const Index i = column + v * kPairLanes;
+    if constexpr (Adds) sum = fma(load<float>(earlier + r * width + i), splat(fades[r]), sum);
+    write(sums + r * stride + i, sum);
   });
 }
 
-void mix_in_pairs(const PairProduct& p, Index vectors, const float* fades) {
-  with_constant<false, true>(fades != nullptr, [&](auto has_fades) {
-    const Index stride = vectors * kPairLanes;
+void mix_in_pairs(const PairProduct& p, Index vectors, const float* earlier, const float* fades) {
+  with_constant<false, true>(earlier != nullptr, [&](auto adds) {
+    const Index width = vectors * kPairLanes;
     for (Index v = 0; v + 2 <= vectors; v += 2)
-      mix_tile<2, has_fades>(p, v * kPairLanes, stride, fades);
-    if (vectors % 2) mix_tile<1, has_fades>(p, stride - kPairLanes, stride, fades);
+      mix_tile<2, adds>(p, v * kPairLanes, width, earlier, fades);
+    if (vectors % 2) mix_tile<1, adds>(p, width - kPairLanes, width, earlier, fades);
   });
 }
 
