@@ -16,7 +16,7 @@ INDEXED = "(X, W, index, b=None, *, activation=None, layout='out_in')"
 EINLINEAR = "(spec, X, W, b=None, *, activation=None)"
 ATTENTION = (
     "(Q, K, V, *, mask=None, bias=None, causal=False, scale=None, grouped=False, window=None, "
-    "softcap=None, sinks=None)"
+    "softcap=None, sinks=None, quantize_inputs=False)"
 )
 FUNCTIONS = {
     "linear": LINEAR,

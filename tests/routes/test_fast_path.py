@@ -42,6 +42,7 @@ ATTENTION = {
     "window": (None, (1, 0), (2, 0), 2),
     "softcap": (None, 0.5, 2),
     "sinks": (None, random(2), random(())),
+    "quantize_inputs": (False, 0),
 }
 # For each parameter the usual value, and then others that must each change the outcome.
 VALUES = {"linear": PRODUCT, "einlinear": EINSUM, "indexed_linear": INDEXED, "attention": ATTENTION}

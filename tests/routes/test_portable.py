@@ -44,7 +44,7 @@ def test_an_attention_keyword_that_no_route_knows(xp):
     values = random((2, 5, 4))
     Q = xp.asarray(values)
     options = AttentionOptions(**dict.fromkeys(AttentionOptions._fields))
-    options = options._replace(causal=True, grouped=False)
+    options = options._replace(causal=True, grouped=False, quantize_inputs=False)
     plan, operands = plan_attention(AttentionOperands(Q, Q, Q), options)
     call = plan.call._replace(keywords=(*plan.call.keywords, "novel"))
     forward = route(plan.backend, call)

@@ -30,6 +30,7 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Any = None,
+    quantize_inputs: bool = False,
 ) -> ArrayT: ...
 @overload
 def attention(
@@ -45,6 +46,7 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Any = None,
+    quantize_inputs: bool = False,
 ) -> Any: ...
 def attention(
     Q: Any,
@@ -59,6 +61,7 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Any = None,
+    quantize_inputs: bool = False,
 ) -> Any:
     """``softmax(Q Kᵀ · scale + bias) V``.
 
@@ -84,6 +87,9 @@ def attention(
         Scores become ``softcap · tanh(scores / softcap)``, before `bias` and the masks.
     sinks : floating array of shape (H,) or (), optional
         A logit for each query head on axis -3, which joins the softmax's sum and has no value.
+    quantize_inputs : bool
+        Lets the CPU kernel round `Q`, `K` and `V` for speed, which adds an error of at most 0.5%
+        of the result's norm. Other routes, and calls that need gradients, ignore it.
 
     Returns
     -------
@@ -91,7 +97,7 @@ def attention(
         A row with nothing to attend is zeros.
     """
     # The plan gets only what the fast path's key is made of, so no keyword can be overlooked.
-    arguments = Q, K, V, mask, bias, sinks, causal, scale, grouped, window, softcap
+    arguments = Q, K, V, mask, bias, sinks, causal, scale, grouped, window, softcap, quantize_inputs
     if type(Q) is ndarray or not is_dynamo_tracing():
         Y = _repeat(*arguments)
         if Y is not None:
@@ -115,6 +121,7 @@ def attention_vjp(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Any = None,
+    quantize_inputs: bool = False,
 ) -> tuple[ArrayT, Pullback]: ...
 @overload
 def attention_vjp(
@@ -130,6 +137,7 @@ def attention_vjp(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Any = None,
+    quantize_inputs: bool = False,
 ) -> tuple[Any, Pullback]: ...
 def attention_vjp(
     Q: Any,
@@ -144,6 +152,7 @@ def attention_vjp(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Any = None,
+    quantize_inputs: bool = False,
 ) -> tuple[Any, Pullback]:
     """``(Y, pullback)`` for `attention`.
 
@@ -153,7 +162,7 @@ def attention_vjp(
     """
     given = AttentionOperands(Q, K, V, mask, bias, sinks)
     (backend, call, _), operands = plan_attention(
-        given, AttentionOptions(causal, scale, grouped, window, softcap)
+        given, AttentionOptions(causal, scale, grouped, window, softcap, quantize_inputs)
     )
     Y, saved = route(backend, SavingAttentionCall(call)).run(operands)
     differentiable = {"Q": operands.Q, "K": operands.K, "V": operands.V, "bias": operands.bias}

@@ -1,6 +1,6 @@
 """Attention and its gradients in blocks, for libraries whose arrays can be updated in place.
 
-Only one block of scores exists at a time, and blocks outside the reach are never computed.
+Only one block of scores exists at a time, and blocks outside the window are never computed.
 """
 
 import math
@@ -183,7 +183,7 @@ class _Pass:
             scores += as_scores(library, _part(self.bias, (*rows, keys)), self.wide)
         if self.mask is not None:
             xp.copyto(scores, -math.inf, where=~_part(self.mask, (*rows, keys)))
-        lower, upper = self.call.reach
+        lower, upper = self.call.window
         hides_later = keys.stop - 1 > queries.start + upper
         hides_earlier = keys.start < queries.stop - 1 + lower
         if hides_later or hides_earlier:
@@ -196,8 +196,8 @@ class _Pass:
 
     def _query_blocks(self) -> Iterator[_Index]:
         call = self.call
-        lower, upper = call.reach
-        # Short blocks of queries let the reach hide more; heads fill the block instead.
+        lower, upper = call.window
+        # Short blocks of queries let the window hide more; heads fill the block instead.
         most = self.side // (1 if call.diagonal is None else 2)
         if call.lower_diagonal is not None:
             most = min(max(upper - lower, self.side // 8), self.side // 2)

@@ -176,19 +176,20 @@ class AttentionCall(NamedTuple):
     keywords: tuple[str, ...]  # those that the caller gave, such as "mask" and "causal"
     dtype: str
     device: Any
+    quantize_inputs: bool = False  # only a permission, and so not among the keywords
 
     @property
     def shape(self) -> Shape:
         return (*self.leading, self.queries, self.value_depth)
 
     @property
-    def reach(self) -> tuple[int, int]:
-        """Both diagonals, with an open side as one that hides nothing."""
+    def window(self) -> tuple[int, int]:
+        """Both diagonals, of causality too, with an open side as one that hides nothing."""
         lower, upper = self.lower_diagonal, self.diagonal
         return -self.queries if lower is None else lower, self.keys if upper is None else upper
 
     def keys_seen_by(self, queries: slice) -> slice:
-        lower, upper = self.reach
+        lower, upper = self.window
         first = min(max(queries.start + lower, 0), self.keys)
         return slice(first, min(max(queries.stop + upper, first), self.keys))
 

@@ -78,8 +78,8 @@ class AttentionGraph:
         return self.library.reshape(total, self.library.shape(self.named[name]))
 
     def _map(self, name: str, task: Any, meta: Array) -> Array:
-        has_reach = self.call.diagonal is not None or self.call.lower_diagonal is not None
-        is_shifted = has_reach and len(self.grid.chunks["L"]) > 1
+        has_window = self.call.diagonal is not None or self.call.lower_diagonal is not None
+        is_shifted = has_window and len(self.grid.chunks["L"]) > 1
         positions = Operand(np.arange(self.call.queries), "L") if is_shifted else Operand(None)
         operands = [self.grid.cut(operand) for operand in (positions, *self.operands.values())]
         return self.grid.map(name, task, operands, meta)

@@ -119,7 +119,7 @@ def _room_to_save(access: Access, call: AttentionCall) -> Array:
 
 
 def _numbers(call: AttentionCall) -> tuple[float, float, int, int, int]:
-    return call.scale, call.softcap or 0.0, *call.reach, call.group
+    return call.scale, call.softcap or 0.0, *call.window, call.group
 
 
 def _dtypes(library: Library, arrays: Sequence[OptionalArray]) -> list[str | None]:

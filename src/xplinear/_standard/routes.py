@@ -194,13 +194,13 @@ def within_window(
     )
     K, V = operands.K[..., seen, :], operands.V[..., seen, :]
     call = call.shifted(-seen.start)._replace(keys=keys)
-    if call.reach[0] + call.queries <= 1 and call.diagonal == keys - call.queries:
+    if call.window[0] + call.queries <= 1 and call.diagonal == keys - call.queries:
         keywords = tuple(keyword for keyword in call.keywords if keyword != "window")
         call = call._replace(lower_diagonal=None, keywords=keywords)
     return call, operands._replace(K=K, V=V, mask=mask, bias=bias)
 
 
-def reach_mask(library: Library, call: AttentionCall, mask: OptionalArray = None) -> OptionalArray:
+def window_mask(library: Library, call: AttentionCall, mask: OptionalArray = None) -> OptionalArray:
     """True where `mask`, causality and the window let a query see a key; None without them all."""
     if call.diagonal is None and call.lower_diagonal is None:
         return mask
@@ -210,8 +210,8 @@ def reach_mask(library: Library, call: AttentionCall, mask: OptionalArray = None
         sides.append(keys <= queries + lengths.live(call.diagonal))
     if call.lower_diagonal is not None:
         sides.append(keys >= queries + lengths.live(call.lower_diagonal))
-    reach = sides[0] if len(sides) == 1 else sides[0] & sides[1]
-    return reach if mask is None else mask & with_rank(reach, mask.ndim)
+    window = sides[0] if len(sides) == 1 else sides[0] & sides[1]
+    return window if mask is None else mask & with_rank(window, mask.ndim)
 
 
 def as_scores(library: Library, logits: Array, dtype: str) -> Array:
@@ -251,6 +251,6 @@ def _aligned(
         return with_rank(split_heads(library, call, array), rank)
 
     Q, K, V = (align(library.astype(array, wide)) for array in operands[:3])
-    mask = reach_mask(library, call, None if operands.mask is None else align(operands.mask))
+    mask = window_mask(library, call, None if operands.mask is None else align(operands.mask))
     bias, sinks = (a if a is None else align(as_scores(library, a, wide)) for a in operands[4:])
     return AttentionOperands(Q, K, V, mask if mask is None else with_rank(mask, rank), bias, sinks)

@@ -47,7 +47,7 @@ def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
         arrays = scores.with_strides(Q, K, V, mask, bias)
         types = scores.type_code(library, Q), scores.type_code(library, bias)
         lengths = inners, shared, group, call.queries, call.depth, call.value_depth
-        keys = seen.start, seen.stop, splits, *call.reach
+        keys = seen.start, seen.stop, splits, *call.window
         with library.computing(call.device):
             parts = cupy.empty((rows, splits, call.value_depth + 2), wide)
             Y = cupy.empty(call.shape, library.dtype(call.dtype))

@@ -17,7 +17,7 @@ from . import blas, kernels, scores, sources
 
 _MOST_KEYS = 4096
 _MOST_SCORES = 1 << 23  # in a block: 32 MiB of float32
-_MOST_QUERIES, _MOST_CAUSAL_QUERIES = 2048, 512  # short blocks let the reach hide more
+_MOST_QUERIES, _MOST_CAUSAL_QUERIES = 2048, 512  # short blocks let the window hide more
 _MOST_MATRICES = 65535
 _ALIGNMENT = 8  # of rows, in elements, for the tensor cores
 # What a row's weights add up to. Small ones must stay normal in float16, whose values cannot
@@ -70,7 +70,7 @@ class _Pass:
     def result(self) -> Array:
         call = self.call
         Y = cupy.empty(call.shape, self.library.dtype(call.dtype))
-        lower, upper = call.reach
+        lower, upper = call.window
         is_limited = call.diagonal is not None or call.lower_diagonal is not None
         queries = min(call.queries, _MOST_CAUSAL_QUERIES if is_limited else _MOST_QUERIES)
         seen = min(call.keys, queries + upper - lower)
@@ -114,7 +114,7 @@ class _Pass:
             call.softcap or 0.0,
             _SUM_IN_FLOAT16 if self.work == "float16" else _SUM,
         )
-        arguments = *terms, *places, first_key, keys, shape[-1], *call.reach, *numbers
+        arguments = *terms, *places, first_key, keys, shape[-1], *call.window, *numbers
         kernels.run(self.weigh, len(weighed) * kernels.WARP, weights, products, weighed, *arguments)
         return weights[..., :keys]
 

@@ -17,8 +17,7 @@ from ..._core.routes import Route
 from ..._core.runs import AttentionRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
-from ..._standard.routes import as_scores, is_empty, reach_mask, with_rank, within_window
-from . import tracing
+from ..._standard.routes import as_scores, is_empty, window_mask, with_rank, within_window
 from .library import PLAIN, has_shape, live_shape
 
 _KEYWORDS = ("mask", "bias", "causal", "scale", "grouped", "window")
@@ -51,13 +50,13 @@ def _attention(library: Library, call: AttentionCall, operands: AttentionOperand
         Q, scale = (-Q, -scale) if scale else (Q * 0, 1.0)
     causal = is_causal(library, call)
     if "window" in call.keywords:
-        mask, causal = reach_mask(library, call, mask), False
+        mask, causal = window_mask(library, call, mask), False
     is_unmasked = mask is None and bias is None
     if causal and is_unmasked and _has_lower_right_kernels(library, call, Q):
         Y = _lower_right(library, call, Q, K, V, scale)
     else:
         if causal and not (is_unmasked and library.surely_equal(call.diagonal, 0)):
-            mask, causal = reach_mask(library, call, mask), False
+            mask, causal = window_mask(library, call, mask), False
         if causal:
             K, V = without_later_keys(library, call, K, V)
         elif mask is not None:
@@ -85,7 +84,7 @@ def _sdpa(
 ) -> Array:
     Q, K, V = in_four_axes(library, call, Q, K, V)
     grouped = bool(call.group > 1)
-    if grouped and not _takes_groups(library, call, Q, allowed):
+    if grouped and not _takes_groups(library, call, (Q, K, V), allowed, causal):
         K, V = _repeated(library, K, call.group), _repeated(library, V, call.group)
         grouped = False
     options = {"enable_gqa": True} if grouped else {}
@@ -93,17 +92,35 @@ def _sdpa(
     return library.reshape(Y, call.shape)
 
 
-def _takes_groups(library: Library, call: AttentionCall, Q: Array, allowed: Any) -> bool:
+def _takes_groups(
+    library: Library, call: AttentionCall, operands: tuple[Array, ...], allowed: Any, causal: bool
+) -> bool:
     """Whether `enable_gqa` costs nothing. Repeating K and V costs less than holding the scores."""
-    if not tracing.is_compiling() and torch.jit.is_tracing():
+    if not torch.compiler.is_compiling() and torch.jit.is_tracing():
         return False  # the ONNX exporter that reads such traces may refuse it
     if call.device.type != "cuda":
         return True
-    # The flash kernel knows groups, but needs half precision and no mask. The memory-efficient
-    # kernel, which serves the rest, needs equal numbers of heads.
+    # The flash kernel knows groups, within the limits of `can_use_flash_attention`, which tracers
+    # cannot ask. The memory-efficient kernel serves the rest, and may need equal numbers of heads.
+    Q, K, _ = operands
     dtype = library.product_dtype(library.dtype_name(Q), call.device)
     has_mask = isinstance(allowed, torch.Tensor) and not hasattr(allowed, "seq_len_q")
-    return dtype in dtypes.HALVES and not has_mask and call.depth == call.value_depth
+    is_square = not causal or library.surely_equal(library.shape(Q)[-2], library.shape(K)[-2])
+    trains = torch.is_grad_enabled() and any(array.requires_grad for array in operands)
+    has_backward = not (trains and 192 < call.depth <= 224)  # which some GPUs lack
+    fits = call.depth == call.value_depth and call.depth <= 256 and has_backward
+    return bool(dtype in dtypes.HALVES and not has_mask and is_square and fits and _has_flash(Q))
+
+
+def _has_flash(Q: Array) -> bool:
+    """Whether the GPU, torch's build and its settings allow the kernel, as far as is known."""
+    if not (Q.is_cuda and torch.cuda.is_available()):
+        return True
+    cuda: Any = torch.backends.cuda
+    is_on = torch.compiler.is_compiling() or (
+        cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()
+    )
+    return bool(is_on and torch.cuda.get_device_properties(Q.device).major >= 8)
 
 
 def _repeated(library: Library, array: Array, group: int) -> Array:

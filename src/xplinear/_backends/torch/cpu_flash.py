@@ -13,7 +13,7 @@ from ..._core import dtypes
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.typing import OwnArray as Array
-from ..._standard.routes import as_scores, reach_mask
+from ..._standard.routes import as_scores, window_mask
 from . import attention
 
 _flash: Any = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
@@ -36,7 +36,7 @@ def attempt(library: Library, call: AttentionCall, operands: AttentionOperands) 
     if not (_suits(library, call, operands) and _mask_is_small(call, operands, is_shifted)):
         return None
     if is_shifted:
-        mask, causal = reach_mask(library, call, mask), False
+        mask, causal = window_mask(library, call, mask), False
     if causal and mask is None and bias is None:
         K, V = attention.without_later_keys(library, call, K, V)
     if not _are_finite(Q, K):

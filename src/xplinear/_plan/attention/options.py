@@ -22,6 +22,7 @@ class AttentionOptions(NamedTuple):
     grouped: Any
     window: Any = None
     softcap: Any = None
+    quantize_inputs: Any = False
 
 
 def diagonals(library: Library, options: AttentionOptions, queries: int, keys: int) -> Any:
@@ -43,7 +44,7 @@ def diagonals(library: Library, options: AttentionOptions, queries: int, keys: i
     return lower, right if position is None else position
 
 
-def reach_for_any_keys(
+def window_for_any_keys(
     library: Library, options: AttentionOptions, queries: int
 ) -> tuple[int | None, int | None, bool]:
     """The diagonals for every number of keys, and whether they count from that number."""
@@ -73,6 +74,12 @@ def checked_softcap(softcap: Any, dtype: str) -> float | None:
     # It and its inverse must be normal numbers of the scores' dtype.
     least = 2.0**-1020 if dtypes.accumulator(dtype) == "float64" else 2.0**-124
     return min(max(cap, least), 1 / least)
+
+
+def checked_quantize_inputs(value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"quantize_inputs is {value!r}, but must be True or False.")
+    return bool(value)
 
 
 def _first_position(causal: Any, queries: int, keys: int) -> int | None:

@@ -16,7 +16,14 @@ from ..._dispatch import route, signature
 from .. import cache
 from ..inputs import labels, shapes
 from ..inputs.operands import Operands, gather, result_dtype
-from .options import AttentionOptions, checked_scale, checked_softcap, diagonals, reach_for_any_keys
+from .options import (
+    AttentionOptions,
+    checked_quantize_inputs,
+    checked_scale,
+    checked_softcap,
+    diagonals,
+    window_for_any_keys,
+)
 
 _PLAIN_OPTIONS = frozenset([bool, str, int, float, type(None)])
 
@@ -64,8 +71,8 @@ def _keep_shortcut(
 ) -> None:
     bind = plan.route.shortcut and plan.route.shortcut.bind
     if bind is not None:
-        reach = reach_for_any_keys(plan.backend.library, options, plan.call.queries)
-        ATTENTION.add((*given, *options), bind(given, *reach), None)
+        window = window_for_any_keys(plan.backend.library, options, plan.call.queries)
+        ATTENTION.add((*given, *options), bind(given, *window), None)
 
 
 def _cache_key(given: AttentionOperands, options: AttentionOptions) -> Hashable | None:
@@ -73,7 +80,7 @@ def _cache_key(given: AttentionOperands, options: AttentionOptions) -> Hashable 
     Q, K = given.Q, given.K
     window = options.window if type(options.window) is tuple else (options.window,)
     # With their types, since causal=1 is refused though it equals True.
-    kinds = tuple(map(type, (*options[:3], options.softcap, *window)))
+    kinds = tuple(map(type, (*options[:3], *options[4:], *window)))
     if not _PLAIN_OPTIONS.issuperset(kinds) or K is None or given.V is None:
         return None
     key: list[Hashable] = ["attention", options, kinds]
@@ -117,6 +124,7 @@ def _describe(
     lower, upper = diagonals(library, options, q[-2], k[-2])
     # Read off the records, so that a new keyword cannot be left out.
     keywords = zip((*given._fields[3:], *options._fields), (*given[3:], *options), strict=True)
+    used = [name for name, value in keywords if value is not None and value is not False]
     return AttentionCall(
         leading=leading,
         queries=q[-2],
@@ -128,11 +136,10 @@ def _describe(
         lower_diagonal=lower,
         scale=checked_scale(options.scale, q[-1]),
         softcap=checked_softcap(options.softcap, dtype),
-        keywords=tuple(
-            name for name, value in keywords if value is not None and value is not False
-        ),
+        keywords=tuple(name for name in used if name != "quantize_inputs"),
         dtype=dtype,
         device=device,
+        quantize_inputs=checked_quantize_inputs(options.quantize_inputs),
     )
 
 

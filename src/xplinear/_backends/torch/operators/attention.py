@@ -50,6 +50,7 @@ _NAMES = AttentionOperands._fields
 _OPERANDS = "Tensor Q, Tensor K, Tensor V, Tensor? mask, Tensor? bias, Tensor? sinks"
 # As in an `AttentionCall`; a `scale` of None is the default.
 _OPTIONS = "SymInt group, SymInt? lower_diagonal, SymInt? diagonal, float? scale, float? softcap"
+_SAVES = 11  # its position. torch leaves out what follows where that has its default.
 
 
 def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
@@ -132,7 +133,7 @@ def _through_operator(call: AttentionCall, operands: AttentionOperands) -> Array
         call.queries <= _kernel.native.FEW_QUERIES
     )
     saves = states.needs_gradient(*operands) and not is_few
-    Y, _ = _attend(*_floating(call, operands), *_options(call), saves)
+    Y, _ = _attend(*_floating(call, operands), *_options(call), saves, call.quantize_inputs)
     return LIBRARY.astype(Y, LIBRARY.product_dtype(call.dtype, call.device))
 
 
@@ -164,7 +165,8 @@ def _room_to_save(Q: Array, call: AttentionCall, saves: bool) -> Array:
 
 
 def _plan(*arguments: Any) -> Callable[..., tuple[Array, Array]]:
-    call, saves = _described(*arguments), arguments[-1]
+    call = _described(*arguments)._replace(quantize_inputs=any(arguments[_SAVES + 1 :]))
+    saves = arguments[_SAVES]
     found = kernel.forward(ACCESS, LIBRARY, call)
 
     def run(*tensors: Array) -> tuple[Array, Array]:
@@ -181,7 +183,7 @@ def _plan(*arguments: Any) -> Callable[..., tuple[Array, Array]]:
 def _fake(*arguments: Any) -> tuple[Array, Array]:
     Q, call = arguments[0], _described(*arguments[:9], 1.0, None)
     Y = Q.new_empty(call.shape, dtype=LIBRARY.dtype(call.dtype))
-    return Y, _room_to_save(Q, call, arguments[-1])
+    return Y, _room_to_save(Q, call, arguments[_SAVES])
 
 
 def _plan_backward(dY: Array, saved: Array, *arguments: Any) -> Callable[..., tuple[Array, ...]]:
@@ -206,7 +208,7 @@ def _fake_backward(dY: Array, saved: Array, *arguments: Any) -> tuple[Array, ...
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, Array]) -> None:
-    ctx.options = inputs[6:-1]
+    ctx.options = inputs[6:_SAVES]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1], *inputs[:6])
@@ -222,7 +224,8 @@ def _backward(ctx: Any, dY: Array, _: Array) -> tuple[Any, ...]:
         found = dict(zip(_NAMES, results, strict=True))
     else:  # such as a batch of dY
         found = _defined(dY, operands, ctx.options, wanted)
-    return *(found.get(name) if name in wanted else None for name in _NAMES), *[None] * 6
+    of_options = [None] * (len(ctx.needs_input_grad) - len(_NAMES))
+    return *(found.get(name) if name in wanted else None for name in _NAMES), *of_options
 
 
 def _defined(dY: Array, operands: Any, options: Any, wanted: list[str]) -> Any:
@@ -261,7 +264,7 @@ def _vmap(operator: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> t
     Q = batch_first(arguments[0], axes[0], rank)
     others = [each if axis is None else batch_first(each, axis, rank) for each, axis in pairs[1:]]
     results = operator(Q.expand(info.batch_size, *Q.shape[1:]), *others, *arguments[6:])
-    return results, (0, 0 if arguments[-1] else None)
+    return results, (0, 0 if arguments[_SAVES] else None)
 
 
 def _forward_flops(q: Shape, k: Shape, *_: Any, out_shape: Any, **__: Any) -> Any:
@@ -275,7 +278,8 @@ def _backward_flops(dy: Shape, saved: Shape, q: Shape, k: Shape, *_: Any, **__: 
 
 # The second result is what spares the backward pass work. It is empty unless `saves`.
 ATTENTION, _attend = define(
-    f"attention({_OPERANDS}, {_OPTIONS}, bool saves) -> (Tensor, Tensor)",
+    f"attention({_OPERANDS}, {_OPTIONS}, bool saves, bool quantize_inputs=False) -> "
+    "(Tensor, Tensor)",
     _plan,
     fake=_fake,
     vmap=_vmap,
