@@ -28,13 +28,13 @@ def recorded(function, *arguments, **options):
 
 
 def assert_one_product(seen, X, Y, *, kernels, W=None):
-    """The result is the only allocation, so nothing was copied or converted."""
+    """Only the result, and a half one's float32 sums, are allocated: no operand was copied."""
     (product,) = seen.products
     assert product.dtype == Y.dtype.name
     assert X.data.ptr in product.operands
     assert W is None or W.data.ptr in product.operands
     assert len(seen.launches) == kernels, seen.launches
-    assert seen.allocations == [Y.nbytes]
+    assert seen.allocations == [2 * Y.nbytes] * (Y.dtype.name in HALVES) + [Y.nbytes]
 
 
 @pytest.mark.parametrize("leading", [(), (1,), (6,), (2, 3), (2, 1, 3)], ids=str)

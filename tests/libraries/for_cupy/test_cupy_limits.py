@@ -1,4 +1,4 @@
-"""What depends on CuPy's version and on CUDA's limits."""
+"""What depends on cuBLAS's batches and on CUDA's limits."""
 
 import cuda_simulator
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 from reference import HALVES, assert_close, random, widen
 
 from xplinear import einlinear, linear
-from xplinear._backends.cupy import integers, routes
+from xplinear._backends.cupy import integers
 from xplinear._plan import cache
 
 
@@ -18,20 +18,16 @@ def _own_plans():
 
 
 @pytest.mark.only("cupy-simulated")
-@pytest.mark.parametrize("is_native", [True, False], ids=["14.3", "14.2"])
 @pytest.mark.parametrize("spec", ["hdn,hmn->hdm", "hdn,hnm->hdm"])
 @pytest.mark.parametrize("dtype", HALVES)
-def test_batched_halves_are_widened_only_for_an_older_cupy(xp, monkeypatch, dtype, spec, is_native):
-    assert routes.BATCHES_HALVES
-    monkeypatch.setattr(routes, "BATCHES_HALVES", is_native)
+def test_batched_halves_are_multiplied_in_place_with_float32_sums(xp, dtype, spec):
     X, W = random((3, 6, 40), dtype), random((3, 40, 40), dtype)
     sent = xp.asarray(X), xp.asarray(W)
     with cuda_simulator.record() as seen:
         Y = einlinear(spec, *sent)
     assert_close(xp, Y, np.einsum(spec, widen(X), widen(W)), dtype)
-    assert [product.dtype for product in seen.products] == [dtype if is_native else "float32"]
-    if is_native:
-        assert (seen.allocations, seen.launches) == ([Y.nbytes], [])
+    assert [product.dtype for product in seen.products] == [dtype]
+    assert (seen.allocations, len(seen.launches)) == ([2 * Y.nbytes, Y.nbytes], 1)
 
 
 @pytest.mark.parametrize("spec", ["dn,mn->dm", "dn,nm->dm", "hdn,hmn->hdm"])

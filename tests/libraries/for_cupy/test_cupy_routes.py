@@ -102,3 +102,14 @@ def test_attention_over_several_blocks(xp, dtype, L, S):
     )
     for result, values in zip(found, expected, strict=True):
         assert_close(xp, result, values, dtype, roundings=4 if dtype in HALVES else 32)
+
+
+@pytest.mark.parametrize("layout", ["out_in", "in_out"])
+def test_a_float16_product_may_pass_its_range_until_the_bias_is_added(xp, layout):
+    X, W, b = (
+        xp.asarray(np.full(shape, value, "float16"))
+        for shape, value in (((2, 9, 9), 100), ((2, 9, 9), 100), ((2, 9), -60000))
+    )
+    layer = Linear(W[0], b[0], layout=layout)
+    for Y in (layer(X), layer.freeze()(X), einlinear("hdn,hmn->hdm", X, W, b)):
+        np.testing.assert_array_equal(xp.to_numpy(Y), np.full((2, 9, 9), 30000, "float16"))

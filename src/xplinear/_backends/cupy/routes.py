@@ -18,30 +18,20 @@ from ..._standard.routes import activation_route as activation_definition
 from . import blas, integers
 from .kernels import finish, has_activation, kernel, launch
 
-# Up to 14.2, a batched `@` takes half precision to float32 and back.
-BATCHES_HALVES = tuple(map(int, cupy.__version__.split(".")[:2])) >= (14, 3)
-
 
 def linear_route(library: Library, call: LinearCall) -> LinearRoute:
-    work = working_dtype(call)
-    given = operand_dtype(call)
-    multiply = product(call, work) if given == work else _widening_product(call)
-    add_bias_and_activate = _epilogue(library, call, work)
-    casts_x, casts_w = call.x_dtype != given, call.w_dtype != given
-    casts_b, rounds = call.b_dtype not in (None, work), call.dtype != work
-    device = call.device
+    """CuPy's own `dot` would sum halves in half precision, and round before the bias."""
+    given, wide = operand_dtype(call), dtypes.accumulator(call.dtype)
+    multiply = _product(call) if given == wide else _widening_product(call)
+    epilogue = _epilogue(library, call)
 
     def run(X: Array, W: Array, b: Any) -> Array:
-        with device:
-            X = library.astype(X, given) if casts_x else X
-            Y = multiply(X, library.astype(W, given) if casts_w else W)
-            if add_bias_and_activate is not None:
-                add_bias_and_activate(Y, library.astype(b, work) if casts_b else b)
-            return library.astype(Y, call.dtype) if rounds else Y
+        with call.device:
+            return epilogue(multiply(library.astype(X, given), library.astype(W, given)), b)
 
     reason = f"one {given} product serves all rows"
-    if add_bias_and_activate is not None:
-        reason += ", and one kernel finishes it in place"
+    if call.bias != "none" or call.activation is not None:
+        reason += ", and one kernel finishes it"
     return Route("matmul" if call.batch_ndim else "dot", run, reason)
 
 
@@ -72,28 +62,18 @@ def activation_gradient_route(
     return Route("fused", run)
 
 
-def working_dtype(call: LinearCall) -> str:
-    """The dtype of the product. Half precision stays so only where cuBLAS multiplies it."""
-    # An operand of another dtype may not fit a half result's range, though the result does.
-    uniform = call.x_dtype == call.w_dtype == (call.b_dtype or call.dtype) == call.dtype
-    # For a result of one element, `dot` rounds each term to the operands' dtype.
-    if uniform and (BATCHES_HALVES if call.batch_ndim else math.prod(call.shape) != 1):
-        return call.dtype
-    return dtypes.accumulator(call.dtype)
-
-
 def operand_dtype(call: LinearCall) -> str:
-    """That of the product, unless it is a float32 step towards a half-precision result.
+    """Half precision stays so in a step towards a half-precision result, if cuBLAS takes it.
 
     Tensor cores truncate their sums, which the bound on a float32 result would not allow.
     """
-    is_step = call.dtype == "float32" and call.x_dtype == call.w_dtype == (
+    wide = dtypes.accumulator(call.dtype)
+    is_uniform = wide == "float32" and call.x_dtype == call.w_dtype == (
         call.b_dtype or call.x_dtype
     )
-    lengths = call.rows or 0, call.n, call.m
-    fits = not call.batch_ndim and all(0 < length <= blas.MOST_LENGTH for length in lengths)
-    is_half = is_step and fits and blas.multiplies(call.x_dtype, call.device)
-    return call.x_dtype if is_half else working_dtype(call)
+    fits = all(0 < length <= blas.MOST_LENGTH for length in (call.rows or 0, call.n, call.m))
+    is_half = is_uniform and fits and blas.multiplies(call.x_dtype, call.device)
+    return call.x_dtype if is_half else wide
 
 
 def bias_repeats(b_shape: Shape, shape: Shape) -> bool:
@@ -104,13 +84,13 @@ def bias_repeats(b_shape: Shape, shape: Shape) -> bool:
     return tuple(kept) == shape[len(shape) - len(kept) :]
 
 
-def product(call: LinearCall, work: str) -> Callable[[Array, Array], Array]:
+def _product(call: LinearCall) -> Callable[[Array, Array], Array]:
     """``X Wᵀ`` as a new C-contiguous array of the result's shape."""
-    transposes, is_integer = call.layout == "out_in", work in dtypes.INTEGERS
+    transposes, is_integer = call.layout == "out_in", call.dtype in dtypes.INTEGERS
     if call.batch_ndim:
         matmul = integers.matmul if is_integer else operator.matmul
         return lambda X, W: matmul(X, W.swapaxes(-1, -2) if transposes else W)
-    # Only a 2-D `dot` reads a transposed W in place, and keeps half precision operands so.
+    # Only a 2-D `dot` reads a transposed W in place.
     shape, rows_shape, row_shape = call.shape, (call.rows, call.n), (1, call.n)
     flattens, is_vector = len(call.x_shape) != 2, len(call.w_shape) == 1
 
@@ -130,33 +110,48 @@ def product(call: LinearCall, work: str) -> Callable[[Array, Array], Array]:
 
 
 def _widening_product(call: LinearCall) -> Callable[[Array, Array], Array]:
+    batch = [math.prod(call.w_shape[:-2])] if call.batch_ndim else []
+
     def multiply(X: Array, W: Array) -> Array:
-        W = W.reshape(-1, 1) if W.ndim == 1 else W.T if call.layout == "out_in" else W
-        Z = cupy.empty((call.rows, call.m), "float32")
-        X = blas.readable(X.reshape(call.rows, call.n))
-        return blas.multiply(X, blas.readable(W), Z).reshape(call.shape)
+        X = X.reshape(*batch, -1, call.n)
+        W = W.reshape(*batch, *(call.w_shape[-2:] if W.ndim > 1 else (1, call.n)))
+        W = W.swapaxes(-1, -2) if call.layout == "out_in" else W
+        Z = cupy.empty((*X.shape[:-1], call.m), "float32")
+        return blas.multiply(blas.readable(X), blas.readable(W), Z).reshape(call.shape)
 
     return multiply
 
 
-def _epilogue(
-    library: Library, call: LinearCall, work: str
-) -> Callable[[Array, Any], Array] | None:
-    """``Y = activation(Y + b)`` in place, or None where there is nothing to do."""
-    if call.bias == "none" and call.activation is None:
-        return None
+def _epilogue(library: Library, call: LinearCall) -> Callable[[Array, Any], Array]:
+    """``activation(Z + b)`` in the result's dtype, for a wide Z that it may change."""
+    wide = dtypes.accumulator(call.dtype)
     if call.activation is not None and not has_activation(call.activation):
-        add_bias = _epilogue(library, call._replace(activation=None), work) or (lambda Y, b: Y)
-        activate = activation_definition(library, ActivationCall(call.activation, work, work, None))
-        return lambda Y, b: cupy.copyto(Y, activate.run(add_bias(Y, b)))
+        add_bias = _epilogue(library, call._replace(activation=None, dtype=wide))
+        last = activation_definition(
+            library, ActivationCall(call.activation, wide, call.dtype, None)
+        )
+        return lambda Z, b: last.run(add_bias(Z, b))
+    if call.bias == "none" and call.activation is None and wide == call.dtype:
+        return lambda Z, b: Z
     b_shape = call.flat_bias_shape
-    if work not in dtypes.REALS:  # integers and complex numbers take no activation
+    if wide not in dtypes.REALS:  # integers and complex numbers take no activation
         if call.b_shape is None:
-            return lambda Y, b: cupy.add(Y, call.number_type(b), out=Y)
-        return lambda Y, b: cupy.add(Y, b.reshape(b_shape), out=Y)
-    function = kernel("finish", work, call.activation)
-    if call.b_shape is None:
-        return lambda Y, b: finish(function, Y, None, 0.0 if b is None else float(b))
-    if bias_repeats(b_shape, call.shape):
-        return lambda Y, b: finish(function, Y, cupy.ascontiguousarray(b), 0.0)
-    return lambda Y, b: finish(function, Y, cupy.broadcast_to(b, call.shape).copy("C"), 0.0)
+            return lambda Z, b: cupy.add(Z, call.number_type(b), out=Z)
+        return lambda Z, b: cupy.add(Z, library.reshape(library.astype(b, wide), b_shape), out=Z)
+    # A bias of another dtype may not fit a half result's range, though the result does.
+    rounds = call.dtype != wide and call.b_dtype in (None, call.dtype)
+    work, repeats = call.dtype if rounds else wide, bias_repeats(b_shape, call.shape)
+    function = kernel("finish_rounded" if rounds else "finish", work, call.activation)
+
+    def run(Z: Array, b: Any) -> Array:
+        if call.b_shape is None:
+            b, number = None, 0.0 if b is None else float(b)
+        else:
+            b, number = library.astype(b, work), 0.0
+            b = cupy.ascontiguousarray(b if repeats else cupy.broadcast_to(b, call.shape))
+        if not rounds:
+            return library.astype(finish(function, Z, b, number), call.dtype)
+        Y = cupy.empty(call.shape, library.dtype(work))
+        return launch(function, Y, Z, b, number, 1 if b is None else b.size)
+
+    return run

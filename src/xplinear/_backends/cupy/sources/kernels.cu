@@ -124,6 +124,13 @@ extern "C" __global__ void finish(Element* Y, const Element* __restrict__ b, dou
   }
 }
 
+// The same, from float32 sums to a half-precision Y.
+extern "C" __global__ void finish_rounded(Element* Y, const float* Z, const Element* b,
+                                          double number, Index period, Index size) {
+  Index i = thread_index();
+  if (i < size) Y[i].write(Activation::value(Z[i] + (b ? b[i % period].read() : Real(number))));
+}
+
 extern "C" __global__ void pull_back(Element* dZ, const Element* Z, const Element* dY, Index size) {
   Index i = thread_index();
   if (i < size) dZ[i].write(Activation::pull_back(Z[i].read(), dY[i].read()));
