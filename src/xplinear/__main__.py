@@ -73,7 +73,7 @@ def main() -> int:
     else:
         print(f"kernel: {_kernel.ISA}, threads: {_kernel.native.get_threads()}")
         print(f"cpu: {_kernel.MACHINE}")
-    passed = True
+    passed = not _kernel.IS_BROKEN
     for name, (module, converters) in _BACKENDS.items():
         line, fine = _report(module, converters)
         print(f"{name}: {line}", flush=True)

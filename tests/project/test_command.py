@@ -1,8 +1,11 @@
 """`python -m xplinear`, and what importing the package does."""
 
 import os
+import shutil
 import subprocess
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 
 import pytest
 
@@ -58,11 +61,24 @@ def test_a_kernel_that_was_not_built_says_how_to_get_it(monkeypatch, system, adv
     with monkeypatch.context() as patch:
         patch.delenv("XPLINEAR_KERNEL", raising=False)
         patch.setitem(sys.modules, "xplinear._kernel._xplinear_kernel", None)
+        patch.setattr(_kernel, "__file__", __file__)  # a folder without the kernel
         patch.setattr(sys, "platform", system)
         module, isa, absence = _kernel._load()
     assert (module, isa) == (None, None)
     assert absence.startswith("the kernel was not built")
     assert advice in absence
+
+
+@pytest.mark.parametrize("suffix", [EXTENSION_SUFFIXES[-1], ".another-system.so"])
+def test_a_built_kernel_that_cannot_load_fails_the_command(tmp_path, suffix):
+    package = tmp_path / "xplinear"
+    ignore = shutil.ignore_patterns("_xplinear_kernel.*", "__pycache__")
+    shutil.copytree(Path(xplinear.__file__).parent, package, ignore=ignore)
+    (package / "_kernel" / f"_xplinear_kernel{suffix}").write_bytes(b"damaged")
+    program = "from xplinear import __main__ as m; m._BACKENDS.clear(); raise SystemExit(m.main())"
+    finished = python("-c", program, PYTHONPATH=str(tmp_path), XPLINEAR_KERNEL="")
+    assert "the kernel failed to load" in finished.stdout
+    assert finished.returncode == 1
 
 
 def test_the_command_reports_every_backend_and_why_the_kernel_is_absent():

@@ -3,12 +3,15 @@
 import importlib
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from . import threads
 from .machine import Machine
+
+_FAILED = "the kernel failed to load"
 
 
 def _how_to_get_it() -> str:
@@ -34,8 +37,10 @@ def _load() -> tuple[Any, str | None, str]:
         absence = "the kernel needs AVX2 with FMA and F16C, AVX-512 or NEON, and this CPU has none"
     except ImportError as error:
         module, usable = None, ()
-        absence = f"the kernel failed to load ({error})"
-        if isinstance(error, ModuleNotFoundError):
+        absence = f"{_FAILED} ({error})"
+        # One that was built for another Python or system is not found either.
+        is_there = any(Path(__file__).parent.glob("_xplinear_kernel.*"))
+        if isinstance(error, ModuleNotFoundError) and not is_there:
             absence = f"the kernel was not built: {_how_to_get_it()}"
     if wanted and module is not None and wanted not in module.INSTRUCTION_SETS:
         raise ValueError(
@@ -55,4 +60,5 @@ def _load() -> tuple[Any, str | None, str]:
 
 
 native, ISA, ABSENCE = _load()
+IS_BROKEN = ABSENCE.startswith(_FAILED)  # built, but unusable
 MACHINE = Machine() if native is None else Machine(**native.machine())
