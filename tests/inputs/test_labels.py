@@ -156,8 +156,8 @@ def test_attention(make):
 def test_samples_and_batches():
     with pytest.raises(ValueError, match="row labels differ"):
         linear(pd.DataFrame(X, NAMES), W, pd.DataFrame(X, REORDERED))
-    with pytest.warns(UserWarning, match="row labels differ"):
-        linear(pd.DataFrame(X, [1, 0]), W, pd.DataFrame(X))
+    with pytest.raises(ValueError, match="row labels differ"):
+        linear(pd.DataFrame(X), W, pd.DataFrame(X)[::-1])
     A, B = (xr.DataArray(X[:, None], {"h": n}, ("h", "l", "n")) for n in (NAMES, REORDERED))
     with pytest.raises(ValueError, match="labels differ"):
         einlinear("hln,hmn->hlm", A, B)
@@ -170,14 +170,89 @@ def test_the_rows_of_a_list_must_agree():
         linear([pd.Series(X[0], NAMES), pd.Series(X[1], REORDERED)], W)
 
 
-def test_what_may_be_meant_is_kept_with_a_warning():
-    make = CONTAINERS["polars"]
-    with pytest.warns(UserWarning, match="at different places") as caught:
-        Y = linear(make(X, NAMES), make(W, ["pay", "rent"]))
-    np.testing.assert_array_equal(Y, X @ W.T)
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="'feature' of X is matched by position with 'out'"):
-        linear(xr.DataArray(X, dims=("i", "feature")), xr.DataArray(W, dims=("feature", "out")))
+@containers
+@pytest.mark.parametrize("names", [["pay", "tax"], ["age", "tax"], ["id", "age"]])
+def test_features_that_are_only_partly_shared(make, names):
+    for product in PRODUCTS:
+        with pytest.raises(ValueError, match=r"feature labels differ.*same features"):
+            product(make(X, names), make(W, NAMES))
+
+
+def test_default_names_are_only_positions():
+    shifted = pl.DataFrame(X, ["column_1", "column_2"], orient="row")
+    np.testing.assert_array_equal(linear(shifted, pl.DataFrame(W, orient="row")), X @ W.T)
+
+
+def named(values, *axes):
+    return xr.DataArray(values, dims=axes)
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_crossed_axes(product):
+    samples = named(X, "i", "feature")
+    for axes in (("out", "feature"), ("out", "in"), ("i", "feature")):
+        np.testing.assert_array_equal(product(samples, named(W, *axes)), X @ W.T)
+    with pytest.raises(ValueError, match="'feature' of X would be matched by position with 'out'"):
+        product(samples, named(W, "feature", "out"))
+
+
+def test_crossed_axes_of_other_operands():
+    samples, weights = named(X, "i", "feature"), named(W, "out", "feature")
+    Q, K = named(X, "query", "d"), named(W, "key", "d")
+    for call in (
+        lambda: linear(samples, named(W, "out", "i")),
+        lambda: linear(samples, weights, named(X, "out", "i")),
+        lambda: linear(samples, weights, named(X[0], "i")),
+        lambda: linear(named([X, X], "batch", "time", "feature"), W, named(X, "batch", "out")),
+        lambda: linear_vjp(samples, weights)[1](named(X, "out", "i")),
+        lambda: attention(Q, K, K, mask=named(X > 1, "key", "query")),
+    ):
+        with pytest.raises(ValueError, match="would be matched by position"):
+            call()
+    tokens = named(X, "time", "d")
+    Y = attention(tokens, tokens, tokens, mask=named(X > 1, "time", "key"))
+    np.testing.assert_array_equal(Y, attention(X, X, X, mask=X > 1))
+
+
+def arrow_lists(rows, kind=pa.list_):
+    return pa.array([row if row is None else list(row) for row in rows], kind(pa.float32()))
+
+
+VECTOR_COLUMNS = {
+    "Series of arrays": pd.Series,
+    "its values": lambda rows: pd.Series(rows).to_numpy(),
+    "its frame": lambda rows: pd.DataFrame({"embedding": rows}),
+    "pandas on Arrow": lambda rows: arrow_lists(rows).to_pandas(types_mapper=pd.ArrowDtype),
+    "polars List": lambda rows: pl.from_arrow(arrow_lists(rows)),
+    "polars Array": lambda rows: pl.from_arrow(arrow_lists(rows)).list.to_array(2),
+    "polars frame": lambda rows: pl.from_arrow(arrow_lists(rows)).to_frame("embedding"),
+    "Arrow list": arrow_lists,
+    "Arrow fixed list": lambda rows: arrow_lists(rows, lambda kind: pa.list_(kind, 2)),
+    "Arrow table": lambda rows: pa.table({"embedding": arrow_lists(rows, pa.large_list)}),
+}
+
+
+@pytest.mark.parametrize("make", VECTOR_COLUMNS.values(), ids=VECTOR_COLUMNS)
+def test_a_column_of_vectors_is_a_matrix(make):
+    rows, weights = list(np.float32(X)), np.float32(W)
+    for product in PRODUCTS:
+        np.testing.assert_array_equal(product(make(rows), pd.DataFrame(W, columns=NAMES)), X @ W.T)
+        np.testing.assert_array_equal(product(X, make(list(weights))), X @ W.T)
+    Y = linear(make([None, *rows]), weights)
+    np.testing.assert_array_equal(Y, np.float32([[np.nan] * 2, *X @ W.T]), strict=True)
+
+
+def test_mistakes_in_a_column_of_vectors():
+    for column in (pd.Series([[1.0, 2], [3.0]]), pl.Series([[1.0, 2], [3.0]])):
+        with pytest.raises(ValueError, match="ragged"):
+            linear(column, W)
+    with pytest.raises(TypeError, match="text"):
+        linear(pd.Series([["a", "b"]]), W)
+    with pytest.raises(ValueError, match="row labels differ"):
+        linear(pd.Series(list(X), NAMES), W, pd.DataFrame(X, REORDERED))
+    for table in (pd.DataFrame, pl.DataFrame, pa.table):
+        with pytest.raises(TypeError, match="column of vectors by itself"):
+            linear(table({"id": [1, 2], "embedding": X.tolist()}), W)
 
 
 def test_a_structured_array_is_refused_with_its_fields():

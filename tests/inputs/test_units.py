@@ -1,5 +1,7 @@
 """Masks and units do not vanish silently, however the array that has them is wrapped."""
 
+import pickle
+
 import astropy.units
 import numpy as np
 import pandas as pd
@@ -38,6 +40,30 @@ def test_unlike_units_are_not_added(u):
         einlinear("bn,mn->bm", [X[0]], ONE, 500 * u.m)
     with pytest.raises(ValueError, match="X holds quantities in"):
         linear([0, 2 * u.km, 500 * u.m], [1, 1, 1])
+
+
+@pytest.mark.filterwarnings("ignore:.*is a quantity in")
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda layer: layer,
+        lambda layer: layer.freeze(),
+        lambda layer: layer.freeze().thaw(),
+        lambda layer: pickle.loads(pickle.dumps(layer.freeze())),
+    ],
+)
+def test_a_layer_remembers_the_unit_of_its_bias(u, form):
+    assigned = Linear(ONE)
+    assigned.bias = ONE[0] * u.m
+    for made in (Linear(ONE, ONE[0] * u.m), assigned, Linear(ONE / u.s, ONE[0] * u.m / u.s)):
+        layer = form(made)
+        assert layer(2 * ONE * u.m).item() == 3
+        for X in (2 * ONE * u.km, [[2 * u.km]]):
+            with pytest.raises(ValueError, match="added as they are"):
+                layer(X)
+    assert form(assigned)(2 * ONE).item() == 3
+    with pytest.raises(ValueError, match="added as they are"):
+        form(Linear(ONE * u.km, ONE[0] * u.m))(2 * ONE)
 
 
 def test_units_that_agree_are_dropped_with_a_warning(u):

@@ -28,7 +28,8 @@ def register(module: str, array_class: str, load: Callable[[], Backend]) -> None
 def backend_of(value: Any) -> Backend | None:
     """The backend that owns `value`, or None for numbers, lists and other array-likes."""
     if isinstance(value, np.ndarray):
-        return None if isinstance(value, np.matrix) else NUMPY
+        is_column = value.ndim == 1 and value.dtype.hasobject  # such as a table's embeddings
+        return None if is_column or isinstance(value, np.matrix) else NUMPY
     if value is None or isinstance(value, (int, float, complex, list, tuple, np.generic)):
         return None
     # Plain import statements: torch.compile traces those, but not importlib.

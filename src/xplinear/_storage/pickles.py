@@ -74,8 +74,9 @@ def to_frozen(state: dict[str, Any]) -> FrozenState:
 
 def of_labels(labels: LayerLabels | None) -> dict[str, Any]:
     """`labels` are pandas' alone, which have a stricter rule. The other keys are optional."""
-    inputs, outputs, is_strict = labels or (None, None, True)
+    inputs, outputs, is_strict, axes, units = labels or LayerLabels(None, None, True)
     optional = {"input_labels": None if is_strict else inputs, "output_labels": outputs}
+    optional |= {"axes": axes and list(axes), "units": units and list(units)}
     present = {key: value for key, value in optional.items() if value is not None}
     return {"labels": inputs if is_strict else None, **present}
 
@@ -83,7 +84,9 @@ def of_labels(labels: LayerLabels | None) -> dict[str, Any]:
 def to_labels(state: dict[str, Any]) -> LayerLabels | None:
     is_strict, outputs = state["labels"] is not None, state.get("output_labels")
     inputs = state["labels"] if is_strict else state.get("input_labels")
-    return None if inputs is None and outputs is None else LayerLabels(inputs, outputs, is_strict)
+    axes, units = (state.get(key) and tuple(state[key]) for key in ("axes", "units"))
+    labels = LayerLabels(inputs, outputs, is_strict, axes, units)
+    return None if labels == LayerLabels(None, None, False) else labels
 
 
 @contextlib.contextmanager

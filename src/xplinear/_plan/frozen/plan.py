@@ -45,7 +45,7 @@ class FrozenState:
         b_dtype = None if bias is None else library.dtype_name(bias)
         # Layers that are alike share their plans. A string, because it keeps its hash.
         storage = held.format.parameters, held.quantize_inputs, held.is_packed
-        self.key = sys.intern(f"{alike} {storage} {b_dtype} {activation}")
+        self.key = sys.intern(f"{alike} {storage} {b_dtype} {activation} {labels and labels.units}")
         self.dtype = library.dtype_name(like)
         is_usual = held.is_packed and self.dtype in dtypes.REALS and b_dtype in (None, self.dtype)
         self.compiled = held.backend.compiled_layer if is_usual and not PORTABLE else None

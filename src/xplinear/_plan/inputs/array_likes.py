@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.typing import OwnArray as Array
-from ..._dispatch import NUMPY
+from ..._dispatch import NUMPY, backend_of
 from . import tables, units
 
 _WANTED = "an array, or nested lists of numbers"
@@ -30,6 +30,21 @@ def to_numpy(argument: str, value: Any, found_units: list[Any]) -> Array:
     return NUMPY.library.adopt(argument, array)
 
 
+def unit_in(value: Any) -> Any:
+    """The unit of a quantity, however it is wrapped or listed; else None."""
+    if value is None or backend_of(value) is not None:
+        return units.unit_of(value) if isinstance(value, np.ndarray) else None
+    if isinstance(value, list | tuple):
+        if _NUMBERS.issuperset(map(type, value)):
+            return None
+        return next((unit for unit in map(unit_in, value) if unit is not None), None)
+    if tables.is_from(value, "xarray", "DataArray", "Variable"):
+        return unit_in(value.data)
+    is_wrapper = hasattr(type(value), "__array__") and not hasattr(type(value), "__len__")
+    unit = units.unit_of(value)
+    return units.unit_of(np.asanyarray(value)) if unit is None and is_wrapper else unit
+
+
 def first_leaf(value: object) -> object:
     """The first element of nested lists: 0.0 if they are empty, as NumPy takes them."""
     while isinstance(value, list | tuple | range):
@@ -45,6 +60,8 @@ def _plain(argument: str, value: Any, found_units: list[Any]) -> Any:
         if _NUMBERS.issuperset(map(type, value)):
             return value
         return [_plain(argument, item, found_units) for item in value]
+    if isinstance(value, np.ndarray) and tables.holds_vectors(value):
+        return _rows(argument, value, found_units)
     if type(value) is np.ndarray or type(value) in _NUMBERS:
         return value
     if _is_lazy(value):
@@ -60,7 +77,19 @@ def _plain(argument: str, value: Any, found_units: list[Any]) -> Any:
         unit = units.unit_of(value) if unit is None else unit
     if unit is not None:
         found_units.append(unit)
+    if tables.holds_vectors(value):
+        return _rows(argument, value, found_units)
     return NUMPY.library.adopt(argument, value)
+
+
+def _rows(argument: str, column: Array, found_units: list[Any]) -> list[Any]:
+    """The vectors of a column, with NaN for each that is missing."""
+    rows = [
+        None if tables.is_missing(row) else _plain(argument, row, found_units) for row in column
+    ]
+    first = _as_array(argument, next(row for row in rows if row is not None))
+    missing = np.full(first.shape, np.nan, first.dtype if first.dtype.kind == "f" else None)
+    return [missing if row is None else row for row in rows]
 
 
 def _as_array(argument: str, value: Any) -> Array:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.calls import LinearCall
-from ..._core.warning import warn
 from ..._dispatch import backend_of
-from .tables import is_from, unwrapped
+from . import array_likes, units
+from .tables import is_from, unwrapped, vector_column
 
 # Axes with one role are matched with each other. A role's first word is its kind: one of these,
 # or "row".
@@ -21,6 +21,11 @@ class LayerLabels(NamedTuple):
     inputs: list[Any] | None
     outputs: list[Any] | None
     is_strict: bool  # whether the inputs came from pandas
+    axes: tuple[str, str] | None = None  # xarray's names for the outputs' axis and the inputs'
+    units: tuple[str, str, str] | None = None  # as `units.of_layer` gives them
+
+
+_NO_LABELS = LayerLabels(None, None, False)
 
 
 class Term(NamedTuple):
@@ -50,9 +55,11 @@ def check(*terms: Term) -> None:
     for term in labelled:
         if isinstance(term.value, list | tuple):
             _check_rows(term.argument, term.value)
+        elif is_from(column := vector_column(term.value), "pandas", "Series"):
+            _check_rows(term.argument, list(column))
     for position, second in enumerate(labelled):
         for first in labelled[:position]:
-            _check_pair(first, second)
+            _check_pair(first, second, labelled)
 
 
 def linear_terms(call: LinearCall, X: Any, W: Any, b: Any) -> list[Term]:
@@ -79,21 +86,28 @@ def check_cotangent(terms: Sequence[Term], dY: Any) -> None:
     """`terms` are a checked call's, and end with its result's."""
     for term in terms[:-1]:
         if may_have_labels(term.value):
-            _check_pair(term, terms[-1]._replace(value=dY))
+            _check_pair(term, terms[-1]._replace(value=dY), terms)
 
 
 def of_layer(W: Any, b: Any, layout: str, before: LayerLabels | None = None) -> LayerLabels | None:
     """The labels of a layer with checked arrays. What they lack stays as it was `before`."""
     roles = _matrix_roles(layout)
     check(Term("W", W, roles), Term("b", b, [OUTPUT]))
-    inputs, outputs, is_strict = before or (None, None, False)
+    inputs, outputs, is_strict, axes, held = before or _NO_LABELS
     if (given := along(W, roles.index(FEATURE) - 2)) is not None:
         inputs, is_strict = given, _is_strict(W)
     outputs = along(W, roles.index(OUTPUT) - 2) or outputs or along(b, -1)
-    return None if inputs is None and outputs is None else LayerLabels(inputs, outputs, is_strict)
+    if _axis_names(W):
+        named = dict(zip(roles, map(str, _axis_names(W)), strict=True))
+        axes = named[OUTPUT], named[FEATURE]
+    held = units.of_layer(array_likes.unit_in(W), array_likes.unit_in(b), held)
+    found = LayerLabels(inputs, outputs, is_strict, axes, held)
+    return None if found == _NO_LABELS._replace(is_strict=is_strict) else found
 
 
 def check_inputs(X: Any, layer: LayerLabels | None) -> None:
+    if layer is not None and layer.units is not None:
+        units.check_inputs(array_likes.unit_in(X), layer.units)
     if layer is not None and may_have_labels(X):
         check(Term("X", X, [FEATURE]), Term("W", layer, [OUTPUT, FEATURE]))
 
@@ -117,6 +131,8 @@ def along(value: Any, axis: int) -> list[Any] | None:
         is_record = axis == -1 and hasattr(value, "_fields") and np.ndim(value) == 1
         return list(value._fields) if is_record else None  # type: ignore[union-attr]
     value = unwrapped(value)
+    if (column := vector_column(value)) is not None:
+        return _along_vectors(column, axis)
     if is_from(value, "xarray", "DataArray"):
         name = _axis_name(value, axis)
         return _listed(value.coords[name].to_index()) if name in value.coords else None
@@ -124,6 +140,14 @@ def along(value: Any, axis: int) -> list[Any] | None:
         index = value.axes[axis] if -axis <= len(value.axes) else None
         return _listed(index) if hasattr(index, "tolist") else None  # a lazy one has none
     return _column_names(value) if axis == -1 else None
+
+
+def _along_vectors(column: Any, axis: int) -> list[Any] | None:
+    """A column's index labels the first axis of its matrix, and its name labels nothing."""
+    if not is_from(column, "pandas", "Series"):
+        return None
+    first = next((row for row in column if np.ndim(row)), ())
+    return _listed(column.index) if axis == -1 - np.ndim(first) else along(first, axis)
 
 
 def _column_names(table: Any) -> list[Any] | None:
@@ -156,9 +180,23 @@ def _is_strict(value: Any) -> bool:
     return is_from(value, "pandas", "DataFrame", "Series")
 
 
+def _axis_names(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, LayerLabels):
+        return value.axes or ()
+    return tuple(value.dims) if is_from(value, "xarray", "DataArray", "Variable") else ()
+
+
 def _axis_name(value: Any, axis: int) -> Any:
-    has_it = is_from(value, "xarray", "DataArray", "Variable") and -axis <= value.ndim
-    return value.dims[axis] if has_it else None
+    names = _axis_names(value)
+    return names[axis] if -axis <= len(names) else None
+
+
+def _name_for(term: Term, role: str) -> Any:
+    """None for xarray's default names, which are only positions."""
+    if role not in term.roles:
+        return None
+    name = _axis_name(term.value, term.roles.index(role) - len(term.roles))
+    return None if str(name).startswith("dim_") else name
 
 
 def _check_rows(argument: str, rows: Sequence[Any]) -> None:
@@ -174,12 +212,13 @@ def _check_rows(argument: str, rows: Sequence[Any]) -> None:
             _compare(FEATURE, names, first, along(row, -1), is_strict=False)
 
 
-def _check_pair(first: Term, second: Term) -> None:
+def _check_pair(first: Term, second: Term, terms: Sequence[Term]) -> None:
     for role in first.roles:
         if role not in second.roles:
             continue
         axis, other = (term.roles.index(role) - len(term.roles) for term in (first, second))
-        _check_axis_names(first, axis, second, other)
+        _check_axis_names(first, second, role, terms)
+        _check_axis_names(second, first, role, terms)
         labels = along(second.value, other)
         if labels is not None:
             names, kind = (first.argument, second.argument), role.partition(" ")[0]
@@ -187,16 +226,26 @@ def _check_pair(first: Term, second: Term) -> None:
             _compare(kind, names, along(first.value, axis), labels, is_strict=is_strict)
 
 
-def _check_axis_names(first: Term, axis: int, second: Term, other: int) -> None:
-    name, partner = _axis_name(first.value, axis), _axis_name(second.value, other)
-    if name is None or partner in (None, name) or str(name).startswith("dim_"):
+def _check_axis_names(first: Term, second: Term, role: str, terms: Sequence[Term]) -> None:
+    """Refuse an axis of `first` whose name belongs to another axis than its partner."""
+    name, partner = _name_for(first, role), _name_for(second, role)
+    if name is None or partner in (None, name):
         return
-    if name in second.value.dims:
-        warn(
-            f"The axis {name!r} of {first.argument} is matched by position with {partner!r} of "
-            f"{second.argument}, whose axes are {second.value.dims}. Transpose one of them, or "
-            "pass its .values if that is meant."
-        )
+    # A b that is named like X's samples meets no axis of X.
+    holders = [term for term in terms if term is not first] if first.argument == "b" else [second]
+    for holder in holders:
+        if name not in _axis_names(holder.value) or _name_for(holder, role) == name:
+            continue
+        # One name may serve two roles, as "time" does for queries and keys.
+        own = next((each for each in holder.roles if _name_for(holder, each) == name), role)
+        rest = [term for term in terms if term is not holder and term is not first]
+        if own == role or not any(_name_for(term, own) == name for term in rest):
+            raise ValueError(
+                f"The axis {name!r} of {first.argument} would be matched by position with "
+                f"{partner!r} of {second.argument}, though {holder.argument} has the axes "
+                f"{_axis_names(holder.value)}. Transpose one of them, or pass its .values to "
+                "match by position."
+            )
 
 
 def _compare(
@@ -214,24 +263,21 @@ def _compare(
     is_reordered = set(first) == set(second) or (
         texts[0] != texts[1] and set(texts[0]) == set(texts[1])
     )
-    # The default 0, 1, 2, ... are only positions, unless the other side has them in another order.
-    has_default = list(range(len(first))) in (first, second)
-    if has_default and not is_reordered:
+    # Default labels are only positions, unless the other side has them in another order.
+    if not is_reordered and any(map(_is_default, texts)):
         return
     a, b = names
     found = f"The {kind} labels differ: {a} has {_abridged(first)} and {b} has {_abridged(second)}."
     by_position = "or call .to_numpy() on one of them to match by position."
-    # Shuffled samples keep their numbers, and a table that is made from them gets new ones.
-    if is_reordered and not (has_default and kind == "row"):
+    if is_reordered:
         raise ValueError(f"{found} Put {a}'s {kind}s in {b}'s order, {by_position}")
-    if is_strict:
-        raise ValueError(f"{found} Select the same features in both, {by_position}")
-    shared = set(texts[0]) & set(texts[1])
-    if any(x != y and (x in shared or y in shared) for x, y in zip(*texts, strict=True)):
-        warn(
-            f"{found} They are matched by position, though some are in both at different places. "
-            f"Select the same {kind}s in one order, {by_position}"
-        )
+    if is_strict or (texts[0] != texts[1] and not set(texts[0]).isdisjoint(texts[1])):
+        raise ValueError(f"{found} Select the same {kind}s in both, {by_position}")
+
+
+def _is_default(texts: list[str]) -> bool:
+    """0, 1, 2, ..., or polars' column_0, column_1, ..."""
+    return all(text.removeprefix("column_") == str(place) for place, text in enumerate(texts))
 
 
 def _abridged(labels: list[Any]) -> str:

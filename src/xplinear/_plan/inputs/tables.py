@@ -3,6 +3,7 @@
 Only libraries that are already imported are looked at. Missing values become NaN.
 """
 
+import math
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..._core.typing import OwnArray as Array
 
 # The dataframe interchange protocol's DtypeKind, for the columns that hold no numbers.
 _PROTOCOL_KINDS = {21: "text", 22: "datetime", 23: "categorical"}
+_EXTENSION_ARRAY = "pandas.api.extensions", "ExtensionArray"
 
 
 def is_from(value: object, module: str, *classes: str) -> bool:
@@ -28,11 +30,47 @@ def unwrapped(value: Any) -> Any:
     return value
 
 
+def is_missing(cell: object) -> bool:
+    is_nan = isinstance(cell, float) and math.isnan(cell)
+    return cell is None or is_nan or is_from(cell, "pandas.api.typing", "NAType")
+
+
+def holds_vectors(column: Any) -> bool:
+    """Whether this is a 1-D NumPy or pandas column of objects that are lists or arrays."""
+    if column.ndim != 1 or column.dtype.kind != "O":
+        return False
+    first = next((cell for cell in column if not is_missing(cell)), None)
+    return isinstance(first, list | tuple) or bool(getattr(first, "ndim", 0))
+
+
+def vector_column(value: Any) -> Any:
+    """A column with a vector in each row, such as an embedding, or a table's only one; or None."""
+    if is_from(value, "pandas", "DataFrame") and value.shape[1] == 1:
+        value = value.iloc[:, 0]
+    elif is_from(value, "polars", "DataFrame") and value.width == 1:
+        value = value.to_series()
+    elif is_from(value, "pyarrow", "Table", "RecordBatch") and value.num_columns == 1:
+        value = value.column(0)
+    if is_from(value, "pandas", "Series") or is_from(value, *_EXTENSION_ARRAY):
+        return value if holds_vectors(value) else None
+    if is_from(value, "polars", "Series"):
+        return value if is_from(value.dtype, "polars", "List", "Array") else None
+    if is_from(value, "pyarrow", "Array", "ChunkedArray"):
+        lists = "ListType", "LargeListType", "FixedSizeListType", "ListViewType"
+        return value if is_from(value.type, "pyarrow", *lists) else None
+    return None
+
+
 def numeric(argument: str, value: Any) -> Any:
     """A table or a column in a form that NumPy converts rightly; any other value as it is."""
     value = unwrapped(value)
+    column = vector_column(value)
+    if is_from(column, "polars", "Series"):
+        return _from_polars(argument, column)
+    if column is not None:
+        return column
     if is_from(value, "pandas", "DataFrame", "Series", "Index") or is_from(
-        value, "pandas.api.extensions", "ExtensionArray"
+        value, *_EXTENSION_ARRAY
     ):
         return _from_pandas(argument, value)
     if is_from(value, "polars", "DataFrame", "Series"):
@@ -52,7 +90,7 @@ def _refuse(argument: str, unusable: list[tuple[Any, Any]], convert: str, encode
         named = ", ".join(f"{label!r} ({dtype})" for label, dtype in unusable)
         raise TypeError(
             f"{argument} has columns that are not numeric: {named}. Drop them, convert them with "
-            f"{convert}, or encode them with {encode}."
+            f"{convert}, or encode them with {encode}. Pass a column of vectors by itself."
         )
 
 
@@ -94,7 +132,7 @@ def _from_polars(argument: str, table: Any) -> Any:
     polars = sys.modules["polars"]
 
     def is_usable(dtype: Any) -> bool:
-        if isinstance(dtype, polars.Array):
+        if is_column and isinstance(dtype, polars.Array | polars.List):
             return is_usable(dtype.inner)
         return bool(dtype.is_numeric()) or dtype in (polars.Boolean, polars.Null)
 

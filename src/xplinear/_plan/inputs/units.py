@@ -52,6 +52,38 @@ def check(found: dict[str, list[Any]]) -> None:
         )
 
 
+def of_layer(W: Any, b: Any, before: tuple[str, str, str] | None) -> tuple[str, str, str] | None:
+    """What a layer keeps of the units of new arrays: those of W and b, and the one that X needs.
+
+    They are text, so that a saved layer needs no library. "" is no unit, and "?" an unknown one.
+    """
+    held = before or ("", "", "")
+    w_name, b_name = (
+        old if new is None else _name(new) for new, old in zip((W, b), held, strict=False)
+    )
+    if (w_name, b_name) == held[:2]:
+        return before
+    if not (w_name and b_name):
+        return w_name, b_name, b_name
+    try:
+        needed = _name(b / W)
+    except (TypeError, ValueError):  # of two libraries, or only one is new
+        needed = "?"
+    return w_name, b_name, "" if w_name == b_name else needed
+
+
+def check_inputs(unit: Any, layer: tuple[str, str, str]) -> None:
+    """The rule of `check`, for an X with this `unit` and a layer that keeps plain numbers."""
+    w_name, b_name, needed = layer
+    found = "" if unit is None else _name(unit)
+    if b_name and (found or w_name) and found != needed:
+        raise ValueError(
+            f"The layer's b has the unit {b_name} and its W {w_name or 'none'}, so X needs "
+            f"{needed or 'none'}, but it has {found or 'none'}. Their numbers would be added as "
+            "they are. Convert X, or make the layer and X of plain numbers in units that agree."
+        )
+
+
 def _mend(argument: str) -> str:
     return (
         f"Pass plain numbers in units that agree: {argument}.to_value(unit), or "
