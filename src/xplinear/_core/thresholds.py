@@ -45,8 +45,8 @@ MOST_WORK_WITHOUT_ONEDNN = 1 << 12  # for bfloat16 with AVX512-BF16; starting it
 MOST_BFLOAT16_ROWS, MOST_BFLOAT16_DOT_ROWS, LEAST_BFLOAT16_DOT_INPUTS = 12, 32, 384
 MOST_BFLOAT16_WORK = 1 << 21
 MOST_BFLOAT16_QUERIES = 32
-# torch's integer loop takes tens of milliseconds for these multiplications, and ignores Ctrl-C.
-LEAST_INTEGER_TENSOR_WORK = 1 << 24
+# From these multiplications on, converting integer tensors to floats beats torch's integer loop.
+LEAST_INTEGER_TENSOR_WORK = 1 << 19
 
 # An autograd function or an operator in Python takes tens of microseconds. These weights repay it:
 # they lie beyond the caches, and BLAS copies them at every call. Fewer do where torch is slow.

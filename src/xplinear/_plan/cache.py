@@ -86,7 +86,8 @@ def keep(
 ) -> bool:
     """Let ``find(options, *signed)`` give `plan`, if the `given` operands were `used` unchanged."""
     key = signature(*signed)
-    if key is None or not is_reusable(used, given):
+    dtype = getattr(getattr(plan, "call", None), "dtype", None)
+    if key is None or not is_reusable(used, given, dtype):
         return False
     try:
         store((key, options), plan)
@@ -95,15 +96,17 @@ def keep(
     return True
 
 
-def is_reusable(used: Operands, given: Sequence[Any]) -> bool:
+def is_reusable(used: Operands, given: Sequence[Any], dtype: str | None = None) -> bool:
+    """`dtype` is the result's, if known."""
     if any(array is not passed for array, passed in zip(used.arrays, given, strict=True)):
         return False
     # A signature describes one library's arrays: of a Dask b beside NumPy it holds only the type.
     if any(backend_of(operand) not in (None, used.backend) for operand in given):
         return False
     library = used.backend.library
-    # With two integer operands the dtype may be a default, which the user can change.
+    # With two integer operands, a floating result has a default dtype, which the user can change.
     return library.may_cache() and (
         library.has_fixed_defaults
+        or dtype in dtypes.INTEGERS
         or any(library.dtype_name(array) not in dtypes.INTEGERS for array in given[:2])
     )

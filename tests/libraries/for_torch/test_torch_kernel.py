@@ -9,6 +9,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -261,3 +262,18 @@ for _ in range(2):
 def test_it_runs_on_torchs_threads_and_survives_a_fork():
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
     subprocess.run([sys.executable, "-c", _TEAM], env=environment, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("layout", ["out_in", "in_out"])
+@pytest.mark.parametrize(
+    ("dtype", "most"),
+    [("bool", 1), ("int8", 127), ("uint16", 65535), ("int64", 2**20 + 1), ("int64", 2**28 + 1)],
+)
+def test_large_integer_products_are_exact(dtype, most, layout):
+    rng = np.random.default_rng(0)
+    X, W, b = (rng.integers(most // 2, most + 1, s).astype(dtype) for s in ((90, 81), (81, 81), 81))
+    wanted = np.int64(X) @ np.int64(W.T if layout == "out_in" else W) + b
+    for rows in (2, 90, 3):  # a small call's plan does not serve a large one
+        operands = [torch.asarray(array) for array in (X[:rows], W, b)]
+        np.testing.assert_array_equal(linear(*operands, layout=layout), wanted[:rows], strict=True)
+        assert (explain(*operands, layout=layout).route == "integer") == (rows == 90)

@@ -29,6 +29,7 @@ _INTEGER_WORK, _BLAS_WORK = 1 << 24, 1 << 34
 _LEAST_BLAS_ROWS = 512  # BLAS packs W anew for each call
 # The largest whole numbers below which each float format is exact.
 _EXACT_UP_TO = {"float32": 1 << 24, "float64": 1 << 53}
+INTEGER_REASON = "integers are multiplied as floats where their magnitudes prove that exact"
 
 
 def floating_route(library: Library, call: LinearCall) -> LinearRoute:
@@ -74,8 +75,7 @@ def integer_route(library: Library, call: LinearCall) -> LinearRoute | str:
             Y += _bias_block(call, b, Y, (...,))
         return Y
 
-    reason = "integers go through floating BLAS where their magnitudes prove that exact"
-    return Route("integer", run, reason, shortcut=Shortcut(run))
+    return Route("integer", run, INTEGER_REASON, shortcut=Shortcut(run))
 
 
 def epilogue(library: Library, call: LinearCall) -> Callable[[Array, Any, Array], None]:

@@ -15,7 +15,7 @@ BACKEND = Backend(
     {
         calls.LinearCall: (
             TINY_BATCHES,
-            integers.linear_route,
+            Composed(integers.linear_route),
             linear.route,
             functional.linear_route,
         ),
