@@ -293,3 +293,16 @@ def test_refusals(arguments, options, error, message):
 def test_gradients_need_real_operands():
     with pytest.raises(TypeError, match="not defined for complex"):
         indexed_linear_vjp(X * 1j, W, INDEX)
+
+
+@pytest.mark.parametrize("wrong", [7, -1])
+def test_an_integer_result_refuses_an_index_out_of_range(xp, wrong):
+    if not xp.multiplies_integers:
+        pytest.skip("this device has no integer product")
+    X, W = xp.asarray(np.ones((2, 3), "int32")), xp.asarray(np.ones((2, 4, 3), "int32"))
+    index = xp.asarray(np.int32([0, wrong]))
+    with pytest.raises(IndexError, match=f"index holds {wrong}"):
+        xp.to_numpy(indexed_linear(X, W, index))
+    layers = (Linear(W[0, ...]).freeze(),) * 2
+    with pytest.raises(IndexError, match=f"index holds {wrong}"):
+        xp.to_numpy(indexed_linear(X, layers, index))

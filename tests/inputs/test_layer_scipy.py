@@ -75,3 +75,16 @@ def test_refusals_offer_toarray():
         einlinear("bn,bn->b", sparse.csr_array(X), X)
     with pytest.raises(TypeError, match=r"dY\.toarray"):
         linear_vjp(X, W)[1](sparse.csr_array(dY))
+
+
+@pytest.mark.filterwarnings("ignore:Changing the sparsity")
+@pytest.mark.parametrize("kind", ["csr", "lil", "dok"])
+def test_updates_of_sparse_weights(kind):
+    W = sparse.coo_array(np.eye(2, 3)).asformat(kind)
+    layer = Linear(W, layout="in_out")
+    Y, pullback = layer.vjp(np.ones(2))
+    layer.weight[0, 1] = 5
+    assert (W[1, 0], W.format, W.nnz) == (5, kind, 3)
+    assert layer(np.ones(2)).tolist() == [6, 1, 0]
+    with pytest.raises(RuntimeError, match="W was updated"):
+        pullback(Y)

@@ -11,7 +11,7 @@ from reference import assert_linear, random
 from xplinear import attention, linear
 from xplinear._plan import cache
 
-CACHING = ("numpy", "torch", "torch-cuda", "cupy")
+CACHING = ("numpy", "torch", "torch-cuda", "cupy", "jax", "mlx", "strict")
 
 
 def outcome(xp, operands, options):

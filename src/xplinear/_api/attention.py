@@ -11,7 +11,7 @@ from .._dispatch import is_dynamo_tracing, route
 from .._plan.attention.options import AttentionOptions
 from .._plan.attention.plan import ATTENTION, plan_attention
 from .._plan.inputs.labels import attention_terms
-from .._plan.pullbacks import checked_cotangent, minding_labels, wanted_gradients
+from .._plan.pullbacks import Kept, checked_cotangent, minding_labels, wanted_gradients
 
 _repeat = ATTENTION.repeat
 
@@ -164,6 +164,8 @@ def attention_vjp(
     (backend, call, _), operands = plan_attention(
         given, AttentionOptions(causal, scale, grouped, window, softcap, quantize_inputs)
     )
+    kept = Kept(**operands.named())
+    operands = AttentionOperands(*kept.arrays)
     Y, saved = route(backend, SavingAttentionCall(call)).run(operands)
     differentiable = {"Q": operands.Q, "K": operands.K, "V": operands.V, "bias": operands.bias}
     if sinks is not None:
@@ -174,6 +176,7 @@ def attention_vjp(
         dY = checked_cotangent(backend.library, dY, Y, call.shape)
         found = {}
         if wanted:
+            kept.check(operands._fields)
             found = route(backend, AttentionGradientCall(call, wanted)).run(operands, dY, saved)
         if "sinks" in found:
             found["sinks"] = found["sinks"][..., 0, 0]

@@ -146,7 +146,8 @@ class Linear:
     @property
     def weight(self) -> Any:
         """The weights, seen as (out_features, in_features) whatever the layout."""
-        return self._W if self._layout == "out_in" else self._library.transposed(self._W)
+        turn = self._library.transposed
+        return self._W if self._layout == "out_in" else self._library.tied(self._W, turn, turn)
 
     @weight.setter
     def weight(self, value: Any) -> None:
@@ -170,7 +171,9 @@ class Linear:
     @property
     def bias(self) -> Any:
         """The bias, seen as (out_features,), or None."""
-        return self._b if self._b is None or self._b.ndim == 1 else self._b[0, :]
+        if self._b is None or self._b.ndim == 1:
+            return self._b
+        return self._library.tied(self._b, lambda b: b[0, :], lambda b: b[None, :])
 
     @bias.setter
     def bias(self, value: Any) -> None:

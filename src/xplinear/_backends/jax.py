@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,18 +20,42 @@ from .._standard.activations import gated
 from .._standard.formats.gguf import BLOCKS
 from .._standard.routes import linear_route
 from . import jax_frozen
+from .numpy import BACKEND as NUMPY
 
 # Donating the matrix lets XLA update it where it lies.
 _update_rows = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
 
 
+def _is_concrete(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer) and isinstance(value, jax.Array)
+
+
 class JaxLibrary(Library):
     accepts_numpy = True
+    is_standard = False
     has_views = True
 
     def adopt(self, argument: str, value: Any) -> Array:
         is_wrapped = not isinstance(value, jax.Array) and hasattr(value, "__jax_array__")
         return value.__jax_array__() if is_wrapped else value
+
+    def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
+        key: list[Any] = [jax.config.jax_enable_x64]
+        for a in (X, W, b):
+            if _is_concrete(a):
+                key += a.shape, a.dtype, self.is_weak_scalar(a), a.committed and a.sharding
+            elif a is None or type(a) in (int, float, complex):
+                key.append(type(a))
+            else:
+                return None
+        return tuple(key)
+
+    def stamp(self, array: Array) -> tuple[Any, ...]:
+        return ()  # its arrays never change
+
+    def checked(self, index: Array, count: int, check: Callable[..., None]) -> Array:
+        jax.debug.callback(lambda values: check(NUMPY.library, np.asarray(values)), index)
+        return index
 
     def device(self, array: Array) -> Any:
         # Tracers have no device, and JAX places uncommitted arrays wherever they are needed.
@@ -128,6 +152,23 @@ def _product(library: Library, call: LinearCall, transposes: bool = False) -> Li
     return linear_route(library, call, activation, _without_transposing)
 
 
+@partial(jax.jit, static_argnums=0)
+def _compiled(call: LinearCall, X: Array, W: Array, b: Array) -> Array:
+    return _product(BACKEND.library, call).run(X, W, b)
+
+
+def _linear(library: Library, call: LinearCall) -> LinearRoute:
+    """An eager call is one dispatch. A traced one stays the plain formula."""
+    plain = _product(library, call)
+
+    def run(X: Array, W: Array, b: Any) -> Array:
+        if _is_concrete(X) and _is_concrete(W) and (b is None or _is_concrete(b)):
+            return _compiled(call, X, W, b)
+        return plain.run(X, W, b)
+
+    return plain._replace(run=run)
+
+
 _transposing_product = partial(_product, transposes=True)
 
 
@@ -140,7 +181,7 @@ def _frozen(library: Library, call: FrozenCall | FrozenGradientCall) -> Route | 
 BACKEND = Backend(
     JaxLibrary("jax", jnp),
     {
-        LinearCall: (_product,),
+        LinearCall: (_linear,),
         FrozenCall: (_frozen,),
         FrozenGradientCall: (_frozen,),
         DecodeCall: (jax_frozen.decode_route,),

@@ -1,12 +1,13 @@
 """MLX: the definitions, with an integer product and sums whose error does not grow with length."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from .._core import dtypes
+from .._core import dtypes, views
 from .._core.library import Library
 from .._core.routes import Backend
 from .._core.typing import OwnArray as Array
@@ -64,11 +65,30 @@ def _sums_of_runs(array: Array, axis: int) -> Array:
     return mx.moveaxis(mx.sum(split, axis=-1), -1, axis)
 
 
+def _recast(array: Array, subclass: type) -> Array:
+    view: Array = mx.array.__new__(subclass)
+    mx.array.__init__(view, array)
+    return view
+
+
 class MlxLibrary(Library):
     """Its arrays lie in memory that all devices share, so they have no device."""
 
     def dtype_name(self, array: Array) -> str:
         return str(array.dtype).rpartition(".")[2]
+
+    def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
+        own: Any = super().signature(X, W, b)
+        return own and (*own, mx.default_device().type)  # which decides on float64
+
+    def stamp(self, array: Array) -> tuple[Any, ...]:
+        return ()
+
+    def pinned(self, array: Array) -> Array:
+        return mx.reshape(array, array.shape)  # writing to an array never changes another
+
+    def tied(self, base: Array, there: views.Change, back: views.Change) -> Array:
+        return views.tied(base, there, back, _recast)
 
     def is_at_hand(self, array: Array) -> bool:
         return False  # its arrays are lazy

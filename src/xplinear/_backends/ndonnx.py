@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import ndonnx
 
+from .._core import views
+from .._core.indexed import taken_from_range
 from .._core.library import Library
 from .._core.routes import Backend
 from .._core.typing import OwnArray as Array
@@ -101,6 +103,21 @@ class NdonnxLibrary(Library):
             return Length(lambda: array.dynamic_shape[axis], name if is_given else None)
 
         return tuple(unknown(axis) if n is None else n for axis, n in enumerate(array.shape))
+
+    def signature(self, X: Any, W: Any, b: Any) -> None:
+        return None  # an unknown length refers to its array
+
+    def stamp(self, array: Array) -> tuple[Any, ...]:
+        return ()
+
+    def pinned(self, array: Array) -> Array:
+        return array.copy()  # of the graph's handle
+
+    def tied(self, base: Array, there: views.Change, back: views.Change) -> Array:
+        return views.tied(base, there, back)
+
+    def checked(self, index: Array, count: int, check: Any) -> Array:
+        return taken_from_range(self, index, count)
 
     def is_at_hand(self, array: Array) -> bool:
         return False

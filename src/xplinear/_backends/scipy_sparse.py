@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from .._core import calls, dtypes
+from .._core import calls, dtypes, views
 from .._core.calls import LinearCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
@@ -33,6 +33,16 @@ class SparseLibrary(NumPyLibrary):
     def is_differentiable(self, array: Array) -> bool:
         return not sparse.issparse(array) and super().is_differentiable(array)
 
+    def stamp(self, array: Array) -> tuple[Any, ...]:
+        if not sparse.issparse(array):
+            return super().stamp(array)
+        return super().stamp(array.tocoo().data if array.format in ("lil", "dok") else array.data)
+
+    def tied(self, base: Array, there: views.Change, back: views.Change) -> Array:
+        if not sparse.issparse(base):
+            return there(base)
+        return views.tied(base, there, back, assign=_assign)
+
     def detached(self, array: Array) -> Array:
         return array.tocsr() if sparse.issparse(array) else array  # whose rows can be sliced
 
@@ -51,6 +61,10 @@ class SparseLibrary(NumPyLibrary):
         if order == tuple(range(len(order))):
             return array
         return array.T if order == (1, 0) else array.transpose(order)
+
+
+def _assign(kind: type[Any], array: Array, values: Array) -> None:
+    kind.__init__(array, values)  # assigning to its elements would make it dense
 
 
 def _dense(array: Array) -> Array:

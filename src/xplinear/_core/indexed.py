@@ -117,6 +117,14 @@ def check_index(library: Library, index: Array, experts: int) -> None:
         raise out_of_range(least if least < 0 else int(xp.max(index)), experts)
 
 
+def taken_from_range(library: Library, index: Array, count: int) -> Array:
+    """The same index, through the library's own check of bounds, which a traced graph keeps."""
+    xp, shape = library.xp, library.shape(index)
+    beyond = xp.where(index < 0, xp.full_like(index, count), index)
+    numbers = library.arange(count, library.device(index))
+    return library.reshape(xp.take(numbers, xp.reshape(beyond, (-1,)), axis=0), shape)
+
+
 def out_of_range(value: int, experts: int) -> IndexError:
     mend = " To drop a row, give it any expert and a weight of 0." if value < 0 else ""
     return IndexError(

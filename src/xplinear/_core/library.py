@@ -7,24 +7,40 @@ calls do not belong here: they are routes.
 import contextlib
 import itertools
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
 
 import array_api_compat
 import numpy as np
 
-from . import dtypes
+from . import dtypes, views
 from .typing import Array, Namespace, OptionalArray, OwnArray, Shape
 
 _NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32"}
+_DLPACK_CPU = 1
+_SAMPLES = 64
+
+
+def sampling_step(size: int) -> int:
+    """It shares no factor with the size, so the samples lie in many rows and many columns."""
+    step = size // _SAMPLES or 1
+    while size and math.gcd(step, size) > 1:
+        step += 1
+    return step
+
+
+def sampled(array: OwnArray) -> bytes:
+    is_small = array.size <= _SAMPLES**2
+    return bytes((array if is_small else array.flat[:: sampling_step(array.size)]).tobytes())
 
 
 class Library:
     """One array library. Dtypes cross this interface as names, such as "float32"."""
 
     accepts_numpy = False  # whether NumPy operands may accompany this library's
-    has_fixed_defaults = True  # False where users can change the default dtypes
+    has_fixed_defaults = False  # whether users cannot change the default dtypes
     is_dense_in_memory = True  # False where no call can take the definition as it stands
+    is_standard = True  # False where operands of the result's dtype may still need converting
     has_views = False  # whether `reinterpret` works
     einsum: Any = None  # the library's own, where it beats a batch of tiny matrix products
 
@@ -47,8 +63,16 @@ class Library:
         return value
 
     def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
-        """A key under which the plan for these operands may be cached, or None."""
-        return None
+        """A key under which the plan for these operands may be cached, or None.
+
+        Its only tuples are shapes.
+        """
+        kind: Any = type(X)
+        if type(W) is not kind:
+            return None
+        own: Any = kind, X.shape, X.dtype, self.device(X), W.shape, W.dtype, self.device(W)
+        own += (b.shape, b.dtype, self.device(b)) if type(b) is kind else (type(b),)
+        return cast("Hashable", own)
 
     def may_cache(self) -> bool:
         """False while a tracer makes shapes symbolic."""
@@ -84,7 +108,19 @@ class Library:
 
     def is_same_view(self, array: Array, view: Array) -> bool:
         """Whether `array` is `view` again, where holding it in its base's place loses something."""
-        return False
+        return views.have_one_base(array, view)
+
+    def stamp(self, array: OwnArray) -> tuple[Any, ...]:
+        """Facts that an update in place would most likely change, if they cost next to nothing."""
+        try:
+            is_on_cpu = array.__dlpack_device__()[0] == _DLPACK_CPU
+            return (sampled(np.from_dlpack(array)),) if is_on_cpu else ()
+        except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+            return ()  # the standard lets a library refuse
+
+    def pinned(self, array: OwnArray) -> OwnArray:
+        """What keeps these values when `array` is updated, if that is free; else `array`."""
+        return array
 
     def can_read(self, array: Array) -> bool:
         """Whether it has values now: a traced or a lazy array has none."""
@@ -97,6 +133,14 @@ class Library:
     def is_static(self, length: Any) -> bool:
         """False for a length that is unknown or symbolic."""
         return type(length) is int
+
+    def checked(self, index: Array, count: int, check: Callable[[Any, Array], None]) -> Array:
+        """An `index` that is not at hand, which fails when computed unless it is below `count`.
+
+        ``check(library, index)`` raises our own error for an index whose values can be read.
+        """
+        check(self, index)
+        return index
 
     def integers(self, vector: Array) -> list[int]:
         """The values of a short array, on the host."""
@@ -253,6 +297,10 @@ class Library:
         """The last two axes swapped."""
         last = array.ndim - 1
         return self.permute(array, (*range(last - 1), last, last - 1))
+
+    def tied(self, base: OwnArray, there: views.Change, back: views.Change) -> OwnArray:
+        """``there(base)``, such that a write to it reaches `base`. `back` undoes `there`."""
+        return there(base)
 
     def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
         """A new array in float32 or wider, also where there are no `axes`."""

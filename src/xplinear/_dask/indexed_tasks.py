@@ -1,9 +1,10 @@
-"""What a Dask worker runs for `indexed_linear`. A lazy index is never refused: its row is NaN."""
+"""What a Dask worker runs for `indexed_linear`. A row whose index is out of range is NaN."""
 
 from typing import Any
 
 import numpy as np
 
+from .._core import dtypes
 from .._core.indexed import ExpertGradientCall, FrozenExpert, IndexedCall
 from .._core.library import Library
 from .._core.typing import OwnArray as Array
@@ -28,6 +29,8 @@ def product(call: IndexedCall, is_frozen: bool, X: Array, index: Array, *held: A
     try:
         return run(X, W, index, b)
     except IndexError:
+        if call.product.dtype in dtypes.INTEGERS:  # which have no NaN
+            raise
         is_valid, index = _replacing_invalid(library, index, call.experts, 0)
         return marked(library, run(X, W, index, b), is_valid)
 

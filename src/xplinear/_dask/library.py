@@ -9,7 +9,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from .._core import dtypes
+from .._core import dtypes, views
 from .._core.library import Library
 from .._core.typing import OwnArray as Array
 from .._core.typing import Shape
@@ -33,6 +33,7 @@ class Blocks:
 class DaskLibrary(Library):
     accepts_numpy = True
     is_dense_in_memory = False
+    is_standard = False
     has_views = True
 
     def adopt(self, argument: str, value: Any) -> Array:
@@ -43,8 +44,20 @@ class DaskLibrary(Library):
             )
         return value
 
-    def may_cache(self) -> bool:
-        return False  # building a graph costs far more than planning it
+    def signature(self, X: Any, W: Any, b: Any) -> None:
+        return None  # building a graph costs far more than planning it
+
+    def stamp(self, array: Array) -> tuple[Any, ...]:
+        return ()
+
+    def pinned(self, array: Array) -> Array:
+        return array.copy()  # of the graph's handle
+
+    def tied(self, base: Array, there: views.Change, back: views.Change) -> Array:
+        return views.tied(base, there, back) if isinstance(base, da.Array) else there(base)
+
+    def checked(self, index: Array, count: int, check: Callable[..., None]) -> Array:
+        return elementwise("checked", functools.partial(tasks.checked, check), [index], "int64")
 
     def shape(self, array: Array) -> Shape:
         return shapes.shape_of(array)

@@ -84,6 +84,12 @@ def primitive(name: str, options: tuple[Any, ...], block: Array) -> Array:
     return getattr(backend.library, name)(block, *options)
 
 
+def checked(check: Callable[..., None], index: Array) -> Array:
+    backend, _, (index,) = gather_blocks(index=index)
+    check(backend.library, index)
+    return index
+
+
 def routed(call: calls.ActivationCall | calls.ActivationGradientCall, *blocks: Array) -> Array:
     backend, device, arrays = gather_blocks(**dict(zip(("Y", "dY"), blocks, strict=False)))
     if arrays[0].shape != arrays[-1].shape:

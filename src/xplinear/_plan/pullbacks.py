@@ -19,6 +19,37 @@ def refuse_complex(function: str, dtype: str) -> None:
         )
 
 
+class Kept:
+    """The operands that a pullback reads later. It is refused if they were updated meanwhile."""
+
+    def __init__(self, **operands: Any) -> None:
+        self.arrays: list[Any] = []
+        self._stamps: dict[str, tuple[Library, Array, tuple[Any, ...]]] = {}
+        for name, array in operands.items():
+            if (owner := backend_of(array)) is not None:
+                array = owner.library.pinned(array)  # noqa: PLW2901
+                self._stamps[name] = owner.library, array, owner.library.stamp(array)
+            self.arrays.append(array)
+
+    def check(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._stamps:
+                continue
+            library, array, stamp = self._stamps[name]
+            # A tracer may hide facts now, and NaN equals NaN only as text.
+            pairs = zip(stamp, library.stamp(array), strict=False)
+            if any(old != new and repr(old) != repr(new) for old, new in pairs):
+                raise RuntimeError(
+                    f"{name} was updated in place after the forward call, so the gradients would "
+                    f"be wrong. Call the pullback before the update, or pass a copy of {name}."
+                )
+
+
+def factors_of(wanted: tuple[str, ...]) -> list[str]:
+    """The operands of a product that these gradients read."""
+    return [other for name, other in (("X", "W"), ("W", "X")) if name in wanted]
+
+
 def wanted_gradients(
     library: Library, operands: dict[str, Any], wrt: Iterable[str] | None
 ) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ No shape depends on the index's values, so lazy and traced arrays can take it.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 from .._core import dtypes
@@ -117,6 +118,9 @@ def with_index_rules(
             index = _widened(library, call, index)
             if is_checked:
                 check_index(library, index, call.experts)
+            elif call.product.dtype in dtypes.INTEGERS:  # which have no NaN to mark a row with
+                check = partial(check_index, experts=call.experts)
+                index, is_checked = library.checked(index, call.experts, check), True
             Y = product(X, W, index, b)
             Y = Y if is_checked else marked(library, Y, is_in_range(xp, index, call.experts))
             # CuPy's `where` widens bfloat16.
@@ -130,10 +134,9 @@ def is_in_range(xp: Namespace, index: Array, experts: int) -> Array:
 
 
 def marked(library: Library, Y: Array, is_valid: Array) -> Array:
-    """Y with NaN in its other rows; integers have none, and get 0."""
-    missing = 0 if library.dtype_name(Y) in dtypes.INTEGERS else math.nan
+    """Y with NaN in its other rows."""
     is_valid = with_rank(is_valid[..., None], Y.ndim)
-    return library.xp.where(is_valid, Y, library.xp.full_like(Y, missing))
+    return library.xp.where(is_valid, Y, library.xp.full_like(Y, math.nan))
 
 
 def each_expert(library: Library, call: IndexedCall, W: Any, b: Any) -> list[tuple[Any, ...]]:

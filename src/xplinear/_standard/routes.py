@@ -50,6 +50,13 @@ def linear_route(
     wide = dtypes.accumulator(call.dtype)
     if activation is None and call.activation is not None:
         activation = ACTIVATIONS[call.activation].value
+    is_uniform = call.x_dtype == call.w_dtype == (call.b_dtype or wide) == call.dtype == wide
+    is_aligned = call.bias == "none" or (call.b_shape == (call.m,) and call.bias == "vector")
+
+    def as_given(X: Array, W: Array, b: Any) -> Array:
+        with library.computing(call.device):
+            W = library.transposed(W) if call.layout == "in_out" else W
+            return definition(library.xp, X, W, b, activation)
 
     def run(X: Array, W: Array, b: Any) -> Array:
         with library.computing(call.device):
@@ -64,7 +71,7 @@ def linear_route(
             Y = definition(library.xp, X, W, b, activation)
             return library.astype(Y, library.product_dtype(call.dtype, call.device))
 
-    return _portable(run)
+    return _portable(as_given if is_uniform and is_aligned and library.is_standard else run)
 
 
 def activation_route(library: Library, call: ActivationCall) -> ActivationRoute:

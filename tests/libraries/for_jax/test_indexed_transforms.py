@@ -45,3 +45,11 @@ def test_work_does_not_grow_with_the_experts():
     equations = jax.make_jaxpr(indexed_linear)(*given).eqns
     products = [each for each in equations if each.primitive.name == "dot_general"]
     assert 0 < sum(each.outvars[0].aval.size for each in products) < 2 * 1024 * 32
+
+
+def test_a_traced_integer_result_refuses_an_index_out_of_range():
+    X, W, function = np.ones((2, 3), "int32"), np.ones((2, 4, 3), "int32"), jax.jit(indexed_linear)
+    assert (function(X, W, np.int32([0, 1])) == 3).all()
+    with pytest.raises(Exception, match="index holds 7"):  # JAX wraps the IndexError
+        jax.block_until_ready(function(X, W, np.int32([0, 7])))
+    jax._src.dispatch.runtime_tokens.clear()  # or it would be raised again at exit

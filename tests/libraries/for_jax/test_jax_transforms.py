@@ -131,3 +131,13 @@ def test_two_devices_are_both_named():
     first, second = jax.devices("cpu")
     with pytest.raises(ValueError, match=f"{first}.*{second}"):
         linear(jax.device_put(X, first), jax.device_put(W, second))
+
+
+def test_a_cached_plan_minds_weak_types_and_64_bit_mode():
+    X, whole = jnp.ones((2, 2), "bfloat16"), jnp.ones((2, 2), "int32")
+    for _ in range(2):
+        assert linear(X, X, jnp.asarray(1.0)).dtype == "bfloat16"
+        assert linear(X, X, jnp.asarray(1.0, "float32")).dtype == "float32"
+        assert linear(whole, whole).dtype == "int32"
+        with jax.enable_x64(True):
+            assert linear(whole, whole).dtype == "int64"

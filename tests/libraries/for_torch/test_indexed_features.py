@@ -110,3 +110,12 @@ def test_autograd_and_compile_reach_x_through_frozen_experts():
         Y = each(X)
         (dX,) = torch.autograd.grad(Y.square().sum() / 2, X)
         assert_close((Y, dX), with_gradients(loop, *given)[:2])
+
+
+@pytest.mark.parametrize("wrong", [7, -1])
+def test_a_traced_integer_result_refuses_an_index_out_of_range(wrong):
+    X, W = torch.ones(2, 3, dtype=torch.int64), torch.ones(2, 4, 3, dtype=torch.int64)
+    function = torch.vmap(lambda index: indexed_linear(X, W, index))
+    assert (function(torch.tensor([[0, 1]])) == 3).all()
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        function(torch.tensor([[0, wrong]]))

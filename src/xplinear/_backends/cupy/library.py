@@ -19,6 +19,8 @@ _ndarray = cupy.ndarray
 
 
 class CuPyLibrary(Library):
+    has_fixed_defaults = True
+    is_standard = False
     has_views = True
 
     def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
@@ -26,6 +28,9 @@ class CuPyLibrary(Library):
             return None
         bias: Any = (b.shape, b.dtype, b.data.device_id) if isinstance(b, _ndarray) else type(b)
         return X.shape, X.dtype, X.data.device_id, W.shape, W.dtype, W.data.device_id, bias
+
+    def stamp(self, array: Array) -> tuple[Any, ...]:
+        return ()  # reading an element would wait for the device
 
     def is_at_hand(self, array: Array) -> bool:
         return False

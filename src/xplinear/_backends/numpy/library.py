@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._core import dtypes
-from ..._core.library import Library
+from ..._core.library import Library, sampled
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
 
@@ -23,6 +23,8 @@ def _dtype_name(dtype: "np.dtype[Any]") -> str:
 
 
 class NumPyLibrary(Library):
+    has_fixed_defaults = True
+    is_standard = False
     has_views = True
     einsum = staticmethod(np.einsum)
 
@@ -42,6 +44,12 @@ class NumPyLibrary(Library):
                 f"with numpy.lib.recfunctions.structured_to_unstructured({argument}[names])."
             )
         return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+
+    def signature(self, X: Any, W: Any, b: Any) -> None:
+        return None  # the dispatcher signs plain arrays itself
+
+    def stamp(self, array: Array) -> tuple[Any, ...]:
+        return (sampled(array),)
 
     def device(self, array: Array) -> None:
         return None

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from ..._core import dtypes, lengths
-from ..._core.library import Library
+from ..._core.indexed import taken_from_range
+from ..._core.library import Library, sampling_step
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
 from . import tracing
@@ -22,7 +23,7 @@ _DTYPE_NAMES = {getattr(torch, name): name for name in dtypes.SUPPORTED}
 
 
 class TorchLibrary(Library):
-    has_fixed_defaults = False
+    is_standard = False
     has_views = True
     einsum = staticmethod(torch.einsum)
 
@@ -112,6 +113,22 @@ class TorchLibrary(Library):
             and array._base is view._base
             and _view_of_base(array) == _view_of_base(view)
         )
+
+    def stamp(self, array: Array) -> tuple[Any, ...]:
+        """Samples too, since an update through `.data` or NumPy counts no version."""
+        if tracing.is_compiling():
+            return ()
+        version = None if array.is_inference() else array._version
+        if not (self.is_at_hand(array) and self.is_dense(array)):
+            return (version,)
+        size, plain = array.numel(), array.detach()
+        step = sampling_step(size)
+        if plain.is_contiguous():
+            return version, plain.as_strided((size // step,), (step,)).tolist()
+        return version, plain.take(torch.arange(0, size, step, device="cpu")).tolist()
+
+    def checked(self, index: Array, count: int, check: Any) -> Array:
+        return taken_from_range(self, index, count)
 
     def computing(self, device: Any) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

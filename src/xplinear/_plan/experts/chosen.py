@@ -57,6 +57,8 @@ def remember(
 ) -> None:
     """For a call whose plan is `whole`."""
     library, most = whole.backend.library, thresholds.most_choices_to_pick(len(layers))
+    if not whole.backend.library.has_views:  # nor the methods that `on_chosen` calls
+        return
     if most < 1 or signature(X, index, None) is None or backend_of(index) is not whole.backend:
         return
     if not (library.is_at_hand(index) and 0 < (count := math.prod(index.shape)) <= most):

@@ -8,7 +8,7 @@ from ..._core.calls import ActivationCall, ActivationGradientCall
 from ..._core.indexed import ExpertGradientCall
 from ..._core.typing import Array, Pullback
 from ..._dispatch import route
-from ..pullbacks import checked_cotangent, wanted_gradients
+from ..pullbacks import Kept, checked_cotangent, factors_of, wanted_gradients
 from .plan import IndexedPlan
 
 
@@ -17,6 +17,8 @@ def indexed_vjp(
 ) -> tuple[Array, Pullback]:
     backend, call, library = plan.backend, plan.call, plan.backend.library
     product, activation = call.product, call.product.activation
+    kept = Kept(X=X, W=W, index=index)
+    X, W, index = kept.arrays
     wide = library.preactivation_dtype(product.dtype)
     if activation is None:
         Y = plan.route.run(X, W, index, b)
@@ -29,6 +31,7 @@ def indexed_vjp(
     def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
         wanted = wanted_gradients(library, operands, wrt)
         dZ = checked_cotangent(library, dY, Y, product.shape)
+        kept.check(["index", *factors_of(wanted)])
         dX = dW = db = None
         if wanted and activation is not None:
             slope = route(backend, ActivationGradientCall(activation, wide, product.device))

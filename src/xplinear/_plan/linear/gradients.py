@@ -12,7 +12,7 @@ from ..._core.typing import Array, OptionalArray, Pullback, Shape
 from ..._core.weights import Weights
 from ..._dispatch import route
 from ..inputs.operands import Operands
-from ..pullbacks import checked_cotangent, wanted_gradients
+from ..pullbacks import Kept, checked_cotangent, factors_of, wanted_gradients
 from .plan import Plan, assemble, plan_linear
 
 
@@ -27,6 +27,8 @@ class _Activation(NamedTuple):
 def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array, Pullback]:
     """`linear_vjp` for a call that is already planned, a batched or a frozen one included."""
     backend, call, library = plan.backend, plan.call, plan.backend.library
+    kept = Kept(X=X, W=None if isinstance(W, Weights) else W)
+    X, W = kept.arrays[0], W if isinstance(W, Weights) else kept.arrays[1]
     activation = None if call.activation is None else _activation(backend, call, call.activation, W)
     if activation is None:
         Y = plan.route.run(X, W, b)
@@ -41,6 +43,7 @@ def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array
         dZ = checked_cotangent(library, dY, Y, call.shape)
         if not wanted:
             return None, None, None
+        kept.check(factors_of(wanted))
         if activation is not None:
             dZ = activation.backward.run(Z, library.astype(dZ, library.dtype_name(Z)))
         elif library.dtype_name(dZ) != call.dtype:
