@@ -21,7 +21,7 @@ def to_numpy(argument: str, value: Any, found_units: list[Any]) -> Array:
         array = np.asarray(plain)
     except ValueError as error:
         raise _ragged(argument) from error
-    if array.dtype.kind in "OSUTMm":
+    if array.dtype.kind in "OSUTMm" and array is not value:  # whose dtype is refused by name
         _refuse_layer(argument, first_leaf(value))
         found = "text" if array.dtype.kind in "SUT" else "values that are not machine numbers"
         raise TypeError(
