@@ -6,6 +6,7 @@
 #include "ops/elementwise.hpp"
 #include "ops/lookup.hpp"
 #include "ops/product/multiply.hpp"
+#include "ops/rows.hpp"
 
 namespace xplinear {
 namespace {
@@ -22,6 +23,7 @@ extern const Kernels XPLINEAR_KERNELS = {
     by_precision<Product, multiply<float>, multiply<double>>,
     multiply_joined,
     by_precision<Elementwise, map<float>, map<double>>,
+    map_rows,
     by_precision<Attention, attend<float>, attend<double>>,
     by_precision<AttentionGradients, attend_backward<float>, attend_backward<double>>,
     by_precision<Lookup, look_up_rows<float>, look_up_rows<double>>,

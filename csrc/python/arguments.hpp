@@ -3,8 +3,8 @@
 // elements).
 #pragma once
 
+#include "ops/prepared/packed_shape.hpp"
 #include "python/descriptions.hpp"
-#include "runtime/views.hpp"
 
 namespace xplinear {
 namespace {
@@ -14,14 +14,16 @@ inline bool parse_integer(PyObject* object, Index& value) {
   return value != -1 || !PyErr_Occurred();
 }
 
-inline bool has_c_strides(const View& view, Index item_bytes) {
-  for (int axis = view.shape.ndim - 1; axis >= 0; item_bytes *= view.shape.length[axis--])
-    if (view.shape.length[axis] > 1 && view.stride[axis] != item_bytes) return false;
-  return true;
-}
-
-// What a function does with an array.
-enum class Role { operand, optional_operand, mask, result, optional_result };
+// What a function does with an array. A program's memory may have any type and strides.
+enum class Role {
+  operand,
+  optional_operand,
+  mask,
+  result,
+  optional_result,
+  memory,
+  written_memory
+};
 
 class Argument {
  public:
@@ -44,11 +46,13 @@ class Argument {
     if (object == Py_None)
       return require(role != Role::operand && role != Role::result, "a required array is None");
     if (role == Role::optional_result) role = Role::result;
-    if (role == Role::mask ? type != Type::boolean : !kTypes[static_cast<int>(type)].is_floating)
+    const bool is_written = role == Role::result || role == Role::written_memory;
+    if (role == Role::mask ? type != Type::boolean
+                           : role < Role::memory && !kTypes[static_cast<int>(type)].is_floating)
       return refuse("a mask must be bool, and every other array floating");
     const Index size = size_of(type);
     if (is_numpy_array(object)) {
-      if (!parse_buffer(object, size, role == Role::result)) return false;
+      if (!parse_buffer(object, size, is_written)) return false;
     } else if (PyTuple_Check(object)) {
       if (!parse_tuple(object, size)) return false;
     } else if (Description tensor; is_tensor(object)) {
@@ -57,7 +61,7 @@ class Argument {
           !parse_description(described ? *described : tensor, size, false))
         return false;
     } else if (role != Role::optional_operand || PyObject_CheckBuffer(object)) {
-      if (!parse_buffer(object, size, role == Role::result)) return false;
+      if (!parse_buffer(object, size, is_written)) return false;
     } else {
       return parse_number(object);
     }

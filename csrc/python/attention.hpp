@@ -6,37 +6,13 @@
 namespace xplinear {
 namespace {
 
-// The arguments are the types, `Count` arrays, five numbers and perhaps the threads.
 template <int Count>
-bool parse_attention(PyObject* const* args, Py_ssize_t count, const Role (&roles)[Count],
-                     Expected (&arrays)[Count], Attention& call, Index& group, Index& threads) {
-  Type types[Count];
-  if (!has_arguments(count, Count + 6, Count + 7) || !parse_types(args[0], types)) return false;
-  for (int i = 0; i < Count; ++i) arrays[i] = {args[1 + i], types[i], roles[i]};
-  const auto parse_real = [](PyObject* object, double& value) {
-    value = PyFloat_AsDouble(object);
-    return !PyErr_Occurred();
-  };
-  PyObject* const* numbers = args + 1 + Count;
-  return parse_real(numbers[0], call.scale) && parse_real(numbers[1], call.softcap) &&
-         parse_integer(numbers[2], call.lowest) && parse_integer(numbers[3], call.highest) &&
-         parse_integer(numbers[4], group) && parse_threads(args, count, Count + 6, threads);
-}
-
-// The last array has a head for each query head.
-bool split_all_heads(Argument* arrays, int count, Index group) {
-  if (group == 1) return true;
-  const Shape& last = arrays[count - 1].view.shape;
-  if (group < 1 || last.ndim < 3 || last.ndim >= kMostAxes) return false;
-  const Index heads = last.length[last.ndim - 3];
-  if (heads % group) return false;
-  for (int i = 0; i < count; ++i) split_heads(arrays[i].view, heads, group);
-  return true;
-}
-
-AttentionViews attention_views(const Argument* a) {
-  return {a[0].view, a[1].view, a[2].view, a[3].view, a[4].view, a[5].view, a[6].view};
-}
+struct ViewsOf {
+  View* views[Count];
+  explicit ViewsOf(Argument* arrays) {
+    for (int i = 0; i < Count; ++i) views[i] = &arrays[i].view;
+  }
+};
 
 double multiplications(const Attention& call) {
   return (call.keys + 1.0) * call.batches * call.queries * (call.depth + call.value_depth);
@@ -45,48 +21,60 @@ double multiplications(const Attention& call) {
 // Routes pass sinks as a bias of shape (..., 1, 1), and users without those two axes.
 enum class Sinks { as_bias, by_head };
 
-PyObject* attend_with(Sinks sinks, PyObject* const* args, Py_ssize_t count) {
-  constexpr Role given = Role::operand, optional = Role::optional_operand;
-  constexpr Role roles[] = {
-      given, given, given, Role::mask, optional, optional, Role::optional_result, Role::result};
+constexpr int kAttentionOperands = 6;
+
+void expect_operands(const Operation& operation, PyObject* const* args, Expected* arrays) {
+  const Type types[] = {operation.q,   operation.k, operation.v,
+                        Type::boolean, operation.b, operation.sinks};
+  for (int i = 0; i < kAttentionOperands; ++i)
+    arrays[i] = {args[i], types[i],
+                 i < 3    ? Role::operand
+                 : i == 3 ? Role::mask
+                          : Role::optional_operand};
+}
+
+PyObject* attend_with(const Operation& operation, Sinks sinks, PyObject* const* operands,
+                      PyObject* saved, PyObject* y, Index threads) {
   const Kernels* kernels = selected_kernels();
+  if (!kernels) return nullptr;
   Expected arrays[8];
-  Attention call;
-  Index group, threads;
-  if (!kernels || !parse_attention(args, count, roles, arrays, call, group, threads))
-    return nullptr;
+  expect_operands(operation, operands, arrays);
+  arrays[6] = {saved, operation.sums, Role::optional_result};
+  arrays[7] = {y, operation.y, Role::result};
   return with_views(arrays, [&](Argument* a) {
-    const View& y = a[7].view;
     if (View& view = a[5].view; sinks == Sinks::by_head && view.data && view.shape.ndim <= 1)
       for (int i = 0; i < 2; ++i)
         view.stride[view.shape.ndim] = 0, view.shape.length[view.shape.ndim++] = 1;
-    return fits(split_all_heads(a, 8, group) &&
-                describe(attention_views(a), y, {y.data, y.type}, call)) &&
+    Attention call;
+    return is_fine(
+               reshape_attention(operation, selected_integer_tiles, ViewsOf<8>(a).views, call)) &&
            note_path(run(kernels->attend, call, multiplications(call), threads));
   });
 }
 
-PyObject* attend(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  return attend_with(Sinks::as_bias, args, count);
+PyObject* attend(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  Index threads;
+  if (!parse_threads(args, count, 8, threads)) return nullptr;
+  return attend_with(prepared_in(self), Sinks::as_bias, args, args[6], args[7], threads);
 }
 
 // An empty dY leaves the gradients as they were.
-PyObject* attend_backward(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  constexpr Role given = Role::operand, optional = Role::optional_operand,
-                 gradient = Role::optional_result;
-  constexpr Role roles[] = {given,    given,        given,    Role::mask, optional,
-                            optional, Role::result, gradient, gradient,   gradient,
-                            gradient, gradient,     given};
+PyObject* attend_backward(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  const Operation& operation = prepared_in(self);
   const Kernels* kernels = selected_kernels();
+  Index threads;
+  if (!kernels || !parse_threads(args, count, 13, threads)) return nullptr;
   Expected arrays[13];
-  AttentionGradients call;
-  Index group, threads;
-  if (!kernels || !parse_attention(args, count, roles, arrays, call, group, threads))
-    return nullptr;
+  expect_operands(operation, args, arrays);
+  for (int i = 6; i < 12; ++i)
+    arrays[i] = {args[i], operation.sums, i == 6 ? Role::result : Role::optional_result};
+  arrays[12] = {args[12], operation.y, Role::operand};
   return with_views(arrays, [&](Argument* a) {
+    const ViewsOf<13> all(a);
     const GradientViews gradients{a[7].view, a[8].view, a[9].view, a[10].view, a[11].view};
-    return fits(split_all_heads(a, 13, group) &&
-                describe(attention_views(a), a[12].view, gradients, call)) &&
+    AttentionGradients call;
+    return fits(split_into_groups(operation, nullptr, all.views, 13, call) &&
+                describe(attention_views(all.views), a[12].view, gradients, call)) &&
            note_path(run(kernels->attend_backward, call, 3 * multiplications(call), threads));
   });
 }

@@ -39,7 +39,7 @@ PyObject* encode(PyObject*, PyObject* const* args, Py_ssize_t count) {
   transfer.n = fine ? from_end(w.view, 1) : 0;
   PackedShape shape;
   fine =
-      fine && shape.set(code, {}, from_end(w.view, 2), transfer.n) &&
+      fine && is_fine(shape.set(*kernels, {code}, from_end(w.view, 2), transfer.n)) &&
       require(count == kFirstPart + shape.part_count(), "the format has another number of parts");
   for (int i = 0; fine && i < shape.part_count(); ++i)
     fine = parse_part(args[kFirstPart + i], shape.part(i), i, true, parts[i], transfer);

@@ -13,6 +13,8 @@ __attribute__((cold)) bool refuse(const char* problem) {
 
 inline bool require(bool condition, const char* problem) { return condition || refuse(problem); }
 
+inline bool is_fine(const char* problem) { return !problem || refuse(problem); }
+
 inline bool has_arguments(Py_ssize_t count, Py_ssize_t least, Py_ssize_t most) {
   return require(least <= count && count <= most, "the arguments are miscounted");
 }

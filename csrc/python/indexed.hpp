@@ -44,7 +44,7 @@ class IndexArgument {
 };
 
 // All of a call but its weights and biases. `x` gains the leading axes that only `y` has.
-bool describe_rows(View& x, const View& y, const Spec& spec, Product& all) {
+bool describe_rows(View& x, const View& y, const Operation& operation, Product& all) {
   if (const int missing = y.shape.ndim - x.shape.ndim; missing > 0 && x.shape.ndim > 0) {
     for (int axis = y.shape.ndim - 1; axis >= 0; --axis) {
       x.shape.length[axis] = axis < missing ? 1 : x.shape.length[axis - missing];
@@ -54,8 +54,8 @@ bool describe_rows(View& x, const View& y, const Spec& spec, Product& all) {
   }
   View absent;
   absent.data = nullptr, absent.type = Type::f32;
-  all.activation = spec.activation, all.packed = nullptr, all.pairs = false;
-  return fits(x.shape.ndim == y.shape.ndim && y.shape.ndim > 0 && spec.batch_ndim == 0 &&
+  all.activation = operation.activation, all.packed = nullptr, all.pairs = false;
+  return fits(x.shape.ndim == y.shape.ndim && y.shape.ndim > 0 && operation.batch_ndim == 0 &&
               describe_inputs(x, absent, y, 0, all));
 }
 
@@ -82,77 +82,68 @@ struct StackedExperts {
   }
 };
 
-PyObject* multiply_stacked(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* multiply_stacked(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  const Operation& operation = prepared_in(self);
   const Kernels* kernels = selected_kernels();
-  Spec spec;
   Index threads;
-  if (!kernels || !has_arguments(count, 6, 7) || !parse_spec(args[0], *kernels, spec) ||
-      !parse_threads(args, count, 6, threads))
-    return nullptr;
+  if (!kernels || !parse_threads(args, count, 5, threads)) return nullptr;
   IndexArgument index;
   const auto compute = [&](Argument* a) {
-    const StackedExperts experts{a[1].view, a[2].view, spec.is_in_out != 0};
+    const StackedExperts experts{a[1].view, a[2].view, operation.is_in_out};
     IndexedProduct call;
     call.kernels = kernels, call.aim = StackedExperts::aim, call.context = &experts;
-    if (!describe_rows(a[0].view, a[3].view, spec, call.all) || !fits(experts.fit(call.all)))
+    if (!describe_rows(a[0].view, a[3].view, operation, call.all) || !fits(experts.fit(call.all)))
       return false;
-    call.all.pairs = spec.may_pair && spec.x == Type::bf16 && experts.w.type == Type::bf16 &&
-                     kMachine.multiplies_bfloat16;
+    call.all.pairs = operation.pairs(operation.x, operation.w);
     return index.describe(a[3].view, experts.w.shape.length[0], call.choices) &&
            index.note(run(multiply_indexed, call, multiplications(call.all), threads));
   };
-  const Expected arrays[] = {{args[1], spec.x, Role::operand},
-                             {args[2], Type{spec.w}, Role::operand},
-                             {args[4], spec.b, Role::optional_operand},
-                             {args[5], spec.y, Role::result}};
-  return index.verdict(index.parse(args[3]) ? with_views(arrays, compute) : nullptr);
+  const Expected arrays[] = {{args[0], operation.x, Role::operand},
+                             {args[1], operation.w, Role::operand},
+                             {args[3], operation.b, Role::optional_operand},
+                             {args[4], operation.y, Role::result}};
+  return index.verdict(index.parse(args[2]) ? with_views(arrays, compute) : nullptr);
 }
 
 // Each has its own format, options and bias.
 struct PackedExpert {
-  Spec spec;
-  PackedOptions options;
+  const Operation* operation;
   PackedShape shape;
   Argument packed, bias;
 
-  bool parse(const Kernels& kernels, PyObject* its_spec, PyObject* memory, PyObject* b,
+  bool parse(const Kernels& kernels, PyObject* its_operation, PyObject* memory, PyObject* b,
              const Product& all) {
-    if (!parse_spec(its_spec, kernels, spec, options)) return false;
-    const Index m = options.is_transposed ? all.n : all.m,
-                n = options.is_transposed ? all.m : all.n;
-    return shape.set(spec.w, options.parameters, m, n, options.is_balanced) &&
+    if (!(operation = as_prepared(its_operation))) return false;
+    const bool turns = operation->is_in_out;
+    return is_known_format(operation->format.code, kernels) &&
+           is_fine(shape.set(kernels, operation->format, turns ? all.n : all.m,
+                             turns ? all.m : all.n)) &&
            parse_packed(memory, false, packed) && holds(packed, shape) &&
-           bias.parse(b, spec.b, Role::optional_operand) &&
+           bias.parse(b, operation->b, Role::optional_operand) &&
            fits(!bias.view.data || (bias.view.shape.ndim == 1 && from_end(bias.view, 1) == all.m));
   }
 
   static void aim(const void* context, Index expert, Product& product) {
     const PackedExpert& own = static_cast<const PackedExpert*>(context)[expert];
-    product.packed = own.packed.view.data, product.format = own.shape.code;
-    product.quantization = own.shape.quantization();
-    product.balance = own.shape.balance_in(product.packed);
-    product.is_transposed = own.options.is_transposed;
-    if (own.options.rounds_inputs) product.integer_tiles = selected_integer_tiles;
+    aim_at_packed(*own.operation, selected_integer_tiles, own.packed.view.data, own.shape, product);
     if (const View& b = own.bias.view; b.data)
       product.b.data = b.data, product.b.type = b.type, product.b.step = b.stride[0];
   }
 };
 
-PyObject* multiply_listed(PyObject*, PyObject* const* args, Py_ssize_t count) {
+// This operation names the types of X and Y, and the activation.
+PyObject* multiply_listed(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  const Operation& operation = prepared_in(self);
   const Kernels* kernels = selected_kernels();
   Index threads;
-  if (!kernels || !has_arguments(count, 6, 7) || !parse_threads(args, count, 6, threads))
-    return nullptr;
-  PyObject *specs = args[0], *memories = args[2], *biases = args[4];
+  if (!kernels || !parse_threads(args, count, 6, threads)) return nullptr;
+  PyObject *operations = args[0], *memories = args[2], *biases = args[4];
   const auto length = [](PyObject* tuple) {
     return PyTuple_Check(tuple) ? PyTuple_Size(tuple) : 0;
   };
-  const Index listed = length(specs);
-  Spec spec;  // the first names the types of X and Y, and the activation
-  PackedOptions options;
+  const Index listed = length(operations);
   if (!require(listed > 0 && length(memories) == listed && length(biases) == listed,
-               "specs, weights and biases must be tuples with an item for each expert") ||
-      !parse_spec(PyTuple_GetItem(specs, 0), *kernels, spec, options))
+               "operations, weights and biases must be tuples with an item for each expert"))
     return nullptr;
   const std::unique_ptr<PackedExpert[]> experts(new (std::nothrow) PackedExpert[listed]);
   if (!experts) return PyErr_NoMemory();
@@ -160,36 +151,35 @@ PyObject* multiply_listed(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const auto compute = [&](Argument* a) {
     IndexedProduct call;
     call.kernels = kernels, call.aim = PackedExpert::aim, call.context = experts.get();
-    bool fine = describe_rows(a[0].view, a[1].view, spec, call.all);
+    bool fine = describe_rows(a[0].view, a[1].view, operation, call.all);
     for (Index e = 0; fine && e < listed; ++e)
-      fine = experts[e].parse(*kernels, PyTuple_GetItem(specs, e), PyTuple_GetItem(memories, e),
-                              PyTuple_GetItem(biases, e), call.all);
+      fine = experts[e].parse(*kernels, PyTuple_GetItem(operations, e),
+                              PyTuple_GetItem(memories, e), PyTuple_GetItem(biases, e), call.all);
     return fine && index.describe(a[1].view, listed, call.choices) &&
            index.note(run(multiply_indexed, call, multiplications(call.all), threads));
   };
-  const Expected arrays[] = {{args[1], spec.x, Role::operand}, {args[5], spec.y, Role::result}};
+  const Expected arrays[] = {{args[1], operation.x, Role::operand},
+                             {args[5], operation.y, Role::result}};
   PyObject* done = index.parse(args[3]) ? with_views(arrays, compute) : nullptr;
   for (Index e = 0; e < listed; ++e) experts[e].packed.release(), experts[e].bias.release();
   return index.verdict(done);
 }
 
-// dW and db may each be None. The spec's types are those of X, dW, db and dZ.
-PyObject* sum_by_expert(PyObject*, PyObject* const* args, Py_ssize_t count) {
+// dW and db may each be None. The operation's types are those of X, dW, db and dZ.
+PyObject* sum_by_expert(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  const Operation& operation = prepared_in(self);
   const Kernels* kernels = selected_kernels();
-  Spec spec;
   Index threads;
-  if (!kernels || !has_arguments(count, 6, 7) || !parse_spec(args[0], *kernels, spec) ||
-      !parse_threads(args, count, 6, threads))
-    return nullptr;
-  const bool has_dw = args[4] != Py_None, has_db = args[5] != Py_None;
+  if (!kernels || !parse_threads(args, count, 5, threads)) return nullptr;
+  const bool has_dw = args[3] != Py_None, has_db = args[4] != Py_None;
   IndexArgument index;
   const auto compute = [&](Argument* a) {
     const View &dz = a[1].view, &dw = a[2].view, &db = a[3].view;
     Product all;
-    if (!describe_rows(a[0].view, dz, spec, all)) return false;
+    if (!describe_rows(a[0].view, dz, operation, all)) return false;
     IndexedGradient call;
-    call.kernels = kernels, call.rows = all.rows, call.identity = spec.activation;
-    const bool is_left = call.dz_is_left = !spec.is_in_out;
+    call.kernels = kernels, call.rows = all.rows, call.identity = operation.activation;
+    const bool is_left = call.dz_is_left = !operation.is_in_out;
     (is_left ? call.right : call.left) = all.x;
     broadcast(dz, dz.shape, 0, is_left ? call.left : call.right);
     call.left_columns = is_left ? all.m : all.n, call.right_columns = is_left ? all.n : all.m;
@@ -203,12 +193,12 @@ PyObject* sum_by_expert(PyObject*, PyObject* const* args, Py_ssize_t count) {
            index.describe(dz, experts, call.choices) &&
            index.note(run(sum_indexed, call, (all.rows + 1.0 * experts) * all.n * all.m, threads));
   };
-  const Expected dw{args[4], Type{spec.w}, Role::result}, db{args[5], spec.b, Role::result};
-  const Expected arrays[] = {{args[1], spec.x, Role::operand},
-                             {args[2], spec.y, Role::operand},
+  const Expected dw{args[3], operation.w, Role::result}, db{args[4], operation.b, Role::result};
+  const Expected arrays[] = {{args[0], operation.x, Role::operand},
+                             {args[1], operation.y, Role::operand},
                              has_dw ? dw : db,
                              has_db ? db : dw};
-  return index.verdict(index.parse(args[3]) ? with_views(arrays, compute) : nullptr);
+  return index.verdict(index.parse(args[2]) ? with_views(arrays, compute) : nullptr);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The functions that compute.
+// An operation's methods that compute.
 #pragma once
 
 #include "platform/system.hpp"
@@ -38,10 +38,11 @@ XPLINEAR_INLINE PyObject* with_views(const Expected (&arrays)[Count], Compute co
   return fine ? Py_NewRef(Py_None) : nullptr;
 }
 
-// The optional last argument, at `position`.
-bool parse_threads(PyObject* const* args, Py_ssize_t count, Py_ssize_t position, Index& threads) {
+// The optional last argument, which follows `arrays` others.
+bool parse_threads(PyObject* const* args, Py_ssize_t count, Py_ssize_t arrays, Index& threads) {
   threads = 0;
-  return count <= position || parse_integer(args[position], threads);
+  return has_arguments(count, arrays, arrays + 1) &&
+         (count == arrays || parse_integer(args[arrays], threads));
 }
 
 bool note_path(Outcome outcome) {
@@ -52,80 +53,36 @@ bool note_path(Outcome outcome) {
 // As `run` counts. In a product short enough for that to matter, an FMA has about two useful lanes.
 double multiplications(const Product& p) { return 2 * product_work(p.rows, p.n, p.m) * p.batches; }
 
-bool run_product(const Kernels& kernels, const Product& call, Index threads) {
-  return note_path(run(kernels.multiply, call, multiplications(call), threads));
-}
-
 // `described` is null, or has X, W and b, where they are arrays.
-PyObject* multiply_described(PyObject* const* args, Py_ssize_t count,
+PyObject* multiply_described(const Operation& operation, PyObject* const* args, Index threads,
                              const Description* described) {
   const Kernels* kernels = selected_kernels();
-  Spec spec;
-  Index threads;
-  if (!kernels || !has_arguments(count, 5, 6) || !parse_spec(args[0], *kernels, spec) ||
-      !parse_threads(args, count, 5, threads))
-    return nullptr;
+  if (!kernels) return nullptr;
   const Expected arrays[] = {
-      {args[1], spec.x, Role::operand, described},
-      {args[2], Type{spec.w}, Role::operand, described ? described + 1 : nullptr},
-      {args[3], spec.b, Role::optional_operand, described ? described + 2 : nullptr},
-      {args[4], spec.y, Role::result}};
-  return with_views(arrays, [&](Argument* a) {
-    View& w = a[1].view;
-    if (const int last = w.shape.ndim - 1; spec.is_in_out && last > 0) {
-      std::swap(w.shape.length[last], w.shape.length[last - 1]);
-      std::swap(w.stride[last], w.stride[last - 1]);
-    }
-    Product call;
-    call.activation = spec.activation;
-    call.pairs = spec.may_pair && spec.x == Type::bf16 && w.type == Type::bf16 &&
-                 kMachine.multiplies_bfloat16;
-    return fits(describe(a[0].view, w, a[2].view, a[3].view, spec.batch_ndim, call)) &&
-           run_product(*kernels, call, threads);
-  });
-}
-
-PyObject* multiply_packed_described(PyObject* const* args, Py_ssize_t count,
-                                    const Description* described) {
-  const Kernels* kernels = selected_kernels();
-  Spec spec;
-  PackedOptions options;
-  Index threads;
-  if (!kernels || !has_arguments(count, 5, 6) || !parse_spec(args[0], *kernels, spec, options) ||
-      !parse_threads(args, count, 5, threads) ||
-      !require(spec.batch_ndim == 0, "packed weights have no batch axes"))
-    return nullptr;
-  Argument packed;
+      {args[0], operation.x, Role::operand, described},
+      {args[2], operation.b, Role::optional_operand, described ? described + 2 : nullptr},
+      {args[3], operation.y, Role::result}};
+  Argument w;
   const auto compute = [&](Argument* a) {
     Product call;
-    call.packed = packed.view.data, call.format = FormatCode{spec.w};
-    call.activation = spec.activation, call.pairs = false;
-    call.is_transposed = options.is_transposed;
-    if (!fits(describe_inputs(a[0].view, a[1].view, a[2].view, 0, call))) return false;
-    const PackedMatrix matrix = packed_matrix(call);
     PackedShape shape;
-    if (!shape.set(spec.w, options.parameters, matrix.m, matrix.n, options.is_balanced) ||
-        !holds(packed, shape))
-      return false;
-    call.quantization = shape.quantization(), call.balance = shape.balance_in(call.packed);
-    if (options.rounds_inputs) call.integer_tiles = selected_integer_tiles;
-    return run_product(*kernels, call, threads);
+    return is_fine(reshape_product(operation, *kernels, selected_integer_tiles, a[0].view, w.view,
+                                   a[1].view, a[2].view, shape, call)) &&
+           note_path(run(kernels->multiply, call, multiplications(call), threads));
   };
-  const Expected arrays[] = {
-      {args[1], spec.x, Role::operand, described},
-      {args[3], spec.b, Role::optional_operand, described ? described + 2 : nullptr},
-      {args[4], spec.y, Role::result}};
-  PyObject* result = parse_packed(args[2], false, packed) ? with_views(arrays, compute) : nullptr;
-  packed.release();
+  const bool has_weights =
+      operation.format.is_given()
+          ? parse_packed(args[1], false, w)
+          : w.parse(args[1], operation.w, Role::operand, described ? described + 1 : nullptr);
+  PyObject* result = has_weights ? with_views(arrays, compute) : nullptr;
+  w.release();
   return result;
 }
 
-PyObject* multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  return multiply_described(args, count, nullptr);
-}
-
-PyObject* multiply_packed(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  return multiply_packed_described(args, count, nullptr);
+PyObject* multiply(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  Index threads;
+  if (!parse_threads(args, count, 4, threads)) return nullptr;
+  return multiply_described(prepared_in(self), args, threads, nullptr);
 }
 
 // A copy, since another thread may be changing them, and their order.
@@ -148,14 +105,14 @@ struct RowIndices {
   }
 };
 
-PyObject* look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* look_up(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  const Operation& operation = prepared_in(self);
   const Kernels* kernels = selected_kernels();
   PackedShape shape;
-  Type types[1] = {};
-  Index threads;
-  if (!kernels || !has_arguments(count, 7, 8) ||
-      !parse_packed_shape(args[0], args[2], args[3], shape) || !parse_types(args[5], types) ||
-      !parse_threads(args, count, 7, threads))
+  Index m, n, threads;
+  if (!kernels || !parse_threads(args, count, 5, threads) || !parse_integer(args[1], m) ||
+      !parse_integer(args[2], n) || !is_known_format(operation.format.code, *kernels) ||
+      !is_fine(shape.set(*kernels, operation.format, m, n)))
     return nullptr;
   Argument packed, indices;
   RowIndices rows;
@@ -171,9 +128,9 @@ PyObject* look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
     return fits(y.shape.ndim == 2 && from_end(y, 2) == call.rows && from_end(y, 1) == shape.n) &&
            note_path(run(kernels->look_up, call, 4.0 * call.rows * shape.n, threads));
   };
-  const Expected arrays[] = {{args[6], types[0], Role::result}};
-  const bool fine = parse_packed(args[1], false, packed) && holds(packed, shape) &&
-                    indices.parse_buffer(args[4], sizeof(Index), false) &&
+  const Expected arrays[] = {{args[4], operation.y, Role::result}};
+  const bool fine = parse_packed(args[0], false, packed) && holds(packed, shape) &&
+                    indices.parse_buffer(args[3], sizeof(Index), false) &&
                     rows.read(indices.view, shape.m);
   PyObject* result = fine ? with_views(arrays, compute) : nullptr;
   packed.release();
@@ -182,19 +139,18 @@ PyObject* look_up(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }
 
 template <bool Gradient>
-PyObject* map(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* map(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  const Operation& operation = prepared_in(self);
   const Kernels* kernels = selected_kernels();
-  Spec spec;
   Index threads;
-  if (!kernels || !has_arguments(count, 4, 5) || !parse_spec(args[0], *kernels, spec) ||
-      !parse_threads(args, count, 4, threads))
-    return nullptr;
-  const Expected arrays[] = {{args[1], spec.x, Role::operand},
-                             {args[2], spec.b, Gradient ? Role::operand : Role::optional_operand},
-                             {args[3], spec.y, Role::result}};
+  if (!kernels || !parse_threads(args, count, 3, threads)) return nullptr;
+  const Expected arrays[] = {
+      {args[0], operation.x, Role::operand},
+      {args[1], operation.b, Gradient ? Role::operand : Role::optional_operand},
+      {args[2], operation.y, Role::result}};
   return with_views(arrays, [&](Argument* a) {
     Elementwise call;
-    call.activation = spec.activation, call.gradient = Gradient;
+    call.activation = operation.activation, call.gradient = Gradient;
     return fits(describe(a[0].view, a[1].view, a[2].view, call)) &&
            run(kernels->map, call, 16.0 * call.rows * call.columns, threads).status == Status::done;
   });

@@ -1,91 +1,25 @@
 // Packed weights: their size, and moving rows into and out of them.
 #pragma once
 
-#include "python/arguments.hpp"
-#include "python/specs.hpp"
-#include "python/tables.hpp"
+#include "python/operation.hpp"
 #include "python/threads.hpp"
 
 namespace xplinear {
 namespace {
 
-// A checked format with the shape of its weights.
-struct PackedShape {
-  FormatCode code;
-  const FormatInfo* panels;  // null for a quantized kind
-  QuantizedFormat quantized;
-  Index m, n;
-  bool is_balanced;
-
-  bool set(Index known_code, const AffineParameters& parameters, Index outputs, Index inputs,
-           bool balanced = false) {
-    const Kernels& kernels = any_kernels();
-    const Index kind = known_code - kernels.format_count;
-    code = static_cast<FormatCode>(known_code), m = outputs, n = inputs, is_balanced = balanced;
-    panels = kind < 0 ? kernels.formats + known_code : nullptr;
-    return require(m >= 0 && n >= 0 && (m + 1.0) * (n + 1.0) <= kMostElements,
-                   "the weights have an impossible shape") &&
-           require(panels ? !parameters.group && !parameters.zero && !parameters.has_offsets
-                          : resolve(kQuantizedKinds[kind], parameters, n, quantized),
-                   "the parameters do not suit the weight format");
-  }
-
-  const Quantization* quantization() const { return panels ? nullptr : &quantized.layout; }
-
-  Index bytes() const {
-    return (panels ? packed_bytes(*panels, m, n) : packed_bytes(quantized.layout, m, n)) +
-           is_balanced * balance_bytes(n);
-  }
-
-  const float* balance_in(const char* packed) const {
-    if (!is_balanced) return nullptr;
-    return reinterpret_cast<const float*>(packed + bytes() - balance_bytes(n));
-  }
-
-  int part_count() const {
-    if (panels) return panels->part_count;
-    return has_part_of_scales(*quantized.kind) ? 2 + quantized.layout.has_offsets : 1;
-  }
-
-  // A part as the caller holds it.
-  struct Columns {
-    const char* name;
-    Index item_bytes, items;
-  };
-
-  Columns part(int i) const {
-    if (panels) {
-      const Part& part = panels->parts[i];
-      return {part.name, part.item_bytes, items_in_row(part, n)};
-    }
-    const QuantizedKind& kind = *quantized.kind;
-    if (i == 0) return {"values", 1, ceil_div(n, kind.block_inputs) * kind.block_bytes};
-    return {i == 1 ? "scales" : "offsets", 4, ceil_div(n, quantized.group)};
-  }
-};
-
-// A format is its code, or the tuple (code, group, zero, has_offsets, is_balanced).
 bool parse_packed_shape(PyObject* format, PyObject* m, PyObject* n, PackedShape& shape) {
-  Index fields[5] = {}, outputs, inputs;
-  const bool is_tuple = PyTuple_Check(format);
-  if (is_tuple && PyTuple_Size(format) != 5) return refuse("a format has four parameters or none");
-  for (int i = 0; i < (is_tuple ? 5 : 1); ++i)
-    if (!parse_integer(is_tuple ? PyTuple_GetItem(format, i) : format, fields[i])) return false;
-  return is_known_format(fields[0], any_kernels()) && parse_integer(m, outputs) &&
-         parse_integer(n, inputs) &&
-         shape.set(fields[0], {fields[1], fields[2], fields[3]}, outputs, inputs, fields[4]);
+  WeightFormat parsed;
+  Index outputs, inputs;
+  return parse_option(format, parsed) && parse_integer(m, outputs) && parse_integer(n, inputs) &&
+         is_fine(shape.set(any_kernels(), parsed, outputs, inputs));
 }
 
 bool parse_packed(PyObject* object, bool is_written, Argument& packed) {
-  return packed.parse_buffer(object, 1, is_written) &&
-         require(packed.view.shape.ndim == 1 && has_c_strides(packed.view, 1) &&
-                     packed.is_aligned(kCacheLine),
-                 "packed weights must be one run of bytes, aligned to 64");
+  return packed.parse_buffer(object, 1, is_written);
 }
 
 bool holds(const Argument& packed, const PackedShape& shape) {
-  return require(packed.view.shape.length[0] == shape.bytes(),
-                 "the packed weights are not of packed_size(format, m, n) bytes");
+  return is_fine(shape.check(packed.view));
 }
 
 PyObject* packed_size(PyObject*, PyObject* const* args, Py_ssize_t count) {

@@ -14,28 +14,13 @@ struct Repeated {
   const Fingerprint& print;
 
   // `threads` becomes the library's own number of them, if it has one.
-  Verdict admit(int count, PyObject*& threads) const {
-    threads = nullptr;
+  Verdict admit(int count, Index& threads) const {
+    threads = 0;
     if (is_numpy_array(operands[0])) return Verdict::readable;
     const Verdict verdict = judge(operands, print.described, count);
-    if (verdict != Verdict::readable || (threads = gate.threads.ask())) return verdict;
-    return PyErr_Clear(), Verdict::unusual;
+    if (verdict != Verdict::readable) return verdict;
+    return (threads = count_from(gate.threads, nullptr)) < 0 ? Verdict::unusual : verdict;
   }
-};
-
-// The tuple that describes a product. The result is `empty(shape, dtype)`, or with kNeedsStrides
-// `empty(shape, strides, dtype)`. kOutputs is None for a vector W. Below kGradientRows, tensors
-// that need a gradient go to kWithGradient.
-enum ProductField {
-  kSpec,
-  kEmpty,
-  kDtype,
-  kNeedsStrides,
-  kOutputs,
-  kMemoryAttribute,
-  kWithGradient,
-  kGradientRows,
-  kProductFields
 };
 
 PyObject* tuple_of(const Index* values, int count) {
@@ -47,21 +32,19 @@ PyObject* tuple_of(const Index* values, int count) {
   return tuple;
 }
 
-PyObject* allocate_result(PyObject* bound, const Description& d) {
-  const auto field = [&](int position) { return PyTuple_GetItem(bound, position); };
+PyObject* allocate_result(const Prepared& product, const Description& x) {
   Index lengths[kMostAxes], steps[kMostAxes];
   int rank = 0;
-  for (; rank < d.ndim - 1; ++rank) lengths[rank] = d.shape[rank];
-  if (field(kOutputs) != Py_None && !parse_integer(field(kOutputs), lengths[rank++]))
-    return nullptr;
+  for (; rank < x.ndim - 1; ++rank) lengths[rank] = x.shape[rank];
+  if (product.outputs >= 0) lengths[rank++] = product.outputs;
   PyObject *shape = tuple_of(lengths, rank), *y = nullptr;
-  if (shape && field(kNeedsStrides) == Py_False) {
-    y = PyObject_CallFunctionObjArgs(field(kEmpty), shape, field(kDtype), nullptr);
+  if (shape && !product.needs_strides) {
+    y = PyObject_CallFunctionObjArgs(product.empty, shape, product.dtype, nullptr);
   } else if (shape) {
     std::uint64_t step = 1;  // if it overflows, the library refuses the shape
     for (int axis = rank - 1; axis >= 0; step *= larger(lengths[axis--], 1)) steps[axis] = step;
     if (PyObject* strides = tuple_of(steps, rank)) {
-      y = PyObject_CallFunctionObjArgs(field(kEmpty), shape, strides, field(kDtype), nullptr);
+      y = PyObject_CallFunctionObjArgs(product.empty, shape, strides, product.dtype, nullptr);
       Py_DECREF(strides);
     }
   }
@@ -69,89 +52,43 @@ PyObject* allocate_result(PyObject* bound, const Description& d) {
   return y;
 }
 
-PyObject* run_bound_product(PyObject* bound, const Repeated& call) {
-  PyObject *x = call.operands[0], *w = call.operands[1], *b = call.operands[2], *threads;
+// `y`, if computing it gave `done`.
+PyObject* result_of(PyObject* done, PyObject* y) {
+  if (!done) Py_CLEAR(y);
+  Py_XDECREF(done);
+  return y;
+}
+
+PyObject* memory_attribute = nullptr;  // where frozen weights have their packed buffer
+
+PyObject* repeat_product(const Prepared& product, const Repeated& call) {
+  PyObject *x = call.operands[0], *w = call.operands[1], *b = call.operands[2];
+  Index threads;
   if (const Verdict verdict = call.admit(3, threads); verdict != Verdict::readable) {
-    const bool is_small =
-        call.print.extent < PyLong_AsLongLong(PyTuple_GetItem(bound, kGradientRows));
-    if (verdict == Verdict::unusual || !is_small) return Py_NewRef(Py_None);
-    return PyObject_CallFunctionObjArgs(PyTuple_GetItem(bound, kWithGradient), x, w, b, nullptr);
+    if (verdict == Verdict::unusual || !product.with_gradient ||
+        call.print.extent >= product.gradient_rows)
+      return Py_NewRef(Py_None);
+    return PyObject_CallFunctionObjArgs(product.with_gradient, x, w, b, nullptr);
   }
-  PyObject* attribute = PyTuple_GetItem(bound, kMemoryAttribute);
-  const bool is_packed = attribute != Py_None;
-  w = is_packed ? PyObject_GetAttr(w, attribute) : Py_NewRef(w);
-  PyObject* y = w ? allocate_result(bound, call.print.described[0]) : nullptr;
-  if (y) {
-    PyObject* const arguments[] = {PyTuple_GetItem(bound, kSpec), x, w, b, y, threads};
-    PyObject* done = (is_packed ? multiply_packed_described : multiply_described)(
-        arguments, threads ? 6 : 5, call.print.described);
-    if (!done) Py_CLEAR(y);
-    Py_XDECREF(done);
-  }
+  w = product.format.is_given() ? PyObject_GetAttr(w, memory_attribute) : Py_NewRef(w);
+  PyObject* y = w ? allocate_result(product, call.print.described[0]) : nullptr;
+  PyObject* const arrays[] = {x, w, b, y};
+  if (y) y = result_of(multiply_described(product, arrays, threads, call.print.described), y);
   Py_XDECREF(w);
-  Py_XDECREF(threads);
   return y;
 }
 
-// The tuple that describes an attention. A limit of None is open. With kEndsAtLastKey, the others
-// count from the number of keys.
-enum AttentionField {
-  kTypesOfArrays,
-  kAllocateResult,
-  kScale,
-  kSoftcap,
-  kLowest,
-  kHighest,
-  kGroup,
-  kEndsAtLastKey,
-  kAttentionFields
-};
-
-PyObject* reach_limit(PyObject* given, Index open, Index origin) {
-  Index limit = open;
-  if (given != Py_None &&
-      !(parse_integer(given, limit) && fits(!__builtin_add_overflow(limit, origin, &limit))))
-    return nullptr;
-  return PyLong_FromLongLong(limit);
-}
-
-PyObject* run_bound_attention(PyObject* bound, const Repeated& call) {
-  const auto field = [&](int position) { return PyTuple_GetItem(bound, position); };
-  PyObject *const *args = call.operands, *threads;
-  if (call.admit(6, threads) != Verdict::readable) return Py_NewRef(Py_None);
-  const Index origin = field(kEndsAtLastKey) == Py_True ? call.print.extent : 0;
-  PyObject* lowest = reach_limit(field(kLowest), -kMostElements, origin);
-  PyObject* highest = lowest ? reach_limit(field(kHighest), kMostElements, origin) : nullptr;
-  PyObject* y = highest ? PyObject_CallNoArgs(field(kAllocateResult)) : nullptr;
-  if (y) {
-    PyObject* const arguments[] = {field(kTypesOfArrays),
-                                   args[0],
-                                   args[1],
-                                   args[2],
-                                   args[3],
-                                   args[4],
-                                   args[5],
-                                   Py_None,
-                                   y,
-                                   field(kScale),
-                                   field(kSoftcap),
-                                   lowest,
-                                   highest,
-                                   field(kGroup),
-                                   threads};
-    PyObject* done = attend_with(Sinks::by_head, arguments, threads ? 15 : 14);
-    if (!done) Py_CLEAR(y);
-    Py_XDECREF(done);
-  }
-  Py_XDECREF(lowest);
-  Py_XDECREF(highest);
-  Py_XDECREF(threads);
-  return y;
+PyObject* repeat_attention(const Prepared& attention, const Repeated& call) {
+  Index threads;
+  if (call.admit(kAttentionOperands, threads) != Verdict::readable) return Py_NewRef(Py_None);
+  PyObject* y = PyObject_CallNoArgs(attention.empty);
+  if (!y) return nullptr;
+  return result_of(attend_with(attention, Sinks::by_head, call.operands, Py_None, y, threads), y);
 }
 
 // What `bind_repeat` keeps. Under a fingerprint, kPlans has a tuple of entries.
 enum RepeatField { kPlans, kTag, kOperands, kFree, kRepeatFields };
-// An entry serves the extents from kFirst and below kStop. kInKernel is one of the tuples above,
+// An entry serves the extents from kFirst and below kStop. kInKernel is an operation,
 // and kInPython a function of the operands. Either may be None.
 enum EntryField { kFirst, kStop, kInKernel, kInPython };
 
@@ -169,13 +106,12 @@ PyObject* find_entries(PyObject* plans, const Fingerprint& print) {
 }
 
 PyObject* run_entry(PyObject* entry, const Form& form, const Repeated& call) {
-  if (PyObject* bound = PyTuple_GetItem(entry, kInKernel); bound != Py_None) {
-    const bool attends = form.free == Free::keys;
-    if (!require(form.free != Free::nothing &&
-                     PyTuple_Size(bound) == (attends ? int{kAttentionFields} : int{kProductFields}),
-                 "the plan does not suit the function"))
+  if (PyObject* operation = PyTuple_GetItem(entry, kInKernel); operation != Py_None) {
+    const Prepared* prepared = as_prepared(operation);
+    if (!prepared || !require(form.free != Free::nothing && prepared->empty,
+                              "the operation does not suit the function"))
       return nullptr;
-    PyObject* y = attends ? run_bound_attention(bound, call) : run_bound_product(bound, call);
+    PyObject* y = (form.free == Free::keys ? repeat_attention : repeat_product)(*prepared, call);
     if (y != Py_None) return y;
     Py_DECREF(y);
   }
@@ -213,9 +149,7 @@ PyObject* repeat(PyObject* bound, PyObject* const* args, Py_ssize_t count) {
 }
 
 PyObject* bind_repeat(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  static PyMethodDef method = {"repeat",
-                               reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(repeat)),
-                               METH_FASTCALL, nullptr};
+  static PyMethodDef method = fast("repeat", repeat, nullptr);
   PyObject* bound = has_arguments(count, kRepeatFields, kRepeatFields) &&
                             require(PyDict_Check(args[kPlans]), "the plans are no dict")
                         ? PyTuple_New(count)

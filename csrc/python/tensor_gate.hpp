@@ -2,6 +2,8 @@
 // decides for itself whenever one has an unusual answer.
 #pragma once
 
+#include <utility>
+
 #include "python/descriptions.hpp"
 
 namespace xplinear {
@@ -35,7 +37,7 @@ struct Question {
   }
 };
 
-// Python's `gate`, item by item. The usual answer is False, except in `state`.
+// Python gives these by name. The usual answer is False, except in `state`.
 constexpr int kMostStateQuestions = 8;
 struct {
   Question is_tracing, is_grad_enabled, requires_grad, is_negated;
@@ -105,17 +107,21 @@ inline Verdict judge(PyObject* const* operands, const Description* described, in
 }
 
 PyObject* know_tensors(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  Question* const fields[] = {&gate.is_tracing,     &gate.is_grad_enabled, &gate.requires_grad,
-                              &gate.is_negated,     &gate.storage_of,      &gate.bytes_of_storage,
-                              &gate.storage_offset, &gate.threads};
-  constexpr Py_ssize_t field_count = sizeof fields / sizeof *fields;
   if (!has_arguments(count, 4, 4) ||
-      !require(PyTuple_Check(args[0]) && PyTuple_Check(args[2]) &&
-                   PyTuple_Size(args[2]) == field_count && PyDict_Check(args[3]) &&
+      !require(PyTuple_Check(args[0]) && PyDict_Check(args[2]) && PyDict_Check(args[3]) &&
                    PyDict_Size(args[3]) <= kMostStateQuestions,
-               "the types or the gate are malformed"))
+               "the types or the questions are malformed"))
     return nullptr;
-  for (Py_ssize_t i = 0; i < field_count; ++i) fields[i]->take(PyTuple_GetItem(args[2], i));
+  const std::pair<const char*, Question&> questions[] = {
+      {"is_tracing", gate.is_tracing},         {"is_grad_enabled", gate.is_grad_enabled},
+      {"requires_grad", gate.requires_grad},   {"is_negated", gate.is_negated},
+      {"storage_of", gate.storage_of},         {"bytes_of_storage", gate.bytes_of_storage},
+      {"storage_offset", gate.storage_offset}, {"threads", gate.threads}};
+  for (const auto& [name, question] : questions) {
+    PyObject* function = PyDict_GetItemString(args[2], name);
+    if (!require(function, "a question is missing")) return nullptr;
+    question.take(function);
+  }
   for (const Question* method :
        {&gate.is_negated, &gate.storage_of, &gate.bytes_of_storage, &gate.storage_offset})
     if (!method->direct) return Py_NewRef(Py_False);

@@ -3,6 +3,7 @@
 
 #include "runtime/calls.hpp"
 #include "runtime/packing.hpp"
+#include "runtime/rows.hpp"
 
 namespace xplinear {
 
@@ -16,6 +17,7 @@ struct Kernels {
   Outcome (*multiply)(const Product&, const Control&);
   Outcome (*multiply_joined)(const JoinedProducts&, const Control&);
   Outcome (*map)(const Elementwise&, const Control&);
+  Outcome (*map_rows)(const RowCall&, const Control&);
   Outcome (*attend)(const Attention&, const Control&);
   Outcome (*attend_backward)(const AttentionGradients&, const Control&);
   Outcome (*look_up)(const Lookup&, const Control&);

@@ -10,12 +10,10 @@ FLOATING = ("float32", "float64", "float16", "bfloat16")
 PANEL_FORMATS = (*FLOATING, "int8")
 
 
-def spec(x="float32", w="float32", b="float32", y="float32", activation="identity", **options):
-    """`options` may hold `in_out`, `batch_ndim`, and `packed`, which makes `w` a format."""
-    w_code = (native.FORMATS if options.get("packed") else native.TYPES).index(w)
-    x_code, b_code, y_code = map(native.TYPES.index, (x, b, y))
-    flags = options.get("in_out", 0), options.get("batch_ndim", 0), 0
-    return bytes([x_code, w_code, b_code, y_code, native.ACTIVATIONS.index(activation), *flags])
+def operation(x="float32", w="float32", b="float32", y="float32", activation=None, **options):
+    """With `packed`, `w` is a format."""
+    weights = {"format": native.FORMATS.index(w)} if options.pop("packed", False) else {"w": w}
+    return native.Operation(x=x, b=b, y=y, activation=activation, **weights, **options)
 
 
 def aligned_zeros(size):

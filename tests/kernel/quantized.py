@@ -1,11 +1,10 @@
 """Quantized weights for tests of the binding, with their values from an independent decoder."""
 
-import struct
 from typing import NamedTuple
 
 import gguf
 import numpy as np
-from binding import DTYPES, aligned_zeros, spec
+from binding import DTYPES, aligned_zeros
 from scipy.linalg import hadamard
 
 from xplinear._kernel import native
@@ -35,18 +34,22 @@ class Quantized(NamedTuple):
     packed: np.ndarray
 
     def multiply(self, X, b=None, *, y="float32", activation="identity", rounds=0, transposed=0):
-        code, *parameters = self.format
-        b_dtype = "float32" if b is None else b.dtype.name
-        head = spec(X.dtype.name, native.FORMATS[code], b_dtype, y, activation, packed=True)
+        operation = native.Operation(
+            x=X.dtype.name,
+            b=None if b is None else b.dtype.name,
+            y=y,
+            activation=activation,
+            format=self.format,
+            quantize_inputs=bool(rounds),
+            in_out=bool(transposed),
+        )
         Y = np.empty((*X.shape[:-1], self.W.shape[transposed]), DTYPES[y])
-        options = struct.pack("6q", *parameters, rounds, transposed)
-        native.multiply_packed(head + options, X, self.packed, b, Y)
+        operation.multiply(X, self.packed, b, Y)
         return Y
 
     def look_up(self, indices, y="float32"):
         Y = np.empty((len(indices), self.W.shape[1]), DTYPES[y])
-        types = bytes([native.TYPES.index(y)])
-        native.look_up(self.format, self.packed, *self.W.shape, indices, types, Y)
+        native.Operation(y=y, format=self.format).look_up(self.packed, *self.W.shape, indices, Y)
         return Y
 
 

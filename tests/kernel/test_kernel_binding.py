@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from binding import DTYPES, FLOATING, PANEL_FORMATS, aligned_zeros, packed, random_parts, spec
+from binding import DTYPES, FLOATING, PANEL_FORMATS, aligned_zeros, operation, packed, random_parts
 
 from xplinear._kernel import ISA, native
 
@@ -21,27 +21,27 @@ def ones(*shape, dtype=np.float32):
 def valid_calls():
     """For each function, arguments that it takes."""
     parts, _ = random_parts("int8", 5, 40)
-    types = bytes(map(native.TYPES.index, 3 * ["float32"] + ["bool"] + 9 * ["float32"]))
     weights = packed("int8", 5, 40, parts)
     X, b = ones(3, 40), ones(5)
     attended = ones(3, 4), ones(5, 4), ones(5, 2), ones(3, 5, dtype=bool), ones(3, 5), ones(1, 1)
-    saved, numbers = ones(3, 4), (1.0, 2.0, -1, 5, 1, 2)
+    saved, window = ones(3, 4), native.Operation(softcap=2.0, lowest=-1, highest=5)
     gradients = ones(3, 4), ones(5, 4), ones(5, 2), ones(3, 5), ones(3, 1)
     return {
-        "multiply": [spec(), X, ones(5, 40), b, ones(3, 5), 2],
-        "multiply_packed": [spec(w="int8", packed=True), X, weights, b, ones(3, 5), 2],
-        "finish": [spec(), ones(3, 5), b, ones(3, 5)],
-        "pull_back": [spec(), ones(3, 5), ones(3, 5), ones(3, 5)],
-        "attend": [types[:8], *attended, saved, ones(3, 2), *numbers],
-        "attend_backward": [types, *attended, saved, *gradients, ones(3, 2), *numbers],
+        "multiply": [operation(), X, ones(5, 40), b, ones(3, 5), 2],
+        "multiply_packed": [operation(w="int8", packed=True), X, weights, b, ones(3, 5), 2],
+        "finish": [operation(), ones(3, 5), b, ones(3, 5)],
+        "pull_back": [operation(), ones(3, 5), ones(3, 5), ones(3, 5)],
+        "attend": [window, *attended, saved, ones(3, 2), 2],
+        "attend_backward": [window, *attended, saved, *gradients, ones(3, 2), 2],
         "packed_size": [INT8, 5, 40],
         "pack": [INT8, weights, 5, 40, 0, *parts],
         "unpack": [INT8, weights, 5, 40, 0, *parts],
     }
 
 
-def with_byte(original, position, value):
-    return original[:position] + bytes([value]) + original[position + 1 :]
+def function_named(name):
+    """An operation's method takes the operation first."""
+    return getattr(native, name, None) or getattr(native.Operation, name.removesuffix("_packed"))
 
 
 def misaligned(*shape):
@@ -64,12 +64,12 @@ def test_only_a_usable_instruction_set_can_be_selected():
 
 def test_each_thread_has_its_own_last_path():
     arguments = valid_calls()["attend"]
-    native.attend(*arguments[:7], None, *arguments[8:])
+    native.Operation.attend(*arguments[:7], None, *arguments[8:])
     seen = []
 
     def multiply():
         seen.append(native.last_path())
-        native.multiply_packed(*valid_calls()["multiply_packed"])
+        native.Operation.multiply(*valid_calls()["multiply_packed"])
         seen.append(native.last_path())
 
     thread = threading.Thread(target=multiply)
@@ -102,14 +102,10 @@ def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m,
 @pytest.mark.parametrize(
     ("function", "position", "value", "cause"),
     [
-        ("multiply", 0, b"", "length"),
-        *[("multiply", 0, with_byte(spec(), i, len(native.TYPES)), "dtype") for i in range(4)],
-        ("multiply", 0, with_byte(spec(), 4, len(native.ACTIVATIONS)), "activation"),
-        ("multiply", 0, with_byte(spec(), 5, 2), "flag"),
-        ("multiply", 0, with_byte(spec(), 7, 2), "flag"),
-        ("multiply", 0, spec(batch_ndim=2), "shapes"),
-        ("multiply", 0, spec(w="int8"), "floating"),
-        ("multiply", 0, spec(y="bool"), "floating"),
+        ("multiply", 0, operation(batch_ndim=-1), "shapes"),
+        ("multiply", 0, operation(batch_ndim=2), "shapes"),
+        ("multiply", 0, operation(w="int8"), "floating"),
+        ("multiply", 0, operation(y="bool"), "floating"),
         *[("multiply", position, None, "None") for position in (1, 2, 4)],
         ("multiply", 1, ones(3, 40, dtype=np.float16), "dtype"),
         ("multiply", 1, (0, (3, 40), (40, 1)), "no address"),
@@ -122,18 +118,15 @@ def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m,
         ("multiply", 4, ones(5, 3).T, "contiguous"),
         ("multiply", 4, misaligned(3, 5), "aligned"),
         ("multiply", 4, np.broadcast_to(ones(3, 5), (3, 5)), "read-only"),
-        ("multiply_packed", 0, with_byte(spec(), 1, len(native.FORMATS)), "format"),
-        ("multiply_packed", 0, spec(w="float16", packed=True), "packed_size"),
-        ("multiply_packed", 0, spec(w="int8", packed=True, batch_ndim=1), "batch"),
+        ("multiply_packed", 0, operation(w="float16", packed=True), "packed_size"),
+        ("multiply_packed", 0, operation(w="int8", packed=True, batch_ndim=1), "batch"),
         ("multiply_packed", 2, aligned_zeros(200), "packed_size"),
         ("multiply_packed", 2, aligned_zeros(native.packed_size(INT8, 5, 40) + 1)[1:], "aligned"),
         ("finish", 1, None, "None"),
         ("pull_back", 2, None, "None"),
-        ("attend", 0, bytes(8), "mask must be bool"),
-        ("attend", 0, bytes([0, 0, 0, 5, 0, 0, 0, 6]), "unknown dtype"),
         *[("attend", position, None, "None") for position in (1, 2, 3, 8)],
         ("attend", 7, ones(3, 2), "shapes"),
-        *[("attend", 13, group, "shapes") for group in (-1, 0, 2)],
+        *[("attend", 0, native.Operation(group=group), "shapes") for group in (-1, 0, 2)],
         *[("attend_backward", position, None, "None") for position in (1, 2, 3, 7, 13)],
         *[("attend_backward", position, ones(2, 2), "shapes") for position in range(7, 13)],
         ("attend_backward", 9, ones(1, 4), "shapes"),
@@ -150,22 +143,55 @@ def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m,
 )
 def test_refusals_name_their_cause(function, position, value, cause):
     arguments = valid_calls()[function]
-    getattr(native, function)(*arguments)
+    function_named(function)(*arguments)
     arguments[position] = value
     with pytest.raises(ValueError, match=cause):
-        getattr(native, function)(*arguments)
+        function_named(function)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"x": "int64"}, "dtype"),
+        ({"activation": "swish"}, "activation"),
+        ({"in_out": 1}, "flag"),
+        ({"format": len(native.FORMATS)}, "format"),
+        ({"format": (0, 0)}, "parameters"),
+        ({"layout": "in_out"}, "option is unknown"),
+    ],
+)
+def test_an_operation_refuses_options_that_it_does_not_know(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        native.Operation(**options)
+
+
+def test_replacing_options_leaves_an_operation_as_it_was():
+    plain, Z, Y = native.Operation(), -ones(2), ones(2)
+    plain.replace(activation="relu").finish(Z, None, Y)
+    assert Y.tolist() == [0, 0]
+    plain.finish(Z, None, Y)
+    assert Y.tolist() == [-1, -1]
 
 
 def test_a_buffer_without_strides_is_contiguous():
     Z, Y = np.arange(6, dtype=np.float32).reshape(2, 3), ones(2, 3)
-    native.finish(spec(), (ctypes.c_float * 3 * 2).from_buffer(Z), 1.0, Y)
+    operation().finish((ctypes.c_float * 3 * 2).from_buffer(Z), 1.0, Y)
     np.testing.assert_array_equal(Y, Z + 1)
+
+
+OTHER_OPTIONS = {
+    **dict.fromkeys([*"xwbyqkv", "sinks", "sums"], native.TYPES),
+    **dict.fromkeys(["in_out", "may_pair", "quantize_inputs", "ends_at_last_key"], (True,)),
+    **dict.fromkeys(["batch_ndim", "group", "lowest", "highest"], (-(1 << 63), -1, 0, 2, 1 << 62)),
+    "format": range(len(native.FORMATS)),
+}
 
 
 def damaged(rng, value):
     """Something else in the place of an argument, most often much like it."""
-    if isinstance(value, bytes) and value and rng.random() < 0.9:
-        return with_byte(value, rng.randrange(len(value)), rng.choice([*range(8), 11, 64, 255]))
+    if isinstance(value, native.Operation) and rng.random() < 0.9:
+        name, values = rng.choice(list(OTHER_OPTIONS.items()))
+        return value.replace(**{name: rng.choice(values)})
     if isinstance(value, np.ndarray) and value.ndim and rng.random() < 0.8:
         shape = [rng.choice([length, length, 0, 1, length + 1, 70]) for length in value.shape]
         return rng.choice(
@@ -195,7 +221,7 @@ def test_damaged_arguments_are_taken_or_refused_and_never_crash(function):
         for position in rng.sample(range(len(arguments)), k=rng.choice([1, 1, 2, 3])):
             arguments[position] = damaged(rng, arguments[position])
         try:
-            getattr(native, function)(*arguments[: rng.choice([None] * 20 + [-1, 2])])
+            function_named(function)(*arguments[: rng.choice([None] * 20 + [-1, 2])])
             outcomes.add("taken")
         except (ValueError, TypeError, OverflowError, BufferError):
             outcomes.add("refused")
@@ -209,5 +235,5 @@ def test_any_mix_of_floating_types_is_computed():
             array.astype(DTYPES[name])
             for array, name in zip((X, W, ones(5), ones(2, 5)), names, strict=True)
         ]
-        native.multiply(spec(*names), *operands)
+        operation(*names).multiply(*operands)
         np.testing.assert_array_equal(operands[3].astype(int), X @ W.T + 1)

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 import pytest
-from binding import DTYPES, FLOATING, PANEL_FORMATS, packed, random_parts, spec
+from binding import DTYPES, FLOATING, PANEL_FORMATS, operation, packed, random_parts
 
 from xplinear._kernel import native
 
@@ -70,8 +70,8 @@ def test_weights_where_they_lie(path, w_dtype):
     X, b = inputs(rows, n, m, dtype)
     for activation in native.ACTIVATIONS:
         Y = np.empty((rows, m), dtype)
-        options = spec(dtype, w_dtype, dtype, dtype, activation, in_out=in_out)
-        native.multiply(options, X, W.T.copy() if in_out else W, b, Y)
+        prepared = operation(dtype, w_dtype, dtype, dtype, activation, in_out=bool(in_out))
+        prepared.multiply(X, W.T.copy() if in_out else W, b, Y)
         assert native.last_path() == path
         assert_activated(Y, X @ weights.T + b, activation)
 
@@ -87,8 +87,8 @@ def test_packed_weights(storage, rows, dtype):
     streams = storage == dtype or (decodes_to == dtype and rows == 3)
     for activation in native.ACTIVATIONS:
         Y = np.empty((rows, m), dtype)
-        options = spec(dtype, storage, dtype, dtype, activation, packed=True)
-        native.multiply_packed(options, X, packed(storage, m, n, parts), b, Y)
+        prepared = operation(dtype, storage, dtype, dtype, activation, packed=True)
+        prepared.multiply(X, packed(storage, m, n, parts), b, Y)
         assert native.last_path() == ("streamed" if streams else "staged")
         assert_activated(Y, X @ weights.T + b, activation)
 
@@ -98,18 +98,18 @@ def test_packed_weights(storage, rows, dtype):
 def test_values_and_slopes_on_their_own(activation, dtype):
     far = np.geomspace(1e-6, 1e6, 2000)
     Z = np.concatenate([np.linspace(-20, 20, 20_000), far, -far]).astype(dtype)
-    Y, options = np.empty_like(Z), spec(dtype, dtype, dtype, dtype, activation)
-    native.finish(options, Z, None, Y)
+    Y, prepared = np.empty_like(Z), operation(dtype, dtype, dtype, dtype, activation)
+    prepared.finish(Z, None, Y)
     exact = Z.astype(np.float64)
     assert_activated(Y, exact, activation)
 
-    native.pull_back(options, Z, np.full_like(Z, 2), Y)
+    prepared.pull_back(Z, np.full_like(Z, 2), Y)
     step = np.minimum(1e-5, abs(exact) / 2) * np.maximum(1, abs(exact))
     slopes = (FORMULAS[activation](exact + step) - FORMULAS[activation](exact - step)) / (2 * step)
     tolerance = 1e-6 if dtype == "float32" else 1e-8
     np.testing.assert_allclose(Y / 2, slopes, rtol=tolerance, atol=tolerance)
 
-    native.finish(options, np.full_like(Z, np.nan), None, Y)
+    prepared.finish(np.full_like(Z, np.nan), None, Y)
     assert np.isnan(Y).all()
 
 
@@ -117,9 +117,9 @@ def test_values_and_slopes_on_their_own(activation, dtype):
 @pytest.mark.parametrize("activation", native.ACTIVATIONS)
 def test_infinities_give_the_limits(activation, dtype):
     Z, got = np.array([-np.inf, np.inf], DTYPES[dtype]), np.empty(4, DTYPES[dtype])
-    options = spec(dtype, dtype, dtype, dtype, activation)
-    native.finish(options, Z, None, got[:2])
-    native.pull_back(options, Z, np.ones_like(Z), got[2:])
+    prepared = operation(dtype, dtype, dtype, dtype, activation)
+    prepared.finish(Z, None, got[:2])
+    prepared.pull_back(Z, np.ones_like(Z), got[2:])
     wanted = np.array(LIMITS.get(activation, RECTIFIER_LIMITS)).astype(got.dtype)
     assert got.tolist() == wanted.tolist()
 
@@ -128,14 +128,14 @@ def test_infinities_give_the_limits(activation, dtype):
 @pytest.mark.parametrize("activation", [name for name in native.ACTIVATIONS if name != "relu2"])
 def test_the_largest_numbers_do_not_overflow(activation, dtype):
     Z, got = np.array([-1, 1], dtype) * np.finfo(dtype).max, np.empty(4, dtype)
-    options = spec(dtype, dtype, dtype, dtype, activation)
-    native.finish(options, Z, None, got[:2])
-    native.pull_back(options, Z, np.ones_like(Z), got[2:])
+    prepared = operation(dtype, dtype, dtype, dtype, activation)
+    prepared.finish(Z, None, got[:2])
+    prepared.pull_back(Z, np.ones_like(Z), got[2:])
     assert np.isfinite(got).all()
 
 
 @pytest.mark.parametrize(("activation", "slope"), [("relu", 0), ("relu2", 0), ("leaky_relu", 0.01)])
 def test_slopes_at_the_kink(activation, slope):
     dZ = np.empty(2)
-    native.pull_back(spec(*4 * ["float64"], activation), np.array([0.0, -0.0]), np.ones(2), dZ)
+    operation(*4 * ["float64"], activation).pull_back(np.array([0.0, -0.0]), np.ones(2), dZ)
     assert dZ.tolist() == [slope, slope]

@@ -3,7 +3,7 @@
 import indexed_reference as reference
 import numpy as np
 import pytest
-from binding import packed, random_parts, spec
+from binding import operation, packed, random_parts
 from reference import assert_close, random
 
 from xplinear import Linear, indexed_linear, indexed_linear_vjp
@@ -56,8 +56,8 @@ def test_a_frozen_expert_gives_the_bits_of_its_own_call(storage, rounds):
 def test_an_index_out_of_range_writes_nothing():
     X, W, _, b = reference.operands((2,), ())
     Y, index = np.zeros((2, 11), "float32"), np.array([0, 5])
-    assert native.multiply_stacked(spec(), X, W, index, b, Y) is False
-    assert native.sum_by_expert(spec(), X, Y + 1, index, None, b) is False
+    assert operation().multiply_stacked(X, W, index, b, Y) is False
+    assert operation().sum_by_expert(X, Y + 1, index, None, b) is False
     assert not Y.any()
     np.testing.assert_array_equal(b, random((5, 11)))
 
@@ -67,9 +67,9 @@ def test_the_binding_checks_every_array():
     Y, index = np.zeros((2, 11), "float32"), np.array([0, 0])
     memory = packed("float32", 11, 19, random_parts("float32", 11, 19)[0])
     calls = [
-        (native.multiply_stacked, [spec(), X, W, index, b, Y]),
-        (native.multiply_listed, [(spec(packed=True),), X, (memory,), index, (b[0],), Y]),
-        (native.sum_by_expert, [spec(), X, Y, index, W.copy(), b.copy()]),
+        (native.Operation.multiply_stacked, [operation(), X, W, index, b, Y]),
+        (operation().multiply_listed, [(operation(packed=True),), X, (memory,), index, (b[0],), Y]),
+        (native.Operation.sum_by_expert, [operation(), X, Y, index, W.copy(), b.copy()]),
     ]
     for function, arguments in calls:
         assert function(*arguments) is True

@@ -222,7 +222,7 @@ def test_a_failed_allocation_is_a_memory_error():
         import resource
         wide = np.ones((1000, 3000), np.float16)
         Y = np.empty((1000, 1000), np.float16)
-        spec = bytes(4 * [_kernel.native.TYPES.index("float16")] + 4 * [0])
+        operation = _kernel.native.Operation(x="float16", w="float16", y="float16")
         resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") << 10, -1))
         hoard = []
         try:
@@ -231,7 +231,7 @@ def test_a_failed_allocation_is_a_memory_error():
         except MemoryError:
             pass
         try:
-            _kernel.native.multiply(spec, wide, wide, None, Y)
+            operation.multiply(wide, wide, None, Y)
         except MemoryError as error:
             resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
             print("kernel" in str(error), float(linear(wide, wide)[-1, -1]))
@@ -292,8 +292,8 @@ def test_limits_decide_how_many_workers_start():
 @pytest.mark.parametrize(
     "call",
     [
-        "native.multiply(bytes(8), X, X, None, Y, 2)",
-        "native.attend(bytes(8), X, X, X, None, None, None, None, Y, 1.0, 0.0, -300, 300, 1, 2)",
+        "native.Operation().multiply(X, X, None, Y, 2)",
+        "native.Operation().attend(X, X, X, None, None, None, None, Y, 2)",
     ],
 )
 @pytest.mark.parametrize(("limit", "started"), [("", "0 0 0 1"), ("1", "0 0 0 0")])

@@ -236,8 +236,6 @@ def test_what_does_not_fit_is_refused():
         w._replace(format=(code, 16, 8, 1, 0)).multiply(normal(1, 64))
     with pytest.raises(ValueError, match="packed_size"):
         w.multiply(normal(1, 96), rounds=1)
-    with pytest.raises(ValueError, match="not 0 or 1"):
-        w.multiply(normal(1, 64), rounds=2)
 
 
 def balanced(w):

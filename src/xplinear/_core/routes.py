@@ -31,8 +31,8 @@ class Shortcut(NamedTuple):
     # Of the operands as the user gave them. The dispatcher guards it with the route's guard, and
     # it then gives None where no next route has a shortcut.
     run: Callable[..., Any] | None = None
-    # Gives None, or a tuple from which the kernel can make the call itself, which is tried first.
-    bind: Callable[..., tuple[Any, ...] | None] | None = None
+    # Gives None, or an operation with which the kernel makes the call itself. That is tried first.
+    bind: Callable[..., Any] | None = None
 
 
 class Route(NamedTuple, Generic[Run]):

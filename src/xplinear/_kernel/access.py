@@ -32,9 +32,9 @@ class Access:
     # Why the kernel must not read these operands now, or None. None itself where it always may.
     guard: Callable[..., str | None] | None = None
 
-    def maker(self, dtype: str) -> tuple[Callable[..., OwnArray], Any, bool]:
-        """How the kernel allocates: ``empty``, its dtype, and whether strides precede that."""
-        return _empty, np.dtype(dtype), False
+    def maker(self, dtype: str) -> dict[str, Any]:
+        """The options with which an operation allocates its result."""
+        return {"empty": _empty, "dtype": np.dtype(dtype)}
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
         """A maker of empty results."""

@@ -1,7 +1,6 @@
 """The kernel's routes for attention, forward and backward."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import lru_cache
 from typing import Any
 
 from .._core import dtypes
@@ -15,48 +14,38 @@ from .._core.library import Library
 from .._core.routes import Route, Shortcut
 from .._core.runs import AttentionGradientRoute, SavingAttentionRoute
 from .._core.typing import Array, OptionalArray
-from . import ISA, native, specs
+from . import ISA, native
 from .access import Access
 from .routes import why_not
 
 # Keeps the kernel's buffers within a few MiB.
-_MOST_DEPTH = 2048
+MOST_DEPTH = 2048
 KEYWORDS = ("mask", "bias", "sinks", "causal", "scale", "grouped", "window", "softcap")
 _DIFFERENTIABLE = ("Q", "K", "V", "bias", "sinks")
-_MASK = AttentionOperands._fields.index("mask")
+_operation = native and lru_cache(256)(native.Operation)
 _REASON = f"the {ISA} kernel reads these operands in place, a block of keys at a time"
 
 
 def forward(access: Access, library: Library, call: AttentionCall) -> Route | str:
     if declined := why_declined(call):
         return declined
-    attend, empty = access.adapt(native.attend), access.allocator(call.shape, call.dtype)
-    numbers = _numbers(call)
+    empty = access.allocator(call.shape, call.dtype)
 
     def run(operands: AttentionOperands, saved: OptionalArray = None) -> Array:
-        Y = empty()
-        attend(*_arguments(library, call, *operands, saved, Y), *numbers)
+        (operation, operands), Y = _prepared(library, call, operands), empty()
+        access.adapt(operation.attend)(*operands, saved, Y)
         return Y
+
+    def bind(given: AttentionOperands, lower: Any, upper: Any, ends_at_last_key: bool) -> Any:
+        """For any number of keys. None if an operand must be cast first."""
+        any_keys = call._replace(lower_diagonal=lower, diagonal=upper)
+        operation, operands = _prepared(library, any_keys, given)
+        operation = operation.replace(ends_at_last_key=ends_at_last_key, empty=empty)
+        return operation if operands is given else None
 
     guard = access.guard
     blocked = guard and (lambda operands: guard(*operands))
-    shortcut = Shortcut(bind=partial(_bound, library, call, empty))
-    return Route("kernel", run, _REASON, blocked, shortcut=shortcut)
-
-
-def _bound(
-    library: Library,
-    call: AttentionCall,
-    empty: Callable[[], Array],
-    operands: AttentionOperands,
-    lower: int | None,
-    upper: int | None,
-    ends_at_last_key: bool,
-) -> tuple[Any, ...] | None:
-    """As `AttentionField` in `csrc/python/shortcuts.hpp`, for any number of keys."""
-    types = _floating_types(*_dtypes(library, operands), None, call.dtype)
-    numbers = call.scale, call.softcap or 0.0, lower, upper, call.group
-    return None if types is None else (types, empty, *numbers, ends_at_last_key)
+    return Route("kernel", run, _REASON, blocked, shortcut=Shortcut(bind=bind))
 
 
 def saving(
@@ -84,7 +73,7 @@ def backward(
         return plain
     if 0 in (*call.shape, call.keys):
         return "there is nothing to compute"
-    attend_backward, wide = access.adapt(native.attend_backward), dtypes.accumulator(call.dtype)
+    wide = dtypes.accumulator(call.dtype)
 
     def run(
         operands: AttentionOperands, dY: Array, saved: OptionalArray = None
@@ -97,8 +86,10 @@ def backward(
         if "sinks" in shapes:
             shapes["sinks"] = (*call.shape[:-1], 1)  # a term for each query
         sums = {name: access.allocator(shape, wide)() for name, shape in shapes.items()}
-        arrays = *operands, saved, *map(sums.get, _DIFFERENTIABLE), dY
-        attend_backward(*_arguments(library, call, *arrays), *_numbers(call))
+        dY = library.astype(dY, wide) if library.dtype_name(dY) in dtypes.INTEGERS else dY
+        operation, floating = _prepared(library, call, operands, library.dtype_name(dY))
+        gradients = map(sums.get, _DIFFERENTIABLE)
+        access.adapt(operation.attend_backward)(*floating, saved, *gradients, dY)
         if "sinks" in sums:
             sums["sinks"] = library.sum_to(sums["sinks"], tuple(given["sinks"].shape))
         return {name: library.astype(sums[name], library.dtype_name(given[name])) for name in sums}
@@ -107,7 +98,7 @@ def backward(
 
 
 def why_declined(call: AttentionCall) -> str:
-    if max(call.depth, call.value_depth) > _MOST_DEPTH:
+    if max(call.depth, call.value_depth) > MOST_DEPTH:
         return "the heads are too deep for the kernel's buffers"
     return why_not(call.dtype) or call.beyond(KEYWORDS)
 
@@ -118,29 +109,29 @@ def _room_to_save(access: Access, call: AttentionCall) -> Array:
     return access.allocator(shape, dtypes.accumulator(call.dtype))()
 
 
-def _numbers(call: AttentionCall) -> tuple[float, float, int, int, int]:
-    return call.scale, call.softcap or 0.0, *call.window, call.group
-
-
-def _dtypes(library: Library, arrays: Sequence[OptionalArray]) -> list[str | None]:
-    return [None if array is None else library.dtype_name(array) for array in arrays]
-
-
-@cache
-def _floating_types(*names: str | None) -> bytes | None:
-    """None if an array must be cast first."""
-    needs_cast = any(name in dtypes.INTEGERS for i, name in enumerate(names) if i != _MASK)
-    return None if needs_cast else bytes(specs.types(*names))
-
-
-def _arguments(library: Library, call: AttentionCall, *arrays: Any) -> list[Any]:
-    """The types, and then the arrays, which are floating but for the mask."""
-    names = _dtypes(library, arrays)
-    if (types := _floating_types(*names)) is not None:
-        return [types, *arrays]
+def _prepared(
+    library: Library, call: AttentionCall, operands: AttentionOperands, y: str | None = None
+) -> tuple[Any, AttentionOperands]:
+    """The operation, and the operands, which are floating but for the mask."""
+    q, k, v, _, b, sinks = [None if a is None else library.dtype_name(a) for a in operands]
     wide = dtypes.accumulator(call.dtype)
-    floating = [
-        library.astype(array, wide) if name in dtypes.INTEGERS and position != _MASK else array
-        for position, (array, name) in enumerate(zip(arrays, names, strict=True))
-    ]
-    return _arguments(library, call, *floating)
+    for name, dtype in zip(_DIFFERENTIABLE, (q, k, v, b, sinks), strict=True):
+        if dtype in dtypes.INTEGERS:
+            cast = {name: library.astype(getattr(operands, name), wide)}
+            return _prepared(library, call, operands._replace(**cast), y)
+    operation = _operation(
+        q=q,
+        k=k,
+        v=v,
+        b=b,
+        sinks=sinks,
+        sums=wide,
+        y=y or call.dtype,
+        scale=call.scale,
+        softcap=call.softcap,
+        group=call.group,
+        lowest=call.lower_diagonal,
+        highest=call.diagonal,
+        quantize_inputs=bool(call.quantize_inputs),
+    )
+    return operation, operands

@@ -5,7 +5,7 @@ from .._core.library import Library
 from .._core.routes import Route
 from .._core.runs import FrozenGradientRoute, RowsRoute
 from .._core.typing import Array
-from . import native, packed, routes, specs
+from . import native, packed, routes
 from .access import Access
 
 
@@ -16,13 +16,13 @@ def gradient(
     declined = routes.why_not(call.dtype) or routes.why_not(call.x_dtype)
     if declined := declined or packed.why_unreadable(arrangement):
         return declined
-    code = packed.format_code(arrangement)
-    spec = specs.packed(call.x_dtype, None, call.dtype, None, code, False, is_transposed=True)
-    multiply, empty = access.adapt(native.multiply_packed), access.allocator(call.shape, call.dtype)
+    options = packed.options(arrangement)
+    operation = native.Operation(x=call.x_dtype, y=call.dtype, in_out=True, **options)
+    multiply, empty = access.adapt(operation.multiply), access.allocator(call.shape, call.dtype)
 
     def run(dZ: Array, weights: packed.PackedWeights) -> Array:
         dX = empty()
-        multiply(spec, dZ, weights.memory, None, dX)
+        multiply(dZ, weights.memory, None, dX)
         return dX
 
     return Route("kernel", run, "the kernel decodes a small block at a time", access.guard)
@@ -31,12 +31,12 @@ def gradient(
 def rows(access: Access, library: Library, call: RowsCall) -> RowsRoute | str:
     if declined := routes.why_not(call.dtype) or packed.why_unreadable(call.weights):
         return declined
-    look_up, types = access.adapt(native.look_up), bytes(specs.types(call.dtype))
-    code, (m, n) = packed.format_code(call.weights), call.weights.shape
+    operation = native.Operation(y=call.dtype, **packed.options(call.weights))
+    look_up, (m, n) = access.adapt(operation.look_up), call.weights.shape
 
     def run(weights: packed.PackedWeights, indices: Array) -> Array:
         Y = access.allocator((indices.shape[0], n), call.dtype)()
-        look_up(code, weights.memory, m, n, access.buffer(indices), types, Y)
+        look_up(weights.memory, m, n, access.buffer(indices), Y)
         return Y
 
     return Route("kernel", run, "the kernel decodes only these rows", access.guard)

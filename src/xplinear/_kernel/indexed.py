@@ -1,14 +1,15 @@
 """The kernel's routes for rows that choose their weights."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 from .._core import dtypes
-from .._core.indexed import ExpertGradientCall, FrozenExpert, IndexedCall, check_index
+from .._core.indexed import ExpertGradientCall, IndexedCall, check_index
 from .._core.library import Library
 from .._core.routes import Route
 from .._core.runs import ExpertGradientRoute, IndexedRoute
 from .._core.typing import Array, OptionalArray
-from . import native, packed, routes, specs
+from . import native, packed, routes
 from .access import Access
 
 _REASON = "the kernel groups the rows, and reads each chosen expert once"
@@ -18,21 +19,23 @@ def product(access: Access, library: Library, call: IndexedCall) -> IndexedRoute
     plain = call.product
     if declined := why_not(call):
         return declined
-    spec: bytes | tuple[bytes, ...]
+    in_out = plain.layout == "in_out"
+    operation = native.Operation(
+        x=plain.x_dtype, y=plain.dtype, activation=plain.activation, in_out=in_out
+    )
     if call.frozen is None:
-        types = plain.x_dtype, plain.w_dtype, plain.b_dtype, plain.dtype
-        spec = specs.spec(*types, plain.activation, layout=plain.layout, may_pair=access.may_pair)
-        multiply = access.adapt(native.multiply_stacked)
+        stacked = operation.replace(w=plain.w_dtype, b=plain.b_dtype, may_pair=access.may_pair)
+        multiply = access.adapt(stacked.multiply_stacked)
     else:
-        spec = tuple(_packed_spec(call, expert) for expert in call.frozen)
-        multiply = access.adapt(native.multiply_listed)
+        each = tuple(operation.replace(b=b, **packed.options(W)) for W, b in call.frozen)
+        multiply = partial(access.adapt(operation.multiply_listed), each)
     empty, is_frozen = access.allocator(plain.shape, plain.dtype), call.frozen is not None
 
     def run(X: Array, W: Any, index: Array, b: Any) -> Array:
         if is_frozen:
             W, b = tuple([weights.memory for weights in W]), access.each(b)
         Y = empty()
-        if not multiply(spec, X, W, access.buffer(library.astype(index, "int64")), b, Y):
+        if not multiply(X, W, access.buffer(library.astype(index, "int64")), b, Y):
             _refuse(library, index, call.experts)
         return Y
 
@@ -50,13 +53,15 @@ def gradients(
     dw_dtype, db_dtype = (
         "float64" if is_double and dtype else dtype for dtype in (call.dw_dtype, call.db_dtype)
     )
-    spec = specs.spec(plain.x_dtype, dw_dtype, db_dtype, call.dz_dtype, None, layout=plain.layout)
-    add_up = access.adapt(native.sum_by_expert)
+    operation = native.Operation(
+        x=plain.x_dtype, w=dw_dtype, b=db_dtype, y=call.dz_dtype, in_out=plain.layout == "in_out"
+    )
+    add_up = access.adapt(operation.sum_by_expert)
 
     def run(X: Array, dZ: Array, index: Array) -> tuple[OptionalArray, OptionalArray]:
         dW: Any = dw_dtype and access.allocator((experts, *plain.w_shape), dw_dtype)()
         db: Any = db_dtype and access.allocator((experts, plain.m), db_dtype)()
-        if not add_up(spec, X, dZ, access.buffer(library.astype(index, "int64")), dW, db):
+        if not add_up(X, dZ, access.buffer(library.astype(index, "int64")), dW, db):
             _refuse(library, index, experts)
         return (
             None if call.dw_dtype is None else library.astype(dW, call.dw_dtype),
@@ -83,10 +88,3 @@ def why_not(call: IndexedCall) -> str:
             return declined
         read.append(b_dtype)
     return "an operand holds integers" if any(dtype in dtypes.INTEGERS for dtype in read) else ""
-
-
-def _packed_spec(call: IndexedCall, expert: FrozenExpert) -> bytes:
-    plain, weights = call.product, expert.weights
-    types, code = (plain.x_dtype, expert.b_dtype, plain.dtype), packed.format_code(weights)
-    options = plain.activation, code, weights.quantize_inputs
-    return specs.packed(*types, *options, is_transposed=plain.layout == "in_out")

@@ -45,6 +45,11 @@ def format_code(weights: Arrangement) -> tuple[int, ...]:
     return native.FORMATS.index(format_name(weights)), *parameters(weights), False
 
 
+def options(weights: Arrangement) -> dict[str, Any]:
+    """Those of an operation on these weights."""
+    return {"format": format_code(weights), "quantize_inputs": bool(weights.quantize_inputs)}
+
+
 def _is_int8_for_integers(weights: Arrangement) -> bool:
     """Its parts are those of "affine8", whose packing the integer tiles read."""
     return weights.quantize_inputs and weights.format.kernel_name == "int8"

@@ -1,6 +1,7 @@
 """The kernel's routes, for any library that gives `Access`. It reads any strides in place."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .._core import dtypes, thresholds
@@ -21,7 +22,7 @@ from .._core.runs import (
     LinearRoute,
 )
 from .._core.typing import Array
-from . import ABSENCE, ISA, native, packed, specs
+from . import ABSENCE, ISA, native, packed
 from .access import Access
 
 _REASON = f"the {ISA} kernel reads these operands in place, with bias and activation fused"
@@ -33,40 +34,38 @@ def why_not(dtype: str, activation: str | None = None) -> str:
         return ABSENCE
     if dtype not in dtypes.REALS:
         return f"the kernel has no {dtypes.dtype_kind(dtype)} arithmetic"
-    return "" if specs.knows_activation(activation) else f"the kernel has no {activation}"
+    is_known = activation is None or activation in native.ACTIVATIONS
+    return "" if is_known else f"the kernel has no {activation}"
 
 
 def linear(access: Access, library: Library, call: LinearCall) -> LinearRoute | str:
     if declined := why_not(call.dtype, call.activation):
         return declined
-    form: dict[str, Any] = {"layout": call.layout, "batch_ndim": call.batch_ndim}
-    spec = specs.spec(
-        *_as_read(call), call.dtype, call.activation, may_pair=access.may_pair, **form
-    )
-    multiply, empty = access.adapt(native.multiply), access.for_any_rows(call)
+    form = {"in_out": call.layout == "in_out", "batch_ndim": call.batch_ndim}
+    operation = _operation(call, may_pair=access.may_pair, **form)
+    multiply, empty = access.adapt(operation.multiply), access.for_any_rows(call)
 
     def run(X: Array, W: Array, b: Any) -> Array:
         Y = empty(X)
-        multiply(spec, X, W, b, Y)
+        multiply(X, W, b, Y)
         return Y
 
-    return _product(access, library, call, run, spec)._replace(unsuited=_left_to_blas(call))
+    return _product(access, library, call, run, operation)._replace(unsuited=_left_to_blas(call))
 
 
 def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     call, arrangement = frozen_call
     if declined := why_not(call.dtype, call.activation) or packed.why_unreadable(arrangement):
         return declined
-    (x, _, b), code = _as_read(call), packed.format_code(arrangement)
-    spec = specs.packed(x, b, call.dtype, call.activation, code, arrangement.quantize_inputs)
-    multiply, empty = access.adapt(native.multiply_packed), access.for_any_rows(call)
+    operation = _operation(call, **packed.options(arrangement))
+    multiply, empty = access.adapt(operation.multiply), access.for_any_rows(call)
 
     def run(X: Array, weights: packed.PackedWeights, b: Any) -> Array:
         Y = empty(X)
-        multiply(spec, X, weights.memory, b, Y)
+        multiply(X, weights.memory, b, Y)
         return Y
 
-    return _product(access, library, call, run, spec, "memory")
+    return _product(access, library, call, run, operation)
 
 
 def arrange(access: Access, library: Library, call: ArrangeCall) -> ArrangeRoute | str:
@@ -78,11 +77,11 @@ def arrange(access: Access, library: Library, call: ArrangeCall) -> ArrangeRoute
 def activation(access: Access, library: Library, call: ActivationCall) -> ActivationRoute | str:
     if declined := why_not(call.dtype, call.activation):
         return declined
-    spec = specs.spec(call.z_dtype, None, None, call.dtype, call.activation)
+    operation = native.Operation(x=call.z_dtype, y=call.dtype, activation=call.activation)
 
     def run(Z: Array) -> Array:
         Y = access.allocator(Z.shape, call.dtype)()
-        native.finish(spec, Z, None, Y)
+        operation.finish(Z, None, Y)
         return Y
 
     return Route("kernel", run)
@@ -93,11 +92,11 @@ def activation_gradient(
 ) -> ActivationGradientRoute | str:
     if declined := why_not(call.dtype, call.activation):
         return declined
-    spec = specs.spec(call.dtype, None, call.dtype, call.dtype, call.activation)
+    operation = native.Operation(**dict.fromkeys("xby", call.dtype), activation=call.activation)
 
     def run(Z: Array, dY: Array) -> Array:
         dZ = access.allocator(Z.shape, call.dtype)()
-        native.pull_back(spec, Z, dY, dZ)
+        operation.pull_back(Z, dY, dZ)
         return dZ
 
     return Route("kernel", run)
@@ -114,12 +113,12 @@ def _left_to_blas(call: LinearCall) -> tuple[Unsuited, ...]:
     return ()
 
 
-def _as_read(call: LinearCall) -> tuple[str, str | None, str | None]:
-    """The dtypes of X, W and b, once integers are cast."""
+def _operation(call: LinearCall, **options: Any) -> Any:
+    """Integers will have been cast."""
     wide = dtypes.accumulator(call.dtype)
     given = call.x_dtype, call.w_dtype, call.b_dtype
     x, w, b = (wide if dtype in dtypes.INTEGERS else dtype for dtype in given)
-    return x or wide, w, b
+    return native.Operation(x=x, w=w, b=b, y=call.dtype, activation=call.activation, **options)
 
 
 def _product(
@@ -127,19 +126,13 @@ def _product(
     library: Library,
     call: LinearCall,
     run: Callable[[Array, Any, Any], Array],
-    spec: bytes,
-    memory_attribute: str | None = None,
+    operation: Any,
 ) -> LinearRoute:
     """The kernel reads floating arrays only, so integer operands are cast first."""
     casts = [dtype in dtypes.INTEGERS for dtype in (call.x_dtype, call.w_dtype, call.b_dtype)]
     if not any(casts):
         outputs = call.m if len(call.w_shape) > 1 else None
-
-        def bind(with_gradient: Any = None, below_rows: int = 0) -> tuple[Any, ...]:
-            """As `ProductField` in `csrc/python/shortcuts.hpp`."""
-            result = *access.maker(call.dtype), outputs
-            return spec, *result, memory_attribute, with_gradient, below_rows
-
+        bind = partial(operation.replace, outputs=outputs, **access.maker(call.dtype))
         return Route("kernel", run, _REASON, access.guard, shortcut=Shortcut(run, bind))
     wide = dtypes.accumulator(call.dtype)
 

@@ -52,7 +52,7 @@ class FastPath:
     def add(
         self,
         arguments: Sequence[Any],
-        in_kernel: tuple[Any, ...] | None,
+        in_kernel: Any,
         in_python: Callable[..., Any] | None,
         extents: range = ANY_ROWS,
         *,

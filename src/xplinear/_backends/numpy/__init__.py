@@ -10,7 +10,7 @@ from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend
 from ..._core.typing import OwnArray as Array
 from ..._kernel import attention as kernel_attention
-from ..._kernel import frozen, indexed, specs
+from ..._kernel import frozen, indexed
 from ..._kernel import routes as kernel
 from ..._kernel.access import Access
 from ..._kernel.encode import encode_route
@@ -30,8 +30,10 @@ def _matmul_in_kernel(A: Array, B: Array) -> Array:
         return A @ B
     batch = [b if a == 1 else a for a, b in zip(A.shape[:-2], B.shape[:-2], strict=True)]
     Y = np.empty((*batch, A.shape[-2], B.shape[-1]), A.dtype)
-    spec = specs.spec(dtype, dtype, None, dtype, None, layout="in_out", batch_ndim=len(batch))
-    _kernel.native.multiply(spec, A, B, None, Y)
+    operation = _kernel.native.Operation(
+        x=dtype, w=dtype, y=dtype, in_out=True, batch_ndim=len(batch)
+    )
+    operation.multiply(A, B, None, Y)
     return Y
 
 

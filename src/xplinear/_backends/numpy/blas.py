@@ -16,7 +16,6 @@ from ..._core.runs import LinearRoute
 from ..._core.settings import PORTABLE
 from ..._core.typing import OwnArray as Array
 from ..._kernel import routes as kernel
-from ..._kernel import specs
 from ..._kernel.access import Access
 from ..._standard.activations import ACTIVATIONS
 
@@ -85,8 +84,10 @@ def epilogue(library: Library, call: LinearCall) -> Callable[[Array, Any, Array]
     def in_kernel(Z: Array, b: Any, Y: Array) -> None:
         b = b.astype(wide) if call.b_dtype in dtypes.INTEGERS else b
         b_dtype = wide if call.b_dtype in dtypes.INTEGERS else call.b_dtype
-        spec = specs.spec(wide, None, b_dtype, call.dtype, call.activation)
-        _kernel.native.finish(spec, Z, b, Y)
+        operation = _kernel.native.Operation(
+            x=wide, b=b_dtype, y=call.dtype, activation=call.activation
+        )
+        operation.finish(Z, b, Y)
 
     def in_numpy(Z: Array, b: Any, Y: Array) -> None:
         if b is not None:

@@ -28,8 +28,8 @@ class TorchAccess(Access):
     # For the routes that have no operator.
     guard = staticmethod(partial(guard, ("profiler",)))
 
-    def maker(self, dtype: str) -> tuple[Callable[..., Array], Any, bool]:
-        return _empty_strided, getattr(torch, dtype), True
+    def maker(self, dtype: str) -> dict[str, Any]:
+        return {"empty": _empty_strided, "dtype": getattr(torch, dtype), "needs_strides": True}
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
         strides, step = [], 1

@@ -192,16 +192,21 @@ def _introduce_tensors() -> bool:
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if _kernel.ISA is None or exchange is None:
         return False
-    # In the order of `gate` in `csrc/python/tensor_gate.hpp`. No mode may see the example made.
+    # No mode may see the example made.
     with torch._C.DisableTorchFunction():
         example = torch.frombuffer(bytearray(4), dtype=torch.float32)
-        methods = example.is_neg, example.untyped_storage, example.untyped_storage().nbytes
-    gate = (
-        *(torch._C._is_tracing, torch.is_grad_enabled, attrgetter("requires_grad")),
-        *(*methods, example.storage_offset, torch.get_num_threads),
-    )
+        questions = {
+            "is_negated": example.is_neg,
+            "storage_of": example.untyped_storage,
+            "bytes_of_storage": example.untyped_storage().nbytes,
+            "storage_offset": example.storage_offset,
+            "requires_grad": attrgetter("requires_grad"),
+            "is_tracing": torch._C._is_tracing,
+            "is_grad_enabled": torch.is_grad_enabled,
+            "threads": torch.get_num_threads,
+        }
     usual = {state.question: state.usual_answer for state in STATES.values()}
-    return bool(_kernel.native.know_tensors(PLAIN, exchange, gate, usual))
+    return bool(_kernel.native.know_tensors(PLAIN, exchange, questions, usual))
 
 
 KERNEL_READS_TENSORS = _introduce_tensors()

@@ -64,6 +64,11 @@ class Packing(NamedTuple):
     n: int
     rounds_inputs: bool
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of an operation on these weights."""
+        return {"format": self.code, "quantize_inputs": self.rounds_inputs}
+
     @staticmethod
     def described(held: Arrangement) -> str:
         numbers = *held.shape, int(held.quantize_inputs), *map(int, parameters(held))

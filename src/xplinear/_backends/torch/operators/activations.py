@@ -8,7 +8,6 @@ import torch
 from .... import _kernel
 from ...._core import dtypes, thresholds
 from ...._core.typing import OwnArray as Array
-from ...._kernel import specs
 from ...._standard.activations import ACTIVATIONS
 from .. import functional, states
 from ..access import ACCESS
@@ -33,14 +32,15 @@ def activation(name: str | None) -> Callable[[Array], Array]:
     return activate
 
 
-def _mapped(function: Callable[..., None], name: str, Z: Array, dY: Array) -> Array:
+def _mapped(method: str, name: str, Z: Array, dY: Array) -> Array:
     result, dtype = Z.new_empty(Z.shape), LIBRARY.dtype_name(Z)
-    ACCESS.adapt(function)(specs.spec(dtype, None, dtype, dtype, name), Z, dY, result)
+    operation = _kernel.native.Operation(x=dtype, b=dtype, y=dtype, activation=name)
+    ACCESS.adapt(getattr(operation, method))(Z, dY, result)
     return result
 
 
 def _forward(Z: Array, name: str) -> Array:
-    return _mapped(_kernel.native.finish, name, Z, None)
+    return _mapped("finish", name, Z, None)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
@@ -51,7 +51,7 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
 def _backward(ctx: Any, dY: Array) -> tuple[Array, None]:
     (Z,), name = ctx.saved_tensors, ctx.name_of_activation
     if states.guard(("profiler",), Z, dY) is None:
-        return _mapped(_kernel.native.pull_back, name, Z, dY), None
+        return _mapped("pull_back", name, Z, dY), None
     wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(Z)))
     dZ: Array = ACTIVATIONS[name].pull_back(LIBRARY.xp, Z.to(wide), dY.to(wide))
     return dZ.to(Z.dtype), None

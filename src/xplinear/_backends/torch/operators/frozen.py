@@ -4,7 +4,6 @@ The weights are an argument, not a constant, so one compiled graph serves all la
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from ...._core.routes import Route
 from ...._core.runs import FrozenGradientRoute, FrozenRoute, RowsRoute
 from ...._core.typing import OwnArray as Array
 from ...._core.weights import Arrangement
-from ...._kernel import frozen, routes, specs
+from ...._kernel import frozen, routes
 from ...._kernel.packed import why_unreadable
 from .. import states
 from ..access import ACCESS
@@ -96,14 +95,12 @@ def _joined(candidate: Any, call: Any, operator: Callable[..., Array], tensors: 
     return joined(bare, operator, _SERVED, tensors)
 
 
-def spec_of(
+def operation_of(
     X: Array, b: Array, weights: str, activation: str | None, dtype: Any, is_transposed: bool
-) -> bytes:
-    held, y = Packing.parsed(weights), _name(dtype, activation)
-    types = _name(X.dtype), y if b is None else _name(b.dtype), y
-    return specs.packed(
-        *types, activation, held.code, held.rounds_inputs, is_transposed=is_transposed
-    )
+) -> Any:
+    types = {"x": _name(X.dtype), "b": None if b is None else _name(b.dtype)}
+    options = Packing.parsed(weights).options | {"activation": activation, "in_out": is_transposed}
+    return _kernel.native.Operation(y=_name(dtype, activation), **types, **options)
 
 
 def _name(dtype: torch.dtype, activation: str | None = None) -> str:
@@ -115,9 +112,9 @@ def _name(dtype: torch.dtype, activation: str | None = None) -> str:
 
 def _plan(X: Array, packed: Array, b: Array, weights: str, *options: Any) -> Any:
     (activation, dtype, *turned), held = options, Packing.parsed(weights)
-    spec = spec_of(X, b, weights, activation, dtype, bool(turned))
+    operation = operation_of(X, b, weights, activation, dtype, bool(turned))
     empty = ACCESS.allocator((*X.shape[:-1], held.n if turned else held.m), _name(dtype))
-    multiply = partial(ACCESS.adapt(_kernel.native.multiply_packed), spec)
+    multiply = ACCESS.adapt(operation.multiply)
 
     def run(X: Array, packed: Array, b: Array = None) -> Array:
         Y = empty()
@@ -132,13 +129,13 @@ def _plan_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dtype) -
 
 
 def _plan_rows(indices: Array, packed: Array, weights: str, dtype: torch.dtype) -> Any:
-    held, types = Packing.parsed(weights), bytes(specs.types(_name(dtype)))
-    look_up = ACCESS.adapt(_kernel.native.look_up)
+    held = Packing.parsed(weights)
+    look_up = ACCESS.adapt(_kernel.native.Operation(y=_name(dtype), **held.options).look_up)
 
     def run(indices: Array, packed: Array) -> Array:
         Y, flat = _fake_rows(indices, packed, weights, dtype), indices.reshape(-1).long()
         rows = Y.view(-1, held.n)
-        look_up(held.code, memory_of(packed), held.m, held.n, ACCESS.buffer(flat), types, rows)
+        look_up(memory_of(packed), held.m, held.n, ACCESS.buffer(flat), rows)
         return Y
 
     return run

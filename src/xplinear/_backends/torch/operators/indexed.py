@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .... import _kernel
 from ...._core import dtypes
 from ...._core.indexed import ExpertGradientCall, IndexedCall, check_index
 from ...._core.library import Library
@@ -151,14 +150,14 @@ def _fake_listed(X: Array, packed: Any, index: Array, b: Any, weights: str, *opt
 
 def _plan_listed(X: Array, packed: Any, index: Array, b: Any, weights: str, *options: Any) -> Any:
     pairs = zip(b, weights.split(","), strict=True)
-    spec = tuple(frozen.spec_of(X, bias, each, *options) for bias, each in pairs)
+    operations = tuple(frozen.operation_of(X, bias, each, *options) for bias, each in pairs)
     shape = _fake_listed(X, packed, index, b, weights, *options).shape
-    multiply = ACCESS.adapt(_kernel.native.multiply_listed)
+    multiply = ACCESS.adapt(operations[0].multiply_listed)
 
     def run(X: Array, packed: Any, index: Array, b: Any) -> Array:
         Y, memory = X.new_empty(shape, dtype=options[1]), tuple(map(memory_of, packed))
         chosen, biases = ACCESS.buffer(index.long()), ACCESS.each(tuple(b))
-        while Y.numel() and not multiply(spec, X, memory, chosen, biases, Y):
+        while Y.numel() and not multiply(operations, X, memory, chosen, biases, Y):
             check_index(LIBRARY, index, len(packed))
         return Y
 

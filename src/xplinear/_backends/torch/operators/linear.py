@@ -71,7 +71,8 @@ def route(library: Library, call: LinearCall) -> LinearRoute | str:
 
     if bare.shortcut and bare.shortcut.bind:  # where the answer is sure, the kernel need not ask
         own: Callable[..., Array] = functional.linear_route(library, call).run
-        bind = partial(bare.shortcut.bind, own, heuristics.least_repaying_rows(call.n, call.m))
+        rows = heuristics.least_repaying_rows(call.n, call.m)
+        bind = partial(bare.shortcut.bind, with_gradient=own, gradient_rows=rows)
         bare = bare._replace(shortcut=bare.shortcut._replace(bind=bind))
     return joined(bare, through_operator, _SERVED, why_slower=why_slower)
 
