@@ -5,34 +5,26 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
-from .harness import cases as kinds
 from .harness import contenders as ways
-from .harness.cases import Attention, Einsum, Linear, bare, ten_times_the_rows
+from .harness.cases import Attention, Linear, bare
 from .harness.ceilings import FMA_PEAK, READ_BANDWIDTH
 from .harness.comparison import Comparison, Contender, Team
-from .models import chat, encoders, examples, gpt, torch_accelerated, torch_frozen
+from .models import chat, encoders, torch_accelerated, torch_frozen
 from .operations import (
     attention,
     cluster,
     experts,
-    new_lengths,
     quantized,
     rotated,
-    stack,
     torch_states,
 )
 
 # Names for several comparisons.
 SETS = {
-    "core": "numpy-float32 numpy-narrow torch-float32 frozen-many-rows frozen-peak *-stack *-tiny* "
-    "*-new-* *-alternating idle",
-    "rest": "numpy-gelu_tanh *-float16 torch-bfloat16 frozen-few-rows frozen-bandwidth "
-    "frozen-*-storage memory numpy-einlinear training-step models-* cluster",
+    "core": "numpy-float32 torch-float32 frozen-* *-tiny*",
     "quantized": "quantized-* rotated-* chat-*",
-    "attention": "numpy-attention attention-* torch-attention-* experts-* gpt-step",
-    "torch-models": "torch-frozen-states torch-training torch-compiled freeze-* accelerate-* "
-    "encoders-*",
-    "models": "models-*",
+    "attention": "numpy-attention attention-* torch-attention-* experts-*",
+    "torch-models": "torch-training freeze-* accelerate-* encoders-*",
 }
 
 # Rows, inputs and outputs: each shape of the suite, and a ragged neighbour.
@@ -57,24 +49,8 @@ def shapes(text: str, **changes: Any) -> list[Linear]:
 _ALL = shapes(_PAIRS)
 _SUITE, _TINY = _ALL[::2], shapes("1,16,16 1,19,13 4,32,32")
 _MANY_ROWS = [*(case for case in _ALL if case.rows >= 128), shape("512,768,3072")]
-_THREADED = shapes("1,768,3072 16,768,3072 128,768,3072")
-_NARROW = shapes("1,2,4096 1,4,4096 2,3,8192 1,8,2048 2,8,4096 1,5,20000")
-_STRIDED = [(1, 100000), (2, 20000), (64, 20000), (4096, 8), (4096, 768)]
-_NARROW += [kinds.StridedVector((rows,), n, 1) for rows, n in _STRIDED]
 _ATTENTION = [Attention(1024, 1024), Attention(1, 512)]
 _ATTENTION += [Attention(777, 777, 10, 72), Attention(1, 1501, 10, 72)]
-_SPECS = [
-    Einsum("bn,mn->bm", "b=8 n=32 m=32"),
-    Einsum("bn,mn->bm", "b=4 n=768 m=3072"),
-    Einsum("bln,nm->blm", "b=8 l=64 n=384 m=1536"),
-    Einsum("bld,hkd->bhlk", "b=4 l=128 d=768 h=12 k=64"),
-    Einsum("bld,hkd->bhlk", "b=4 l=1 d=768 h=12 k=64"),
-    Einsum("bhlk,dhk->bld", "b=4 h=12 l=128 k=64 d=768"),
-    Einsum("bhld,bhsd->bhls", "b=2 h=12 l=256 s=256 d=64"),
-    Einsum("ebn,emn->ebm", "e=8 b=16 n=512 m=1024"),
-    Einsum("bchw,oc->bohw", "b=8 c=64 h=28 w=28 o=128"),
-    Einsum("bld,ml->bmd", "b=8 l=196 d=512 m=256"),
-]
 
 
 def linear_on(backend: str) -> Contender:
@@ -98,55 +74,25 @@ def _on_every_backend(backend: str) -> Iterator[Comparison]:
     fused = Contender("torch's fused attention", ways.torch_attention, torch)
     plain = Contender("the plain formula", ways.plain_attention, backend)
     attending = {torch: [fused], "numpy": [*_peers(plain, ways.attention_in_place), fused]}
-    einsum = Contender("`einsum(...) + b`", ways.einsum, backend)
     for name, way, peers, cases in [
         ("float32", ways.linear, _peers(typed_on(backend), ways.flattened), _ALL),
         ("attention", ways.attention, attending.get(backend, [plain]), _ATTENTION),
-        ("einlinear", ways.einlinear, _peers(einsum, ways.einsum_by_hand), _SPECS),
     ]:
-        if (backend, name) != ("strict", "einlinear"):  # the standard has no einsum
-            ours = Contender(f"`{way.__name__}`", way, backend)
-            yield Comparison(f"{backend}-{name}", f"{ours.name}, float32", ours, peers, cases)
+        ours = Contender(f"`{way.__name__}`", way, backend)
+        yield Comparison(f"{backend}-{name}", f"{ours.name}, float32", ours, peers, cases)
 
 
 def _on_numpy_and_torch(backend: str) -> Iterator[Comparison]:
-    layers, model = Contender("layers", stack.frozen_layers, backend), [stack.Stack(storage="int8")]
-    title = "One row through a 0.4B model's int8 layers"
-    yield Comparison(f"{backend}-stack", title, layers, [READ_BANDWIDTH], model, "% of the peer")
-    yield from new_lengths.comparisons(backend)
     frozen, title = Contender("frozen", ways.frozen, backend), "A tiny frozen layer"
     dot = Contender("`np.dot`, no bias", ways.bare_product, variant=bare)
     peer = dot if backend == "numpy" else typed_on(backend)
     yield Comparison(f"{backend}-tiny-frozen", title, frozen, [peer], _TINY, "x the time")
-    both, title = Contender("both", ways.alternating, backend), "`linear` and BLAS in turn"
-    apart = Team("the sum of the two", (linear_on("numpy"), typed_on(backend)), summed=True)
-    yield Comparison(f"{backend}-alternating", title, both, [apart], _THREADED, "x the time")
 
 
 def _on_numpy() -> Iterator[Comparison]:
     linear, peers = linear_on("numpy"), _peers(typed_on("numpy"), ways.flattened)
-    half = shapes("1,768,3072 4,768,3072 16,768,3072 5,771,3001 1,4096,11008", dtype="float16")
-    for name, title, cases in [
-        ("narrow", "few inputs or a strided 1-D `W`", _NARROW),
-        ("gelu_tanh", "with `gelu_tanh`", [replace(c, activation="gelu_tanh") for c in _SUITE]),
-        ("float16", "float16, 1 to 16 rows", half),
-    ]:
-        yield Comparison(f"numpy-{name}", f"`linear`, {title}", linear, peers, cases)
-    step, plain = Contender("step", ways.training_step), Contender("plain NumPy", ways.plain_step)
-    peers, network = _peers(plain, ways.step_in_place), [kinds.TrainingStep(64, 784, 512, 10)]
-    yield Comparison("training-step", "A training step with `linear_vjp`", step, peers, network)
-
-    taller, tall = replace(linear, variant=ten_times_the_rows), _MANY_ROWS[:-1:2]
-    yield Comparison("growth", "Ten times the rows", taller, [linear], tall, "x the time")
-    yield Comparison("idle", "Idle threads", linear, [], _THREADED[1:2], "% CPU")
-    for name, way, cases in [
-        ("memory", ways.linear, _SUITE),
-        ("memory-tall", ways.linear, list(map(ten_times_the_rows, _SUITE))),
-        ("memory-attention", ways.attention, [Attention(16384, 16384)]),
-        ("memory-attention-vjp", ways.attention_vjp, [kinds.AttentionGradients(16384, 16384)]),
-    ]:
-        title = f"`{way.__name__}`'s memory beyond its result"
-        yield Comparison(name, title, Contender(name, way), [], cases, "MiB")
+    cases = [replace(case, activation="gelu_tanh") for case in _SUITE]
+    yield Comparison("numpy-gelu_tanh", "`linear`, with `gelu_tanh`", linear, peers, cases)
 
 
 def _frozen() -> Iterator[Comparison]:
@@ -159,15 +105,11 @@ def _frozen() -> Iterator[Comparison]:
     for name, title, peers, cases in [
         ("many-rows", "128 rows and more", packed, _MANY_ROWS),
         ("few-rows", "1 to 32 rows", packed, [case for case in _SUITE if case.rows < 128]),
-        ("jax", "the suite", [Contender("jitted JAX", ways.jitted_plain, "jax")], _SUITE),
         ("peak", "128 rows and more", [FMA_PEAK], [case for case in _MANY_ROWS if case.n >= 384]),
         ("bandwidth", "one row", [READ_BANDWIDTH], one_row),
     ]:
         unit = "% of the peer" if peers[0] in (FMA_PEAK, READ_BANDWIDTH) else "x the speed"
         yield Comparison(f"frozen-{name}", f"Frozen float32, {title}", frozen, peers, cases, unit)
-    for storage in ("bfloat16", "int8"):
-        narrow, title = replace(frozen, storage=storage), f"Frozen {storage}, one row"
-        yield Comparison(f"frozen-{storage}-storage", title, narrow, [frozen], one_row[-1:])
 
 
 def _on_torch() -> Iterator[Comparison]:
@@ -195,8 +137,8 @@ def on_backend(backend: str) -> list[Comparison]:
 
 def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> list[Comparison]:
     """What these names, patterns or sets stand for; by default among everything for a CPU."""
-    large = [*examples.COMPARISONS, *cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
-    large += [*attention.COMPARISONS, *experts.COMPARISONS, *gpt.COMPARISONS, *rotated.COMPARISONS]
+    large = [*cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
+    large += [*attention.COMPARISONS, *experts.COMPARISONS, *rotated.COMPARISONS]
     large += [*torch_frozen.COMPARISONS, *torch_accelerated.COMPARISONS, *encoders.COMPARISONS]
     found = {}
     offered = offered or [*on_backend("numpy"), *on_backend("torch"), *large]

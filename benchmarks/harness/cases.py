@@ -132,25 +132,8 @@ class Linear(Case):
         return [formulas.activate(np, Z + b.astype("float64"), self.activation)]
 
 
-def ten_times_the_rows(case: Linear) -> Linear:
-    return replace(case, leading=(10 * case.leading[0], *case.leading[1:]))
-
-
 def bare(case: Linear) -> Linear:
     return replace(case, activation=None, bias=False)
-
-
-@dataclass(frozen=True)
-class StridedVector(Linear):
-    """W is one column of a matrix, as when scoring rows against one of several directions."""
-
-    @property
-    def label(self) -> str:
-        return f"{self.rows}, {self.n} → strided 1-D W"
-
-    def operands(self) -> list[Array]:
-        X, W, b = super().operands()
-        return [X, np.tile(W.T, 8)[:, 0], b.reshape(())]
 
 
 @dataclass(frozen=True)
@@ -211,61 +194,3 @@ class AttentionGradients(Attention):
         dP = dY @ V.mT
         dS = P * (dP - np.sum(P * dP, axis=-1, keepdims=True)) / math.sqrt(self.depth)
         return [P @ V, dS @ K, self.checked_part(dS.mT) @ Q, self.checked_part(P.mT) @ dY]
-
-
-@dataclass(frozen=True)
-class Einsum(Case):
-    spec: str
-    lengths: str  # as in "b=4 n=768 m=3072"
-
-    @property
-    def label(self) -> str:
-        return f"{self.spec} {self.lengths}"
-
-    @property
-    def flops(self) -> int:
-        return 2 * math.prod(self.length.values())
-
-    @property
-    def broadcast_bias(self) -> tuple[int, ...]:
-        """The shape in which the bias is added to the result."""
-        _, w, y = self.terms
-        return tuple(self.length[index] if index in w else 1 for index in y)
-
-    def operands(self) -> list[Array]:
-        x, w, y = self.terms
-        terms = enumerate([x, w, [index for index in y if index in w]])
-        return [_random(i, tuple(map(self.length.__getitem__, t)), self.dtype) for i, t in terms]
-
-    def answers(self) -> list[Array]:
-        X, W, b = self._operands_in_float64()
-        return [np.einsum(self.spec, X, W, optimize=True) + b.reshape(self.broadcast_bias)]
-
-    @property
-    def terms(self) -> list[str]:
-        return self.spec.replace("->", ",").split(",")
-
-    @property
-    def length(self) -> dict[str, int]:
-        return {word[0]: int(word[2:]) for word in self.lengths.split()}
-
-
-@dataclass(frozen=True)
-class TrainingStep(Case):
-    batch: int
-    inputs: int
-    hidden: int
-    classes: int
-
-    @property
-    def label(self) -> str:
-        return f"{self.inputs}-{self.hidden}-{self.classes}, batch {self.batch}"
-
-    def operands(self) -> list[Array]:
-        targets = np.eye(self.classes, dtype=self.dtype)[np.arange(self.batch) % self.classes]
-        X, *first = Linear((self.batch,), self.inputs, self.hidden, dtype=self.dtype).operands()
-        _, *second = Linear((1,), self.hidden, self.classes, dtype=self.dtype).operands()
-        return [X, targets, *first, *second]
-
-    def answers(self) -> list[Array]:
-        return formulas.training_step(formulas.layer, *self._operands_in_float64())

@@ -8,7 +8,7 @@ from .cases import Case
 
 Call = Callable[[], Any]
 Reading = dict[str, float]
-Unit = Literal["x the speed", "x the time", "% of the peer", "GB/s", "MiB", "% CPU"]
+Unit = Literal["x the speed", "x the time", "% of the peer", "GB/s", "MiB"]
 
 
 @dataclass
@@ -41,11 +41,10 @@ class Contender:
 
 @dataclass(frozen=True)
 class Team:
-    """A peer made of several: on each case the fastest of them, or the sum of their times."""
+    """A peer made of several: on each case the fastest of them."""
 
     name: str
     members: tuple[Contender, ...]
-    summed: bool = False
 
 
 @dataclass(frozen=True)

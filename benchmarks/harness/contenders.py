@@ -3,13 +3,12 @@ program would do once, and returns the call that is timed.
 """
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
 from . import formulas, machine
-from .cases import Attention, Case, Einsum, Linear
+from .cases import Attention, Linear
 from .comparison import Call
 from .formulas import Array
 from .libraries import Library
@@ -137,14 +136,6 @@ def jitted_linear(case: Linear, library: Library, X: Array, W: Array, b: Array) 
     )
 
 
-def alternating(case: Linear, library: Library, *operands: Array) -> Call:
-    """The library's own threaded product and `linear`, in turn."""
-    # On the same memory: a second W would measure the cache, not the thread pools.
-    ours = linear(case, library, *map(np.asarray, operands))
-    theirs = (typed if library.xp is np else torch_linear)(case, library, *operands)
-    return lambda: (ours(), theirs())[1]
-
-
 def attention(case: Attention, library: Library, Q: Array, K: Array, V: Array) -> Call:
     from xplinear import attention
 
@@ -186,64 +177,3 @@ def attention_in_place(case: Attention, library: Library, Q: Array, K: Array, V:
 def torch_attention(case: Attention, library: Library, Q: Array, K: Array, V: Array) -> Call:
     attend, causal = library.xp.nn.functional.scaled_dot_product_attention, case.queries > 1
     return lambda: attend(Q, K, V, is_causal=causal)
-
-
-def einlinear(case: Einsum, library: Library, X: Array, W: Array, b: Array) -> Call:
-    from xplinear import einlinear
-
-    return lambda: einlinear(case.spec, X, W, b)
-
-
-def einsum(case: Einsum, library: Library, X: Array, W: Array, b: Array) -> Call:
-    xp, b = library.xp, b.reshape(case.broadcast_bias)
-    options = {} if xp.__name__ == "torch" else {"optimize": True}
-    return lambda: xp.einsum(case.spec, X, W, **options) + b
-
-
-def einsum_by_hand(case: Einsum, library: Library, X: Array, W: Array, b: Array) -> Call:
-    """One `matmul` between reshapes, with the bias added in place and the result left as a view."""
-    (x, w, y), length, b = case.terms, case.length, b.reshape(case.broadcast_bias)
-    batch, summed = [i for i in x if i in w and i in y], [i for i in x if i not in y]
-    rows, outputs = [i for i in x if i not in w], [i for i in w if i not in x]
-
-    def plan(term: str, *axes: list[str]) -> tuple[list[int], list[int]]:
-        order = [term.index(i) for axis in axes for i in axis]
-        return order, [math.prod(length[i] for i in axis) for axis in axes]
-
-    (x_order, x_shape), (w_order, w_shape) = (
-        plan(x, batch, rows, summed),
-        plan(w, batch, summed, outputs),
-    )
-    made = [*batch, *rows, *outputs]
-    y_order, y_shape = [made.index(i) for i in y], [length[i] for i in made]
-
-    def call() -> Array:
-        Z = X.transpose(x_order).reshape(x_shape) @ W.transpose(w_order).reshape(w_shape)
-        Z = Z.reshape(y_shape).transpose(y_order)
-        Z += b
-        return Z
-
-    return call
-
-
-def training_step(
-    case: Case, library: Library, X: Array, targets: Array, *parameters: Array
-) -> Call:
-    from xplinear import linear_vjp
-
-    def call() -> list[Array]:
-        H, first = linear_vjp(X, *parameters[:2], activation="relu")
-        logits, second = linear_vjp(H, *parameters[2:])
-        dH, dW2, db2 = second(formulas.loss_gradient(logits, targets))
-        _, dW1, db1 = first(dH, wrt=("W", "b"))
-        return formulas.descend(list(parameters), [dW1, db1, dW2, db2])
-
-    return call
-
-
-def plain_step(case: Case, library: Library, *operands: Array) -> Call:
-    return lambda: formulas.training_step(formulas.layer, *operands)
-
-
-def step_in_place(case: Case, library: Library, *operands: Array) -> Call:
-    return lambda: formulas.training_step(formulas.layer_in_place, *operands)

@@ -9,7 +9,6 @@ Array = Any
 
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
-LEARNING_RATE = 1e-3
 
 
 def activate(xp: Any, Z: Array, activation: str | None) -> Array:
@@ -60,23 +59,3 @@ def softmax(xp: Any, scores: Array) -> Array:
 def attention_weights(xp: Any, Q: Array, K: Array, bias: Array | None) -> Array:
     scores = Q @ xp.matrix_transpose(K) / math.sqrt(Q.shape[-1])
     return softmax(xp, scores if bias is None else scores + bias)
-
-
-def loss_gradient(logits: Array, targets: Array) -> Array:
-    """Of the mean cross-entropy, for targets that are probabilities."""
-    return (softmax(np, logits) - targets) / len(logits)
-
-
-def descend(parameters: list[Array], gradients: list[Array]) -> list[Array]:
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter -= LEARNING_RATE * gradient  # noqa: PLW2901 (in place)
-    return gradients
-
-
-def training_step(forward: Any, X: Array, targets: Array, *parameters: Array) -> list[Array]:
-    """Update a two-layer ReLU network in place, and return its gradients."""
-    W1, b1, W2, b2 = parameters
-    H = forward(X, W1, b1, "relu")
-    dY = loss_gradient(forward(H, W2, b2, None), targets)
-    dZ = (dY @ W2) * (H > 0)
-    return descend(list(parameters), [dZ.T @ X, dZ.sum(axis=0), dY.T @ H, dY.sum(axis=0)])

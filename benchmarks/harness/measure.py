@@ -16,7 +16,7 @@ from .results import Record
 from .worker import Worker, WorkerError
 
 # The methods of `Trial` that read a figure once, in place of timing.
-_READ_ONCE = {"MiB": "memory", "% CPU": "idle"}
+_READ_ONCE = {"MiB": "memory"}
 # A pool of spinning threads collapses when it loses a CPU, which would flatter xplinear.
 _MOST_OTHER_LOAD = 0.15
 

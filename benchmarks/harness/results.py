@@ -50,7 +50,7 @@ def rows(
 
     if (subject := comparison.subject) not in rounds:
         return []
-    if (unit := comparison.unit) in ("MiB", "% CPU"):
+    if (unit := comparison.unit) == "MiB":
         return [row(column(subject, unit), {})]
     ours, work, found = column(subject), subject.view(case), []
     rates = {
@@ -61,7 +61,7 @@ def rows(
     for team in comparison.teams:
         if all(member in rounds for member in team.members):
             fastest = min(team.members, key=lambda member: np.median(column(member)))
-            theirs = sum(map(column, team.members)) if team.summed else column(fastest)
+            theirs = column(fastest)
             # Ratios are taken within a round, where both met the same state of the machine.
             ratios = {"x the time": ours / theirs, "% of the peer": 100 * theirs / ours}
             peer = {"peer µs": 1e6 * np.median(theirs), "peer notes": notes(fastest)}

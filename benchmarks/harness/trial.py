@@ -10,9 +10,6 @@ from .ceilings import Work
 from .comparison import Contender, Reading, Reporting
 from .formulas import Array
 
-_IDLE_SECONDS = 0.5
-_SETTLING_SECONDS = 0.01
-
 # The checked part of each result, as NumPy arrays, and what was read while it was computed.
 Outcome = tuple[list[Array], Reading]
 
@@ -40,15 +37,6 @@ class Trial:
         before, results = machine.reset_peak_memory(), self._results()
         extra = machine.peak_memory() - before - sum(result.nbytes for result in results) / 2**20
         return self._checked(results), {"MiB": max(extra, 0)}
-
-    def idle(self) -> Outcome:
-        """The process's use of one CPU just after a burst of calls."""
-        results = self._checked(self._results())
-        self.time(_IDLE_SECONDS)
-        time.sleep(_SETTLING_SECONDS)  # Linux books a running thread's time late
-        start = time.process_time()
-        time.sleep(_IDLE_SECONDS)
-        return results, {"% CPU": 100 * (time.process_time() - start) / _IDLE_SECONDS}
 
     def time(self, seconds: float) -> Reading:
         """The mean time of a call over about that long, after a warm-up."""

@@ -75,7 +75,7 @@ def _serve(connection: Connection) -> None:
     while True:
         method, arguments = connection.recv()
         try:
-            if method in ("result", "memory", "idle"):
+            if method in ("result", "memory"):
                 trial = None  # frees the last case's operands first
                 trial, arguments = Trial(*arguments), ()
             connection.send((None, getattr(trial, method)(*arguments)))

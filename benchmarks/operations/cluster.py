@@ -8,13 +8,13 @@ import functools
 import math
 import os
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..harness import formulas, machine
-from ..harness.cases import Linear, ten_times_the_rows
+from ..harness.cases import Linear
 from ..harness.comparison import Call, Comparison, Contender, Reading, Reporting
 from ..harness.formulas import Array
 from ..harness.libraries import Library
@@ -122,8 +122,6 @@ _CASES = [
     Chunked((8192,), 512, 4096, "gelu_tanh", block_rows=4096, output_blocks=4),
 ]
 _OURS, _THEIRS = Contender("`linear`", _fused), Contender("Dask's `X @ W.T + b`", _typed)
-_TALLER = replace(_OURS, variant=ten_times_the_rows)
 COMPARISONS = [
     Comparison("cluster", "Dask: `linear` with an activation", _OURS, [_THEIRS], _CASES),
-    Comparison("cluster-growth", "Ten times the rows", _TALLER, [_OURS], _CASES[:1], "x the time"),
 ]

@@ -1,18 +1,15 @@
-"""Single products with quantized weights, beside ggml, ONNX Runtime and the other storages."""
+"""Single products with quantized weights, beside ggml and ONNX Runtime."""
 
-import pickle
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..harness import machine
-from ..harness.ceilings import READ_BANDWIDTH
 from ..harness.comparison import Call, Comparison, Contender, Team
 from ..harness.formulas import Array
 from ..harness.libraries import Library
 from . import ggml
-from .quantized_cases import Importing, InputGradient, Quantized, rounding
+from .quantized_cases import Quantized, rounding
 
 
 def _imported(case: Quantized, blocks: Array) -> Any:
@@ -27,37 +24,6 @@ def _through(layers: list[Any], X: Array) -> Call:
 
 def from_blocks(case: Quantized, library: Library, X: Array, blocks: Array) -> Call:
     return _through([_imported(case, blocks) for _ in range(case.layers)], X)
-
-
-def frozen_anew(case: Quantized, library: Library, X: Array, blocks: Array) -> Call:
-    from xplinear import Linear
-
-    # Unpickling gives each layer memory of its own, much sooner than freezing does.
-    stored = pickle.dumps(Linear(case.weights()).freeze(case.storage, quantize_inputs=case.rounds))
-    return _through([pickle.loads(stored) for _ in range(case.layers)], X)
-
-
-def importing(case: Importing, library: Library, X: Array, blocks: Array) -> Call:
-    last = np.arange(case.m - case.rows, case.m)
-    return lambda: _imported(case, blocks).rows(last)
-
-
-def _with_gradient(layer: Any, X: Array) -> Call:
-    def call() -> list[Array]:
-        Y, pullback = layer.vjp(X)
-        return [Y, pullback(Y, wrt=("X",))[0]]
-
-    return call
-
-
-def quantized_vjp(case: InputGradient, library: Library, X: Array, blocks: Array) -> Call:
-    return _with_gradient(_imported(case, blocks), X)
-
-
-def dense_vjp(case: InputGradient, library: Library, X: Array, blocks: Array) -> Call:
-    from xplinear import Linear
-
-    return _with_gradient(Linear(case.weights()), X)
 
 
 def matmul_nbits(case: Quantized, library: Library, X: Array, blocks: Array) -> Call:
@@ -96,15 +62,12 @@ def matmul_nbits(case: Quantized, library: Library, X: Array, blocks: Array) -> 
     return lambda: session.run(None, {"X": X})[0]
 
 
-def _cases(kinds: str, *rows: int, of: type[Quantized] = Quantized) -> list[Quantized]:
-    return [of((count,), 4096, 4096, kind=kind) for kind in kinds.split() for count in rows]
+def _cases(kinds: str, *rows: int) -> list[Quantized]:
+    return [Quantized((count,), 4096, 4096, kind=kind) for kind in kinds.split() for count in rows]
 
 
 _COMMON, _ROWS = "Q4_0 Q4_K Q6_K Q8_0", (1, 4, 16, 128, 512)
-_FLOATS = Contender("float arithmetic", from_blocks)
 _INTEGERS = Contender("`quantize_inputs`", from_blocks, variant=rounding)
-_FLOAT32 = Contender("frozen float32", frozen_anew)
-_INT8 = replace(_FLOAT32, name="frozen int8", storage="int8")
 _ONNX = Contender("ONNX Runtime's MatMulNBits", matmul_nbits, variant=rounding)
 _GGML = Team(
     "ggml at its best",
@@ -115,46 +78,18 @@ _GGML = Team(
 )
 
 COMPARISONS = [
-    Comparison(f"quantized-{name}", title, subject, [*peers], cases, *unit)
-    for name, title, subject, peers, cases, *unit in [
-        ("ggml", "GGUF types with `quantize_inputs`", _INTEGERS, [_GGML], _cases(_COMMON, *_ROWS)),
-        (
-            "onnx",
-            "4 and 8 bits with `quantize_inputs`",
-            _INTEGERS,
-            [_ONNX],
-            _cases("Q4_0 Q8_0", *_ROWS),
-        ),
-        (
-            "bandwidth",
-            "One row with `quantize_inputs`",
-            _INTEGERS,
-            [READ_BANDWIDTH],
-            _cases(_COMMON, 1),
-            "% of the peer",
-        ),
-        ("floats", "One row, 4 bits, float arithmetic", _FLOATS, [_INT8], _cases("Q4_0 Q4_K", 1)),
-        (
-            "many-rows",
-            "128 rows and more with `quantize_inputs`",
-            _INTEGERS,
-            [_FLOAT32],
-            _cases(_COMMON, 128, 512),
-        ),
-        (
-            "import",
-            "`from_gguf`",
-            Contender("`from_gguf`", importing),
-            [],
-            _cases(f"{_COMMON} Q5_0", 1, of=Importing),
-            "GB/s",
-        ),
-        (
-            "vjp",
-            "`frozen.vjp`, forward and `dX`",
-            Contender("`frozen.vjp`", quantized_vjp),
-            [Contender("the float32 layer", dense_vjp)],
-            _cases("Q4_0 Q4_K", 128, of=InputGradient),
-        ),
-    ]
+    Comparison(
+        "quantized-ggml",
+        "GGUF types with `quantize_inputs`",
+        _INTEGERS,
+        [_GGML],
+        _cases(_COMMON, *_ROWS),
+    ),
+    Comparison(
+        "quantized-onnx",
+        "4 and 8 bits with `quantize_inputs`",
+        _INTEGERS,
+        [_ONNX],
+        _cases("Q4_0 Q8_0", *_ROWS),
+    ),
 ]

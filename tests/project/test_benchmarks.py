@@ -10,7 +10,6 @@ from benchmarks import catalog, catalog_gpu
 from benchmarks.harness import contenders, libraries, results
 from benchmarks.harness.cases import (
     AttentionGradients,
-    Einsum,
     Linear,
     WrongResultError,
     bare,
@@ -20,7 +19,7 @@ from benchmarks.harness.comparison import Comparison, Contender, Reporting, Team
 from benchmarks.harness.libraries import BACKENDS, GPU_BACKENDS
 from benchmarks.harness.measure import Effort, measure
 from benchmarks.harness.trial import Trial
-from benchmarks.operations import attention, masks, stack
+from benchmarks.operations import attention, masks
 
 OURS, TYPED = catalog.linear_on("numpy"), catalog.typed_on("numpy")
 FLAT = Contender("flat", contenders.flattened)
@@ -53,12 +52,6 @@ def test_a_team_is_as_fast_as_its_fastest_member(flat, best):
     assert [row["figure"] for row in rows] == pytest.approx([5, best])
 
 
-def test_a_summed_team_adds_its_times():
-    team = Team("both", (TYPED, FLAT), summed=True)
-    (row,) = rows_of([team], {OURS: [14], TYPED: [3], FLAT: [7]}, "x the time")
-    assert row["figure"] == pytest.approx(1.4)
-
-
 def test_a_team_that_lost_a_member_gets_no_figure():
     rows = rows_of([TYPED, Team("best", (TYPED, FLAT))], {OURS: [2], TYPED: [10]})
     assert [row["peer"] for row in rows] == [TYPED.name]
@@ -85,13 +78,6 @@ def test_numpy_at_its_best_is_right(dtype, activation):
     assert_right(FLAT, replace(LARGE, dtype=dtype, activation=activation))
 
 
-@pytest.mark.parametrize("spec", ["bld,hkd->bhlk", "bhld,bhkd->bhlk", "bhlk,dhk->bld"])
-def test_an_einsum_by_hand_is_right(spec):
-    assert_right(
-        Contender("by hand", contenders.einsum_by_hand), Einsum(spec, "b=2 h=3 l=4 k=5 d=6")
-    )
-
-
 def test_the_last_positions_are_enough_to_check_attention_gradients():
     case = AttentionGradients(100, 100, heads=2, depth=8)
     assert_right(Contender("vjp", contenders.attention_vjp), case)
@@ -106,12 +92,6 @@ def test_attention_under_masks_is_right(contender, is_packed):
 def test_attention_with_every_option_is_right():
     case = attention.Variant(70, 90, 4, 8, window=9, softcap=2.0, has_sinks=True, group=2)
     assert_right(Contender("options", attention.with_options), case)
-
-
-@pytest.mark.only("numpy", "torch")
-def test_a_stack_of_layers_is_right(xp):
-    case = stack.Stack(blocks=1, vocabulary=100, storage="int8")
-    assert_right(Contender("layers", stack.frozen_layers, xp.name), case)
 
 
 def test_a_call_may_report_its_own_time():

@@ -5,12 +5,41 @@ import re
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import train_gpt
 from matplotlib.image import imread
 
-from benchmarks.models.gpt import torch_loss
-
 SIZES = train_gpt.Sizes(11, context=12, window=5, width=16, heads=2, experts=4, hidden=24)
+
+
+def torch_loss(weights, passages, sizes):
+    """The example's loss, with nothing of xplinear."""
+    batch, length = passages[:, :-1].shape
+    is_seen = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - sizes.window)
+
+    def norm(X):
+        return F.rms_norm(X, (sizes.width,), eps=train_gpt.EPSILON)
+
+    X = F.embedding(passages[:, :-1], weights["tokens"]) + weights["positions"]
+    X, imbalance = X.flatten(0, 1), 0
+    for layer in range(sizes.layers):
+        QKV = F.linear(norm(X), weights[f"{layer}.qkv"]).view(batch, length, 3, sizes.heads, -1)
+        A = F.scaled_dot_product_attention(*QKV.permute(2, 0, 3, 1, 4), attn_mask=is_seen)
+        X = F.linear(A.transpose(1, 2).reshape(X.shape), weights[f"{layer}.out"], X)
+
+        normed = norm(X)
+        chances = F.linear(normed, weights[f"{layer}.router"]).softmax(dim=1)
+        gates, chosen = chances.topk(sizes.chosen)
+        order, counts = chosen.ravel().argsort(), chosen.ravel().bincount(minlength=sizes.experts)
+        tokens = order // sizes.chosen
+        groups = normed.index_select(0, tokens).split(counts.tolist())
+        experts = zip(groups, weights[f"{layer}.up"], weights[f"{layer}.down"], strict=True)
+        results = [F.linear(F.gelu(F.linear(rows, up)), down) for rows, up, down in experts]
+        X = X.index_add(0, tokens, torch.cat(results) * gates.ravel()[order, None])
+        demand = counts.to(X.dtype) / chosen.numel()
+        imbalance += train_gpt.BALANCE * sizes.experts * chances.mean(dim=0) @ demand
+    logits = F.linear(norm(X), weights["head"])
+    return F.cross_entropy(logits, passages[:, 1:].ravel()) + imbalance
 
 
 def test_gradients_and_steps_equal_torchs():
