@@ -30,11 +30,16 @@ class _Groups(NamedTuple):
 def _indexed(library: Library, call: IndexedCall, find: Find) -> IndexedRoute | str:
     if declined := _why_not(library, call):
         return declined
-    product, routes = call.product, _Routes()
+    product = call.product
+    runs: dict[tuple[int, int], Callable[..., Array]] = {}  # groups of one size come again
 
     def multiply(expert: int, size: int) -> Callable[..., Array]:
-        kind = 0 if call.frozen is None else expert
-        return routes.get((kind, size), lambda: find(call.of_expert(expert, (size,))))
+        key = 0 if call.frozen is None else expert, size
+        if (run := runs.get(key)) is None:
+            if len(runs) >= _MOST_ROUTES:
+                runs.clear()
+            run = runs[key] = find(call.of_expert(expert, (size,))).run
+        return run
 
     def run(X: Array, W: Any, index: Array, b: Any) -> Array:
         groups, operands = _sorted(library, call, index), each_expert(library, call, W, b)
@@ -76,21 +81,6 @@ def _gradients(library: Library, call: ExpertGradientCall, find: Find) -> Expert
 
 
 INDEXED, GRADIENTS = Composed(_indexed), Composed(_gradients)
-
-
-class _Routes:
-    """Groups of the same sizes come again and again."""
-
-    def __init__(self) -> None:
-        self._runs: dict[Any, Callable[..., Array]] = {}
-
-    def get(self, key: Any, make: Callable[[], Route]) -> Callable[..., Array]:
-        run = self._runs.get(key)
-        if run is None:
-            if len(self._runs) >= _MOST_ROUTES:
-                self._runs.clear()
-            run = self._runs[key] = make().run
-        return run
 
 
 def _why_not(library: Library, call: IndexedCall) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from .._backends.numpy.library import NumPyLike
 from .._core import dtypes, views
 from .._core.library import Library
 from .._core.typing import OwnArray as Array
@@ -30,11 +31,9 @@ class Blocks:
         return f"'{self.library.title} blocks'"
 
 
-class DaskLibrary(Library):
+class DaskLibrary(NumPyLike):
     accepts_numpy = True
     is_dense_in_memory = False
-    is_standard = False
-    has_views = True
 
     def adopt(self, argument: str, value: Any) -> Array:
         if isinstance(example_block(value), np.ma.MaskedArray):
@@ -77,18 +76,6 @@ class DaskLibrary(Library):
     def expanded_at_once(self, device: Any) -> int:
         return sys.maxsize  # the chunks bound it
 
-    def dtype_name(self, array: Array) -> str:
-        return _NUMPY.dtype_name(array)
-
-    def dtype(self, name: str) -> Any:
-        return _NUMPY.dtype(name)
-
-    def default_dtypes(self, device: Any) -> tuple[str, str]:
-        return _NUMPY.default_dtypes(None)
-
-    def supported_dtype(self, dtype: str, device: Any) -> str:
-        return dtype
-
     def holder_of(self, half: str, device: Blocks | None) -> str:
         return (_NUMPY if device is None else device.library).holder_of(half, None)
 
@@ -119,9 +106,6 @@ class DaskLibrary(Library):
 
     def reshape(self, array: Array, shape: Shape) -> Array:
         return shapes.reshaped(array, shape)
-
-    def permute(self, array: Array, order: tuple[int, ...]) -> Array:
-        return array if order == tuple(range(len(order))) else array.transpose(order)
 
     def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
         wide = self.astype(array, dtypes.accumulator(self.dtype_name(array)))

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._core import dtypes
+from .._core.calls import ActivationCall, ActivationGradientCall, LinearCall
 from .._core.library import Library
+from .._core.routes import Backend
 from .._core.typing import Array, OwnArray, Pullback, Shape
-from .._dispatch import backend_of, signature
+from .._dispatch import backend_of, route, signature
 from .inputs import labels
 from .inputs.operands import gather, is_python_number
 
@@ -43,6 +45,23 @@ class Kept:
                     f"{name} was updated in place after the forward call, so the gradients would "
                     f"be wrong. Call the pullback before the update, or pass a copy of {name}."
                 )
+
+
+def activated(
+    backend: Backend, call: LinearCall, Z: Array
+) -> tuple[Array, Callable[[Array], Array]]:
+    """Y, and the map from dY to dZ. Z is kept for that, so the caller is free to change Y."""
+    library, name = backend.library, call.activation
+    if name is None:
+        wide = dtypes.accumulator(call.dtype)
+        return (
+            Z,
+            lambda dY: dY if library.dtype_name(dY) == call.dtype else library.astype(dY, wide),
+        )
+    wide = library.preactivation_dtype(call.dtype)
+    Y = route(backend, ActivationCall(name, wide, call.dtype, call.device)).run(Z)
+    pull_back = route(backend, ActivationGradientCall(name, wide, call.device)).run
+    return Y, lambda dY: pull_back(Z, library.astype(dY, library.dtype_name(Z)))
 
 
 def factors_of(wanted: tuple[str, ...]) -> list[str]:

@@ -10,19 +10,15 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ..._core.library import Library
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
+from ..numpy.library import NumPyLike
 from . import blas, narrowing
 
 _ndarray = cupy.ndarray
 
 
-class CuPyLibrary(Library):
-    has_fixed_defaults = True
-    is_standard = False
-    has_views = True
-
+class CuPyLibrary(NumPyLike):
     def signature(self, X: Any, W: Any, b: Any) -> Hashable | None:
         if not isinstance(W, _ndarray):
             return None
@@ -41,23 +37,11 @@ class CuPyLibrary(Library):
     def expanded_at_once(self, device: Any) -> int:
         return 1 << 22  # each run costs launches
 
-    def dtype(self, name: str) -> Any:
-        return np.dtype(name)  # "bfloat16" is known wherever an operand has it
-
-    def default_dtypes(self, device: Any) -> tuple[str, str]:
-        return "int64", "float64"
-
-    def supported_dtype(self, dtype: str, device: Any) -> str:
-        return dtype
-
     def narrowed(self, dZ: Array, dtype: str) -> tuple[Array, Array]:
         if not (dZ.size and blas.multiplies(dtype, dZ.device)):
             return dZ, None
         with dZ.device:
             return narrowing.narrowed(dZ) if dtype == "float16" else (self.astype(dZ, dtype), None)
-
-    def holder_of(self, half: str, device: Any) -> str:
-        return "uint16" if half == "bfloat16" else half  # so that ml_dtypes is not needed
 
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         with np.errstate(all="ignore"):
@@ -93,9 +77,6 @@ class CuPyLibrary(Library):
     def reshape(self, array: Array, shape: Shape) -> Array:
         with array.device:  # strided input is copied
             return array.reshape(shape)
-
-    def permute(self, array: Array, order: tuple[int, ...]) -> Array:
-        return array.transpose(order)
 
     def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
         with array.device:

@@ -22,10 +22,33 @@ def _dtype_name(dtype: "np.dtype[Any]") -> str:
     return dtype.name
 
 
-class NumPyLibrary(Library):
+class NumPyLike(Library):
+    """What NumPy, CuPy and Dask share."""
+
     has_fixed_defaults = True
     is_standard = False
     has_views = True
+
+    def dtype_name(self, array: Array) -> str:
+        return _dtype_name(array.dtype)
+
+    def dtype(self, name: str) -> Any:
+        return np.dtype(name)  # "bfloat16" is known wherever an operand has it
+
+    def default_dtypes(self, device: Any) -> tuple[str, str]:
+        return _dtype_name(np.dtype(int)), "float64"
+
+    def supported_dtype(self, dtype: str, device: Any) -> str:
+        return dtype
+
+    def holder_of(self, half: str, device: Any) -> str:
+        return "uint16" if half == "bfloat16" else half  # so that ml_dtypes is not needed
+
+    def permute(self, array: Array, order: tuple[int, ...]) -> Array:
+        return array if order == tuple(range(len(order))) else array.transpose(order)
+
+
+class NumPyLibrary(NumPyLike):
     einsum = staticmethod(np.einsum)
 
     def adopt(self, argument: str, value: Any) -> Array:
@@ -54,21 +77,6 @@ class NumPyLibrary(Library):
     def device(self, array: Array) -> None:
         return None
 
-    def dtype_name(self, array: Array) -> str:
-        return _dtype_name(array.dtype)
-
-    def dtype(self, name: str) -> Any:
-        return np.dtype(name)  # "bfloat16" is known wherever an operand has it
-
-    def default_dtypes(self, device: Any) -> tuple[str, str]:
-        return _dtype_name(np.dtype(int)), "float64"
-
-    def supported_dtype(self, dtype: str, device: Any) -> str:
-        return dtype
-
-    def holder_of(self, half: str, device: Any) -> str:
-        return "uint16" if half == "bfloat16" else half  # so that ml_dtypes is not needed
-
     def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
         return np.zeros(shape, dtype)
 
@@ -90,9 +98,6 @@ class NumPyLibrary(Library):
 
     def reshape(self, array: Array, shape: Shape) -> Array:
         return array.reshape(shape)
-
-    def permute(self, array: Array, order: tuple[int, ...]) -> Array:
-        return array.transpose(order)
 
     def sum(self, array: Array, axes: tuple[int, ...]) -> Array:
         wide = dtypes.accumulator(self.dtype_name(array))

@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..._core import dtypes
-from ..._core.calls import ActivationCall, ActivationGradientCall
 from ..._core.indexed import ExpertGradientCall
 from ..._core.typing import Array, Pullback
 from ..._dispatch import route
-from ..pullbacks import Kept, checked_cotangent, factors_of, wanted_gradients
+from ..pullbacks import Kept, activated, checked_cotangent, factors_of, wanted_gradients
 from .plan import IndexedPlan
 
 
@@ -16,16 +14,13 @@ def indexed_vjp(
     plan: IndexedPlan, X: Array, W: Any, index: Array, b: Any
 ) -> tuple[Array, Pullback]:
     backend, call, library = plan.backend, plan.call, plan.backend.library
-    product, activation = call.product, call.product.activation
+    product = call.product
     kept = Kept(X=X, W=W, index=index)
     X, W, index = kept.arrays
-    wide = library.preactivation_dtype(product.dtype)
-    if activation is None:
-        Y = plan.route.run(X, W, index, b)
-    else:
-        # The pullback keeps Z for itself, so the caller is free to change Y.
-        Z = route(backend, call.with_result(wide)).run(X, W, index, b)
-        Y = route(backend, ActivationCall(activation, wide, product.dtype, product.device)).run(Z)
+    bare = plan.route
+    if product.activation is not None:
+        bare = route(backend, call.with_result(library.preactivation_dtype(product.dtype)))
+    Y, through_activation = activated(backend, product, bare.run(X, W, index, b))
     operands = {"X": X, "W": None, "b": None} if call.frozen else {"X": X, "W": W, "b": b}
 
     def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
@@ -33,11 +28,7 @@ def indexed_vjp(
         dZ = checked_cotangent(library, dY, Y, product.shape)
         kept.check(["index", *factors_of(wanted)])
         dX = dW = db = None
-        if wanted and activation is not None:
-            slope = route(backend, ActivationGradientCall(activation, wide, product.device))
-            dZ = slope.run(Z, library.astype(dZ, library.dtype_name(Z)))
-        elif wanted and library.dtype_name(dZ) != product.dtype:
-            dZ = library.astype(dZ, dtypes.accumulator(product.dtype))
+        dZ = through_activation(dZ) if wanted else dZ
         dz_dtype = library.dtype_name(dZ)
         if "X" in wanted:
             no_bias = (None,) * call.experts if call.frozen else None

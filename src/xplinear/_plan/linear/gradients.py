@@ -1,27 +1,18 @@
 """The gradients of ``Z = X Wᵀ + b``: ``dX = dZ W``, ``dW = dZᵀ X`` and ``db = Σ dZ``."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._core import dtypes, lengths
-from ..._core.calls import ActivationCall, ActivationGradientCall, FrozenCall, LinearCall
+from ..._core.calls import FrozenCall, LinearCall
 from ..._core.library import Library
-from ..._core.routes import Backend, Route
-from ..._core.runs import ActivationGradientRoute, ActivationRoute
+from ..._core.routes import Backend
 from ..._core.typing import Array, OptionalArray, Pullback, Shape
 from ..._core.weights import Weights
 from ..._dispatch import route
 from ..inputs.operands import Operands
-from ..pullbacks import Kept, checked_cotangent, factors_of, wanted_gradients
+from ..pullbacks import Kept, activated, checked_cotangent, factors_of, wanted_gradients
 from .plan import Plan, assemble, plan_linear
-
-
-class _Activation(NamedTuple):
-    """The routes of a call whose pre-activation is kept."""
-
-    product: Route
-    forward: ActivationRoute
-    backward: ActivationGradientRoute
 
 
 def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array, Pullback]:
@@ -29,13 +20,13 @@ def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array
     backend, call, library = plan.backend, plan.call, plan.backend.library
     kept = Kept(X=X, W=None if isinstance(W, Weights) else W)
     X, W = kept.arrays[0], W if isinstance(W, Weights) else kept.arrays[1]
-    activation = None if call.activation is None else _activation(backend, call, call.activation, W)
-    if activation is None:
-        Y = plan.route.run(X, W, b)
-    else:
-        # The pullback keeps Z for itself, so the caller is free to change Y.
-        Z = activation.product.run(X, W, b)
-        Y = activation.forward.run(Z)
+    product = plan.route
+    if call.activation is not None:
+        bare = call._replace(activation=None, dtype=library.preactivation_dtype(call.dtype))
+        product = route(
+            backend, FrozenCall(bare, W.arrangement) if isinstance(W, Weights) else bare
+        )
+    Y, through_activation = activated(backend, call, product.run(X, W, b))
 
     def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
         operands = {"X": X, "W": None if isinstance(W, Weights) else W, "b": b}
@@ -44,13 +35,10 @@ def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array
         if not wanted:
             return None, None, None
         kept.check(factors_of(wanted))
-        if activation is not None:
-            dZ = activation.backward.run(Z, library.astype(dZ, library.dtype_name(Z)))
-        elif library.dtype_name(dZ) != call.dtype:
-            dZ = library.astype(dZ, dtypes.accumulator(call.dtype))
+        dZ = through_activation(dZ)
         dZ_rows, factor = dZ[..., None] if len(call.w_shape) == 1 else dZ, None
         is_plain = not (call.batch_ndim or isinstance(W, Weights))
-        if activation is not None and is_plain and call.x_dtype == call.w_dtype == call.dtype:
+        if call.activation and is_plain and call.x_dtype == call.w_dtype == call.dtype:
             dZ_rows, factor = library.narrowed(dZ_rows, call.dtype)
         return (
             _input_gradient(backend, call, dZ_rows, W, factor) if "X" in wanted else None,
@@ -59,16 +47,6 @@ def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array
         )
 
     return Y, pullback
-
-
-def _activation(backend: Backend, call: LinearCall, name: str, W: Any) -> _Activation:
-    wide = backend.library.preactivation_dtype(call.dtype)
-    product = call._replace(activation=None, dtype=wide)
-    return _Activation(
-        route(backend, FrozenCall(product, W.arrangement) if isinstance(W, Weights) else product),
-        route(backend, ActivationCall(name, wide, call.dtype, call.device)),
-        route(backend, ActivationGradientCall(name, wide, call.device)),
-    )
 
 
 def _input_gradient(
