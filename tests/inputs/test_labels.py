@@ -132,6 +132,13 @@ def test_the_cotangent_against_the_outputs(make, vjp):
         pullback(make(X, REORDERED))
 
 
+def test_the_cotangent_against_the_samples():
+    samples = pd.DataFrame(X)
+    for layer in (Linear(W), Linear(W).freeze()):
+        with pytest.raises(ValueError, match="row labels differ"):
+            layer.vjp(samples)[1](samples[::-1])
+
+
 def test_new_weights_must_keep_the_order_of_the_bias():
     layer = Linear(W, pd.Series([1, 2], NAMES))
     with pytest.raises(ValueError, match="output labels differ"):
@@ -228,6 +235,9 @@ VECTOR_COLUMNS = {
     "polars frame": lambda rows: pl.from_arrow(arrow_lists(rows)).to_frame("embedding"),
     "Arrow list": arrow_lists,
     "Arrow fixed list": lambda rows: arrow_lists(rows, lambda kind: pa.list_(kind, 2)),
+    "Arrow tensors": lambda rows: pa.ExtensionArray.from_storage(
+        pa.fixed_shape_tensor(pa.float32(), [2]), VECTOR_COLUMNS["Arrow fixed list"](rows)
+    ),
     "Arrow table": lambda rows: pa.table({"embedding": arrow_lists(rows, pa.large_list)}),
 }
 

@@ -62,6 +62,8 @@ def test_a_layer_remembers_the_unit_of_its_bias(u, form):
             with pytest.raises(ValueError, match="added as they are"):
                 layer(X)
     assert form(assigned)(2 * ONE).item() == 3
+    assigned.bias = None
+    assert form(assigned)(2 * ONE * u.km).item() == 2
     with pytest.raises(ValueError, match="added as they are"):
         form(Linear(ONE * u.km, ONE[0] * u.m))(2 * ONE)
 

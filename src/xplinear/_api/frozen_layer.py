@@ -1,6 +1,6 @@
 """`FrozenLinear`: an immutable layer with its own weights, arranged for speed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn, Self, overload
 
 import numpy as np
@@ -12,7 +12,7 @@ from .._plan.frozen.plan import FROZEN, FrozenState, plan_frozen, thawed
 from .._plan.frozen.rows import rows_of
 from .._plan.inputs import labels
 from .._plan.linear.gradients import planned_vjp
-from .._plan.pullbacks import refuse_complex
+from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
 from .._storage import imported, pickles, processes, state_dicts
 from .explain import Explanation, explanation
@@ -111,15 +111,11 @@ class FrozenLinear:
     def vjp(self, X: Any) -> tuple[Any, Pullback]: ...
     def vjp(self, X: Any) -> tuple[Any, Pullback]:
         """As `Linear.vjp`, but dW is None. The weights stay compact, forward and backward."""
-        plan, X = plan_frozen(X, self._state)
+        plan, inputs = plan_frozen(X, self._state)
         refuse_complex("vjp", plan.call.dtype)
-        Y, pull = planned_vjp(plan, X, self._state.weights, self._state.bias)
-
-        def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
-            labels.check_outputs("dY", dY, -1, self._state.labels)
-            return pull(dY, wrt=wrt)
-
-        return Y, pullback
+        Y, pullback = planned_vjp(plan, inputs, self._state.weights, self._state.bias)
+        given = X, self._state.labels, None
+        return Y, minding_labels(pullback, given, lambda: labels.linear_terms(plan.call, *given))
 
     def rows(self, indices: Any) -> Any:
         """``thaw().weight[indices]``, decoding those rows alone. Each index is from 0 to m - 1."""

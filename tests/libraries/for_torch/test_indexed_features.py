@@ -119,3 +119,10 @@ def test_a_traced_integer_result_refuses_an_index_out_of_range(wrong):
     assert (function(torch.tensor([[0, 1]])) == 3).all()
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         function(torch.tensor([[0, wrong]]))
+
+
+def test_traced_rows_of_integers_refuse_an_index_out_of_range():
+    rows = torch.vmap(Linear(torch.eye(2, dtype=torch.int64)).freeze().rows)
+    assert rows(torch.tensor([[1]])).tolist() == [[[0, 1]]]
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        rows(torch.tensor([[-1]]))

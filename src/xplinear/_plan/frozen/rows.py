@@ -1,6 +1,7 @@
 """The rules of `FrozenLinear.rows`."""
 
 import math
+from functools import partial
 from typing import Any
 
 from ..._core import dtypes
@@ -27,11 +28,12 @@ def rows_of(layer: FrozenState, indices: Any) -> Array:
     with library.computing(device):
         if not is_checked and library.can_read(flat):
             check_range(library, flat, m)
+        elif not is_checked and dtype in dtypes.INTEGERS:  # which have no NaN
+            flat = library.checked(flat, m, partial(check_range, m=m))
         elif not is_checked and library.is_dense_in_memory:  # else each block is checked later
             is_inside = (flat >= 0) & (flat < m)
             found = run(layer.weights, library.xp.where(is_inside, flat, 0))
-            missing = 0 if dtype in dtypes.INTEGERS else math.nan
-            found = library.xp.where(is_inside[:, None], found, missing)
+            found = library.xp.where(is_inside[:, None], found, math.nan)
             return library.reshape(found, (*shape, n))
     return library.reshape(run(layer.weights, flat), (*shape, n))
 

@@ -100,6 +100,8 @@ def of_layer(W: Any, b: Any, layout: str, before: LayerLabels | None = None) -> 
     if _axis_names(W):
         named = dict(zip(roles, map(str, _axis_names(W)), strict=True))
         axes = named[OUTPUT], named[FEATURE]
+    if W is None and b is None:  # the bias is dropped
+        held = held and (held[0], "", "")
     held = units.of_layer(array_likes.unit_in(W), array_likes.unit_in(b), held)
     found = LayerLabels(inputs, outputs, is_strict, axes, held)
     return None if found == _NO_LABELS._replace(is_strict=is_strict) else found

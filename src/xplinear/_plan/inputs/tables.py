@@ -56,7 +56,13 @@ def vector_column(value: Any) -> Any:
     if is_from(value, "polars", "Series"):
         return value if is_from(value.dtype, "polars", "List", "Array") else None
     if is_from(value, "pyarrow", "Array", "ChunkedArray"):
-        lists = "ListType", "LargeListType", "FixedSizeListType", "ListViewType"
+        lists = (
+            "ListType",
+            "LargeListType",
+            "FixedSizeListType",
+            "ListViewType",
+            "FixedShapeTensorType",
+        )
         return value if is_from(value.type, "pyarrow", *lists) else None
     return None
 
@@ -67,6 +73,9 @@ def numeric(argument: str, value: Any) -> Any:
     column = vector_column(value)
     if is_from(column, "polars", "Series"):
         return _from_polars(argument, column)
+    if is_from(getattr(column, "type", None), "pyarrow", "FixedShapeTensorType"):
+        whole = column.combine_chunks() if hasattr(column, "chunks") else column
+        return _tensors(whole)
     if column is not None:
         return column
     if is_from(value, "pandas", "DataFrame", "Series", "Index") or is_from(
@@ -83,6 +92,16 @@ def numeric(argument: str, value: Any) -> Any:
     if hasattr(type(value), "__dataframe__"):
         _check_interchange(argument, value.__dataframe__())
     return value
+
+
+def _tensors(column: Any) -> Array:
+    """Arrow's own conversion would read a missing tensor as whatever lies in its place."""
+    is_there, found = np.asarray(column.is_valid()), column.drop_null().to_numpy_ndarray()
+    if is_there.all():
+        return found
+    array = np.full((len(column), *found.shape[1:]), np.nan, np.result_type(found, np.float32))
+    array[is_there] = found
+    return array
 
 
 def _refuse(argument: str, unusable: list[tuple[Any, Any]], convert: str, encode: str) -> None:
