@@ -334,6 +334,18 @@ def ndonnx(session: nox.Session) -> None:
     _pytest(session, "--minimal", "tests/integration/onnx_models")
 
 
+@nox.session(requires=WITH_TORCH, default=False)
+def quantizers(session: nox.Session) -> None:
+    """`from_checkpoint` on the output of the real tools. GPTQModel builds from its source."""
+    imported = ["accelerate", "datasets", "defuser", "device-smi", "logbar", "pillow", "py-cpuinfo"]
+    imported += ["pydantic", "pypcre", "threadpoolctl", "tokenicer", "torchao", "transformers"]
+    _install(session, *imported, over=WITH_TORCH)
+    # Their own requirements would replace torch.
+    tools = "auto-gptq==0.7.1", "auto-round==0.16.1", "autoawq==0.2.7.post3", "gptqmodel==7.7.0"
+    _install(session, "--no-deps", *tools)
+    _pytest(session, "--minimal", "tests/integration/quantizers")
+
+
 @_on_each(
     *(backend for backend in BACKENDS if backend not in ("mlx", SIMULATED)),
     requires=lambda _: WITH_TORCH,

@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 
 from xplinear import (
+    FrozenLinear,
     Linear,
     attention,
     attention_vjp,
@@ -302,3 +303,21 @@ def test_nulls_become_nan(value, other):
     for samples in (table, pl.from_arrow(table)):
         np.testing.assert_array_equal(linear(samples, [1.0, 1.0]), [3, np.nan])
         np.testing.assert_array_equal(linear([1.0], [[0], [0]], samples["a"]), [1, np.nan])
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        ["age", "pay", "größe"],
+        [7, 8, 9],
+        pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", 1)]),
+        pd.date_range("2020", periods=3),
+    ],
+    ids=["text", "numbers", "levels", "dates"],
+)
+def test_a_frozen_layers_state_dict_keeps_its_labels(columns):
+    table = pd.DataFrame(np.eye(3), columns=columns)
+    layer = FrozenLinear.from_state_dict(Linear(table).freeze().state_dict())
+    np.testing.assert_array_equal(layer(table), np.eye(3))
+    with pytest.raises(ValueError, match="labels differ"):
+        layer(table.iloc[:, ::-1])

@@ -12,7 +12,7 @@ import unyt
 import xarray as xr
 from astropy.utils.masked import Masked
 
-from xplinear import Linear, attention, einlinear, linear
+from xplinear import FrozenLinear, Linear, attention, einlinear, linear
 
 ONE = np.ones((1, 1))
 
@@ -50,6 +50,7 @@ def test_unlike_units_are_not_added(u):
         lambda layer: layer.freeze(),
         lambda layer: layer.freeze().thaw(),
         lambda layer: pickle.loads(pickle.dumps(layer.freeze())),
+        lambda layer: FrozenLinear.from_state_dict(layer.freeze().state_dict()),
     ],
 )
 def test_a_layer_remembers_the_unit_of_its_bias(u, form):

@@ -81,6 +81,11 @@ def test_frozen_layers():
         "from_gguf": f"(data, kind, b=None, {options}",
         "from_quantized": f"(levels, scales, offsets=None, b=None, {grouped}",
         "from_state_dict": f"(tensors, prefix='', {options}",
+        "from_checkpoint": f"(tensors, prefix, config, {options}",
+        "from_matmul_nbits": (
+            "(B, scales, zeros=None, b=None, *, K, N, block_size, bits=4, activation=None, "
+            "quantize_inputs=False)"
+        ),
         "state_dict": "(prefix='')",
         "rows": "(indices)",
         "vjp": "(X)",

@@ -24,10 +24,24 @@ def test_levels_of_every_library_are_refused(xp):
         Linear.from_state_dict({"weight": xp.asarray(W, "int8"), "weight_scale": xp.asarray(W)})
 
 
-@pytest.mark.parametrize("sibling", ["weight_scale", "weight_mask", "weight_g", "lora_A.weight"])
-def test_a_floating_weight_may_be_complete(sibling):
-    with pytest.warns(UserWarning, match=f"fc.{sibling}.*only 'fc.weight'"):
-        assert Linear.from_state_dict({"fc.weight": W, f"fc.{sibling}": W}, "fc.").weight is W
+OTHERS = ["weight_scale", "weight_mask", "weight_g", "lora_A.weight", "bias_orig", "bias_scale"]
+OTHERS += ["parametrizations.bias.original", "input_quantizer._pre_quant_scale", "mask", "gain"]
+
+
+@pytest.mark.parametrize("sibling", OTHERS)
+@pytest.mark.parametrize("prefix", ["", "fc."])
+def test_what_may_change_a_floating_weight_is_refused(prefix, sibling):
+    with pytest.raises(ValueError, match=f"{prefix}{sibling}.*pass only those"):
+        Linear.from_state_dict({prefix + "weight": W, prefix + sibling: np.float32(0.01)}, prefix)
+
+
+def test_a_pruned_layers_masks_are_applied(xp):
+    tensors = {"weight_orig": 2 * W, "weight_mask": np.eye(2, 3), "bias_orig": [5, 7]}
+    tensors = {
+        name: xp.asarray(a, "float32") for name, a in (tensors | {"bias_mask": [0, 1]}).items()
+    }
+    Y = Linear.from_state_dict(tensors)(xp.asarray([1, 10, 100], "float32"))
+    assert xp.to_numpy(Y).tolist() == [2, 27]
 
 
 @pytest.mark.parametrize(
@@ -48,4 +62,5 @@ def test_a_weight_under_another_name_is_explained(name, mend):
 def test_other_tensors_do_not_matter():
     levels = W.astype("int8")
     tensors = dict.fromkeys(["input_scale", "other.weight_scale", "norm.scale", "scaler.mean"], W)
+    tensors |= {"step": np.int64(3), "note": "text", "head_weight": W}
     assert Linear.from_state_dict({"weight": levels, **tensors}).weight is levels

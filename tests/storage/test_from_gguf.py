@@ -74,32 +74,40 @@ def swapped(kind, dtype):
     """As a big-endian file has weights that were quantized from `dtype`."""
     W = (random((8, 512)) / 50).astype(dtype).astype("float32")
     data = gguf.quantize(W, gguf.GGMLQuantizationType[kind]).view("uint8")
-    FrozenLinear.from_gguf(data, kind)  # with no warning
+    FrozenLinear.from_gguf(data, kind)
     blocks = data.reshape(-1, BLOCKS[kind][1] if kind in BLOCKS else 2)
     blocks[:, :2] = blocks[:, 1::-1].copy()
     return data
 
 
-@pytest.mark.only(*EAGER)
-def test_the_other_byte_order_is_noticed(xp):
+def test_the_other_byte_order_is_refused(xp):
     with pytest.raises(ValueError, match="big-endian"):
-        FrozenLinear.from_gguf(xp.asarray(swapped("Q8_0", "float32")), "Q8_0")
-    for kind in ("Q4_0", "BF16"):  # whose scales stay finite, or which has none
-        with pytest.warns(UserWarning, match="bytes swapped.*big-endian"):
-            FrozenLinear.from_gguf(xp.asarray(swapped(kind, "bfloat16")), kind)
+        weights_of(xp, FrozenLinear.from_gguf(xp.asarray(swapped("Q8_0", "float32")), "Q8_0"))
+    for kind in ("Q4_0", "Q5_0", "BF16", "F16"):  # whose scales stay finite, or which has none
+        with pytest.raises(ValueError, match=r"bytes swapped.*big-endian"):
+            weights_of(xp, FrozenLinear.from_gguf(xp.asarray(swapped(kind, "bfloat16")), kind))
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "F16", "BF16"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "F16", "BF16", "F32"])
 def test_unusual_weights_are_not_taken_for_swapped_ones(kind):
-    W = random((64, 256))
+    W, rng = random((64, 256)), np.random.default_rng(0)
+    # Powers of two over all of float16's range, for each row, block or weight.
+    sizes = [
+        2.0 ** rng.integers(-14, 15, (64, count)).repeat(256 // count, 1) for count in (1, 8, 256)
+    ]
     for unusual in (
+        *(
+            like * size
+            for size in sizes
+            for like in (1.3 * np.sign(W), rng.uniform(-1, 1, W.shape))
+        ),
         (W > 0) * 1.09,
         np.sign(W) * 2 ** np.round(3 * W),
         W * 2 ** (3 * W[:, :1]),
         0 * W,
     ):
         data = gguf.quantize(np.float32(unusual), gguf.GGMLQuantizationType[kind]).view("uint8")
-        found = FrozenLinear.from_gguf(data, kind).thaw().weight  # a warning would be an error
+        found = FrozenLinear.from_gguf(data, kind).thaw().weight
         np.testing.assert_array_equal(found, dequantized(data, kind))
 
 

@@ -1,7 +1,6 @@
 """`FrozenLinear.from_quantized`, and the `quantize_inputs` option."""
 
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -129,16 +128,22 @@ def test_group_size_with_one_offset_for_a_row_or_with_no_inputs(xp):
     assert_close(xp, empty(xp.asarray(random((2, 0)))), np.zeros((2, 5)), "float32")
 
 
-def test_equal_groups_that_might_be_unequal_ones_give_a_warning(xp):
-    levels, scales, _ = map(xp.asarray, levels_and_factors("affine4", 5, 576, 3))
-    with pytest.warns(UserWarning, match="group_size=256 or group_size=192") as caught:
-        guessed = FrozenLinear.from_quantized(levels, scales)
-    assert [warning.filename for warning in caught] == [__file__]
-    with warnings.catch_warnings(action="error"):
-        told = FrozenLinear.from_quantized(levels, scales, group_size=192)
-        FrozenLinear.from_quantized(levels, xp.asarray(np.ones((5, 3), "float32")))
-        FrozenLinear.from_quantized(levels, xp.asarray(random((5, 6))))  # 128 would make five
-    np.testing.assert_array_equal(weights_of(xp, guessed), weights_of(xp, told))
+def test_equal_groups_that_might_be_unequal_ones_are_refused(xp):
+    levels, scales, _ = levels_and_factors("affine4", 5, 576, 3)
+    with pytest.raises(ValueError, match="group_size=256 or group_size=192"):
+        FrozenLinear.from_quantized(xp.asarray(levels), xp.asarray(scales))
+    # Alike in either reading; and groups of 128 would make five.
+    for given, size in [(scales, 192), (np.ones((5, 3), "float32"), None), (random((5, 6)), None)]:
+        layer = FrozenLinear.from_quantized(xp.asarray(levels), xp.asarray(given), group_size=size)
+        expected = levels * given.repeat(576 // given.shape[1], axis=1)
+        np.testing.assert_array_equal(weights_of(xp, layer), expected)
+
+
+@pytest.mark.parametrize("size", [100, 101, 128])
+def test_a_group_may_be_the_whole_row(xp, size):
+    levels, scales, _ = levels_and_factors("affine4", 5, 100, 1)
+    layer = FrozenLinear.from_quantized(xp.asarray(levels), xp.asarray(scales), group_size=size)
+    np.testing.assert_array_equal(weights_of(xp, layer), levels * scales)
 
 
 def test_numbers_and_lists_join_the_levels_and_never_widen_the_result(xp):

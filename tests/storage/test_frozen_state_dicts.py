@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from layer_reference import EAGER, EAGER_WITH_HALVES, WITH_HALVES
 from reference import random
-from storages import EVERY, layer_of, storages, weights_of
+from storages import EVERY, balanced, layer_of, reordered, storages, weights_of
 
 from xplinear import FrozenLinear, Linear
 from xplinear._storage.state_dicts import VERSION
@@ -30,7 +30,7 @@ def test_state_dicts_and_pickles_keep_a_layer_compact_and_exact(xp, storage):
     assert all(name.startswith("up.") for name in tensors)
     assert sum(array.nbytes for array in arrays) < layer.nbytes + 256
     others = layer_of(xp.asarray, "q8_0").state_dict("down.")
-    assert_same(xp, FrozenLinear.from_state_dict(tensors | others, "up.", activation="relu"), layer)
+    assert_same(xp, FrozenLinear.from_state_dict(tensors | others, "up."), layer)
     if xp.name in WITH_HALVES:
         assert_same(xp, pickle.loads(pickle.dumps(layer)), layer)
 
@@ -86,6 +86,68 @@ def test_only_a_layer_that_needs_the_newest_format_is_saved_in_it():
         assert numbers(layer_of(np.asarray, storage, m=1)) == ((3, 2) if is_new else (2, 1))
     short = FrozenLinear.from_quantized(np.ones((3, 40), "int8"), random((3, 2)), group_size=32)
     assert numbers(short) == (3, 2)
+    assert numbers(layer_of(np.asarray, "int8", activation="relu")) == (2, 3)
+    assert numbers(balanced(np.asarray)) == numbers(reordered(np.asarray)) == (4, 3)
+
+
+def test_an_activation_may_be_repeated_or_added_but_not_contradicted():
+    tensors = layer_of(np.asarray, "int8", activation="relu").state_dict()
+    assert FrozenLinear.from_state_dict(tensors, activation="relu").activation == "relu"
+    with pytest.raises(ValueError, match=r"^activation is 'gelu'.*saved with 'relu'"):
+        FrozenLinear.from_state_dict(tensors, activation="gelu")
+    for bare in (layer_of(np.asarray, "int8"), balanced(np.asarray)):
+        assert (
+            FrozenLinear.from_state_dict(bare.state_dict(), activation="gelu").activation == "gelu"
+        )
+
+
+def assert_refused(layer, name, change, words):
+    """Both as a state dict and as a pickle. A `change` of None drops the array."""
+    tensors, state = layer.state_dict(), layer.__getstate__()
+    for held in (tensors, state):
+        original = held.pop(name)
+        held.update({} if change is None else {name: change(original)})
+    with pytest.raises(ValueError, match=f"damaged.*{words}"):
+        FrozenLinear.from_state_dict(tensors)
+    with pytest.raises(ValueError, match=f"damaged.*{words}"):
+        object.__new__(FrozenLinear).__setstate__(state)
+
+
+@pytest.mark.only(*EAGER)
+@pytest.mark.parametrize("flaw", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("storage", "name"),
+    [
+        ("int8", "scales"),
+        ("int8_rotated", "scales"),
+        ("affine4", "offsets"),
+        ("int4", "values"),
+        ("q4_k", "values"),
+    ],
+)
+def test_a_scale_that_is_not_finite_is_refused(xp, storage, name, flaw):
+    def change(array):
+        array = xp.to_numpy(array).copy()
+        (array.view("float16") if name == "values" else array)[-1, 0] = flaw
+        return xp.asarray(array)
+
+    assert_refused(layer_of(xp.asarray, storage), name, change, f"{name} has.*NaN")
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "change", "words"),
+    [
+        (balanced, "multipliers", None, "multipliers is missing"),
+        (balanced, "multipliers", lambda a: 3 * a, "power of two"),
+        (balanced, "centres", lambda a: a + np.nan, "centres has NaN"),
+        (balanced, "centres", lambda a: a[1:], "centres has shape"),
+        (balanced, "centres", np.float16, "centres has dtype float16"),
+        (reordered, "order", None, "order is missing"),
+        (reordered, "order", lambda a: a // 2, "each input once"),
+    ],
+)
+def test_damaged_vectors_are_refused(make, name, change, words):
+    assert_refused(make(np.asarray), name, change, words)
 
 
 def test_quantize_inputs_is_the_loaders_choice():

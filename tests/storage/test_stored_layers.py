@@ -29,7 +29,9 @@ def test_a_stored_layer_gives_its_stored_result(path):
 def test_a_stored_state_dict_gives_its_stored_result(path):
     record = pickle.loads(path.with_suffix(".pickle").read_bytes())
     with np.load(path) as tensors:
-        layer = FrozenLinear.from_state_dict(tensors, activation=record["layer"].activation)
+        is_old = path.parent.name < "format4"  # and so holds no activation
+        options = {"activation": record["layer"].activation} if is_old else {}
+        layer = FrozenLinear.from_state_dict(tensors, **options)
     assert repr(layer) == record["repr"]
     np.testing.assert_allclose(layer(np.float32(record["X"])), record["Y"], atol=1e-5)
 

@@ -15,7 +15,7 @@ from xplinear import FrozenLinear, Linear
 from xplinear._storage.pickles import FORMAT
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
-from storages import layer_of
+from storages import balanced, layer_of, reordered
 
 folder = Path(__file__).parent / f"format{FORMAT}"
 folder.mkdir()
@@ -43,7 +43,10 @@ layers["frozen_short_group"] = FrozenLinear.from_quantized(
 )
 # A whole run under one scale, and a short one whose last block is padded.
 layers["frozen_int8_rotated"] = layer_of(np.asarray, "int8_rotated", 3, 330, b, activation="tanh")
-with_state_dicts = "bfloat16", "int4", "affine4", "q4_k", "short_group", "int8_rotated"
+layers["frozen_balanced"] = balanced(np.asarray, "int8_rotated", 9, 35, activation="relu")
+layers["frozen_reordered"] = reordered(np.asarray, 8, 48)
+with_state_dicts = ["bfloat16", "int4", "affine4", "q4_k", "short_group", "int8_rotated"]
+with_state_dicts += ["balanced", "reordered"]
 for name, stored in layers.items():
     X = rng.standard_normal((2, stored.in_features), "float32") / 4
     record = {"layer": stored, "repr": repr(stored), "X": X.tolist(), "Y": stored(X).tolist()}

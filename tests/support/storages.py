@@ -86,3 +86,41 @@ def layer_of(send, storage, m=19, n=256, b=None, **options):
 
 def weights_of(xp, layer):
     return xp.to_numpy(layer.thaw().weight)
+
+
+def in_unlike_units(m=19, n=256, rows=8, seed=0):
+    """X and W for features from 0.01 to 1,000, each of which matters as much as any other."""
+    units = 10 ** np.random.default_rng(seed).uniform(-2, 3, n)
+    return np.float32(random((rows, n), seed=seed + 1) * units), np.float32(random((m, n)) / units)
+
+
+def balanced(send, storage="int8", m=19, n=80, b=None, activation=None, **options):
+    """A layer with every kind of column: small, large, zero, constant and nearly constant."""
+    W = random((m, n)) * 2.0 ** (np.arange(n, dtype="float32") % 9 - 6)
+    W[:, 1], W[:, 2], W[:, 3] = 0, 0.75, W[:, 3] / 64 - 1
+    layer = Linear(send(W), None if b is None else send(b), activation=activation)
+    return layer.freeze(storage, **options)
+
+
+def words(fields, bits):
+    """Each row as int32 words, with its first field in the lowest bits."""
+    stream = np.unpackbits(np.uint8(fields)[..., None], axis=2, count=bits, bitorder="little")
+    packed = np.packbits(stream.reshape(len(fields), -1), axis=1, bitorder="little")
+    return np.ascontiguousarray(packed).view("int32")
+
+
+def reordered(send, m=24, n=80, b=None, **options):
+    """A GPTQ layer whose groups are scattered over the inputs."""
+    rng = np.random.default_rng([m, n])
+    tensors = {
+        "qweight": words(rng.integers(0, 16, (m, n)), 4).T,
+        "qzeros": words(rng.integers(0, 15, (-(-n // 32), m)), 4),
+        "scales": random((-(-n // 32), m)) / 8,
+        "g_idx": np.int32(rng.permutation(n) // 32),
+    } | ({} if b is None else {"bias": b})
+    tensors = {name: send(tensor) for name, tensor in tensors.items()}
+    return FrozenLinear.from_checkpoint(tensors, "", {"bits": 4, "group_size": 32}, **options)
+
+
+# The layers that keep vectors with an entry for each input.
+with_vectors = pytest.mark.parametrize("make", [balanced, reordered])

@@ -14,7 +14,7 @@ from .._plan.inputs import labels
 from .._plan.linear.gradients import planned_vjp
 from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
-from .._storage import imported, pickles, processes, state_dicts
+from .._storage import imported, packed_levels, pickles, processes, state_dicts
 from .explain import Explanation, explanation
 from .layer import Linear
 
@@ -71,10 +71,49 @@ class FrozenLinear:
 
         `scales` and `offsets` are a scalar, (m,), (m, 1), or (m, groups). A group is a multiple of
         16 inputs. Groups are equal, unless `group_size` gives their size: then the last of the
-        ⌈n / group_size⌉ may be short, as in GPTQ and ONNX Runtime.
+        ⌈n / group_size⌉ may be short, as in GPTQ and ONNX Runtime. Where both would fit, it is
+        needed.
         """
         options = activation, quantize_inputs, group_size
         return cls._of(imported.from_quantized(levels, scales, offsets, b, *options))
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        tensors: Mapping[str, Any],
+        prefix: str,
+        config: Any,
+        *,
+        activation: Activation | None = None,
+        quantize_inputs: bool = False,
+    ) -> Self:
+        """The layer under `prefix` in a GPTQ, AWQ or MLX checkpoint, AutoRound's included.
+
+        `config` is the ``quantization_config``, or MLX's ``quantization``, of its ``config.json``.
+        A variant that cannot be read exactly is a `ValueError`.
+        """
+        options = activation, quantize_inputs
+        return cls._of(packed_levels.from_checkpoint(tensors, prefix, config, *options))
+
+    @classmethod
+    def from_matmul_nbits(
+        cls,
+        B: Any,
+        scales: Any,
+        zeros: Any = None,
+        b: Any = None,
+        *,
+        K: int,
+        N: int,
+        block_size: int,
+        bits: int = 4,
+        activation: Activation | None = None,
+        quantize_inputs: bool = False,
+    ) -> Self:
+        """The layer of ONNX Runtime's ``MatMulNBits`` node with these inputs and attributes."""
+        named = {"B": B, "scales": scales, "zeros": zeros, "b": b}
+        sizes = {"K": K, "N": N, "block_size": block_size, "bits": bits}
+        return cls._of(packed_levels.from_matmul_nbits(named, sizes, activation, quantize_inputs))
 
     @classmethod
     def from_state_dict(
@@ -150,14 +189,15 @@ class FrozenLinear:
 
     @property
     def nbytes(self) -> int:
-        """The bytes that the weights, their scales and the bias take."""
+        """The bytes that the weights, all that is kept beside them, and the bias take."""
         arrangement = self._weights.arrangement
         library = arrangement.backend.library
-        each = 0 if self._bias is None else library.itemsize(library.dtype_name(self._bias))
-        return self._weights.nbytes + each * self.out_features
+        vectors = [a for a in (self._bias, *self._weights.per_input.values()) if a is not None]
+        sizes = [library.shape(a)[0] * library.itemsize(library.dtype_name(a)) for a in vectors]
+        return self._weights.nbytes + sum(sizes)
 
     def state_dict(self, prefix: str = "") -> dict[str, Any]:
-        """Copies of the compact weights and the bias, and a description: all plain arrays."""
+        """Plain arrays: copies of the compact weights and bias, the activation and the labels."""
         return state_dicts.of_frozen(self._state, prefix)
 
     def thaw(self) -> Linear:

@@ -230,19 +230,18 @@ class Linear:
 
     def __getstate__(self) -> dict[str, Any]:
         return pickles.stamped(
+            self._labels,
             W=self._W,
             b=self._b,
             activation=self._activation,
             layout=self._layout,
             attributes=vars(self),
-            **pickles.of_labels(self._labels),
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        pickles.check_linear(state)
+        self._labels = pickles.checked_linear_labels(state)
         self._activation = state["activation"]
         self._hold(state["W"], state["b"], state["layout"])
-        self._labels = pickles.to_labels(state)
         vars(self).update(state["attributes"])
 
     def _is_held(self, value: Any, seen: Array) -> bool:

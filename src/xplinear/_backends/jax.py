@@ -95,6 +95,9 @@ class JaxLibrary(Library):
             return False
         return isinstance(array, np.ndarray) or all(d.platform == "cpu" for d in array.devices())
 
+    def to_numpy(self, array: Array) -> Array:
+        return np.asarray(jax.lax.stop_gradient(array))
+
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         return self._placed(jnp.array(array, dtype=self.supported_dtype(dtype, device)), device)
 

@@ -13,8 +13,8 @@ from .._core.library import Library
 from .._core.routes import Route
 from .._core.runs import DecodeRoute
 from .._core.typing import OwnArray as Array
-from .._core.weights import Format, Parts, Weights
-from .._standard.frozen import expanded_runs, in_runs, is_read_in_place, on_rows
+from .._core.weights import Arrangement, Format, Parts, PerInput, Weights
+from .._standard.frozen import expanded_runs, in_runs, is_read_in_place, on_rows, restored
 
 Product = Callable[[Library, LinearCall], Route]
 
@@ -38,7 +38,8 @@ def frozen_route(
 
     def run(X: Array, weights: Weights, b: Any = None) -> Array:
         with library.computing(call.device):
-            return _multiply(product, library, call, held.format, step, X, weights.parts(), b)
+            arrays = X, weights.parts(), weights.per_input, b
+            return _multiply(product, library, call, held, step, *arrays)
 
     route = product(library, call)._replace(run=run)
     return route if len(runs) == 1 else in_runs(route, run, runs)
@@ -55,10 +56,11 @@ def _multiply(
     product: Product,
     library: Library,
     call: LinearCall,
-    record: Format,
+    held: Arrangement,
     step: int,
     X: Array,
     parts: Parts,
+    per_input: PerInput,
     b: Array,
 ) -> Array:
     (m, n), is_summed = call.w_shape, call.layout == "in_out"
@@ -70,7 +72,8 @@ def _multiply(
         def cut(array: Array, axis: int = 0) -> Array:
             return jax.lax.dynamic_slice_in_dim(array, start, count, axis)
 
-        W = record.decode(library, n, **{name: cut(part) for name, part in parts.items()})
+        W = held.format.decode(library, n, **{name: cut(part) for name, part in parts.items()})
+        W = restored(library, held, W, per_input)
         run = product(library, on_rows(each, count)).run
         return run(cut(X, -1), W, None) if is_summed else run(X, W, b if b is None else cut(b))
 

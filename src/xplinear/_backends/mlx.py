@@ -101,6 +101,9 @@ class MlxLibrary(Library):
             return "float32"
         return "complex64" if dtype == "complex128" else dtype
 
+    def to_numpy(self, array: Array) -> Array:
+        return np.asarray(array)
+
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         with np.errstate(all="ignore"):
             host = np.array(array, "float32" if dtype in dtypes.HALVES else dtype, order="C")

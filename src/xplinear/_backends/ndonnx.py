@@ -125,6 +125,9 @@ class NdonnxLibrary(Library):
     def reported(self, shape: Shape) -> Shape:
         return tuple(None if isinstance(length, Length) else length for length in shape)
 
+    def to_numpy(self, array: Array) -> Array:
+        return array.unwrap_numpy()
+
     def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
         if _is_known(shape):
             return super().zeros(shape, dtype, device)

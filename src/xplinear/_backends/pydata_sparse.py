@@ -23,4 +23,9 @@ def _filled_with_zero(array: Array) -> Array:
     return array if array.fill_value == 0 else sparse.asarray(array.todense())
 
 
-BACKEND = Backend(Library("sparse", _Namespace()), {})
+class SparseLibrary(Library):
+    def to_numpy(self, array: Array) -> Array:
+        return array.todense()
+
+
+BACKEND = Backend(SparseLibrary("sparse", _Namespace()), {})

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from . import dtypes
 from .typing import Array, OptionalArray, OwnArray, Shape
-from .weights import Arrangement, Parts
+from .weights import Arrangement, Parts, PerInput
 
 
 class LinearCall(NamedTuple):
@@ -113,7 +113,7 @@ class EncodeCall(NamedTuple):
 
 
 class DecodeCall(NamedTuple):
-    """The (rows, n) values of frozen weights. Routes are ``run(**parts)``."""
+    """The (rows, n) values that frozen weights' parts store. Routes are ``run(**parts)``."""
 
     weights: Arrangement
 
@@ -123,6 +123,7 @@ class ArrangeCall(NamedTuple):
 
     weights: Arrangement
     example: OwnArray  # of the parts' kind
+    per_input: PerInput  # which no one else holds
     may_keep: bool = False  # whether there is one block, which no one else will change
 
 

@@ -219,6 +219,11 @@ class Library:
     def from_numpy(self, array: OwnArray, dtype: str, device: Any) -> Array:
         return self.xp.asarray(array, dtype=self.dtype(dtype), device=device)
 
+    def to_numpy(self, array: Array) -> OwnArray:
+        """Its values on the host, for a dtype that NumPy has. They may share its memory."""
+        own: OwnArray = array
+        return np.from_dlpack(own)
+
     def constant(self, table: tuple[Any, ...], dtype: str, like: Array) -> Array:
         """`table` on the device of `like`. Not to be changed: it may be kept for the next call."""
         return self.from_numpy(table, dtype, self.device(like))

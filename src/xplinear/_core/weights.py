@@ -11,6 +11,12 @@ from .typing import Array
 # 2-D arrays by name, such as "values" and "scales", each with a row for each output.
 Parts: TypeAlias = dict[str, Array]
 
+# Vectors of n by name, which relate the stored columns to the caller's. With "multipliers" and
+# "centres", the caller's W is ``stored · multipliers + centres``. With "order", stored column k is
+# the caller's column ``order[k]``. No layer has both, and most have neither.
+PerInput: TypeAlias = dict[str, Array]
+BALANCE, ORDER = ("multipliers", "centres"), ("order",)
+
 # Weights that are converted at a time: a dozen temporaries then take a few MiB, and stay cached.
 _BLOCK = 1 << 18
 
@@ -33,6 +39,8 @@ class Format(NamedTuple):
     # None for a format that is only imported.
     encode: Callable[[Library, Array], Parts] | None = None
     parameters: tuple[int, ...] = ()  # what tells formats of one name apart
+    # Where `freeze` evens out unlike columns: the largest magnitude that it does so for.
+    largest_balanced: float | None = None
 
 
 class Arrangement(NamedTuple):
@@ -46,9 +54,19 @@ class Arrangement(NamedTuple):
     decoded_dtype: str
     is_packed: bool = False  # for the CPU kernel
     quantize_inputs: bool = False  # whether a route may round X to 8 bits
+    per_input: tuple[str, ...] = ()  # the names of the weights' `PerInput` vectors
+
+    @property
+    def is_balanced(self) -> bool:
+        return "multipliers" in self.per_input
+
+    @property
+    def is_reordered(self) -> bool:
+        return "order" in self.per_input
 
     @property
     def nbytes(self) -> int:
+        """Of the parts."""
         itemsize = self.backend.library.itemsize
         return self.shape[0] * sum(part.columns * itemsize(part.dtype) for _, part in self.parts)
 
@@ -56,12 +74,15 @@ class Arrangement(NamedTuple):
 class Weights:
     """A frozen layer's weights as plain arrays, which nothing changes."""
 
-    def __init__(self, arrangement: Arrangement, parts: Parts) -> None:
-        self.arrangement = arrangement
+    def __init__(
+        self, arrangement: Arrangement, parts: Parts, per_input: PerInput | None = None
+    ) -> None:
+        self.arrangement, self.per_input = arrangement, per_input or {}
         self._parts = parts
 
     @property
     def nbytes(self) -> int:
+        """Of the parts, as they are held."""
         return self.arrangement.nbytes
 
     def parts(self, rows: slice | None = None) -> Parts:

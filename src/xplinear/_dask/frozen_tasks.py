@@ -22,10 +22,13 @@ class Storage(NamedTuple):
     n: int
     dtype: str
     quantize_inputs: bool
+    per_input: tuple[str, ...]
 
     @classmethod
     def of(cls, held: Arrangement) -> "Storage":
-        return cls(held.format, held.shape[1], held.decoded_dtype, held.quantize_inputs)
+        return cls(
+            held.format, held.shape[1], held.decoded_dtype, held.quantize_inputs, held.per_input
+        )
 
     def arrangement(self, block: Array) -> Arrangement:
         """For as many rows as `block` has, in its library."""
@@ -41,8 +44,8 @@ class FrozenBlock:
         self.weights, self.token = weights, token
 
     def __reduce__(self) -> tuple[Any, ...]:
-        parts = list(self.weights.parts().values())
-        return _loaded, (Storage.of(self.weights.arrangement), parts, self.token)
+        arrays = [*self.weights.parts().values(), *self.weights.per_input.values()]
+        return _loaded, (Storage.of(self.weights.arrangement), arrays, self.token)
 
     def __sizeof__(self) -> int:  # what the scheduler weighs a transfer by
         return self.weights.arrangement.nbytes
@@ -51,8 +54,9 @@ class FrozenBlock:
         return self.token
 
 
-def arranged(storage: Storage, *parts: Array) -> FrozenBlock:
-    return _loaded(storage, parts, uuid.uuid4().hex)
+def arranged(storage: Storage, *arrays: Array) -> FrozenBlock:
+    """From the parts, and then the vectors."""
+    return _loaded(storage, arrays, uuid.uuid4().hex)
 
 
 def encoded(storage: Storage, convert: Callable[..., Parts] | None, *sources: Array) -> Parts:
@@ -71,7 +75,7 @@ def discarded(parts: Parts) -> Array:
 
 
 def decoded(storage: Storage, *parts: Array) -> Array:
-    weights = arranged(storage, *parts).weights
+    weights = arranged(storage._replace(per_input=()), *parts).weights
     held = weights.arrangement
     return thawed(weights, held.backend.library.zeros((1, 1), storage.dtype, held.device))
 
@@ -91,7 +95,8 @@ def rows(m: int, dtype: str, block: FrozenBlock, start: Array, indices: Array) -
     return found
 
 
-def _loaded(storage: Storage, parts: Sequence[Array], token: str) -> FrozenBlock:
-    held = storage.arrangement(parts[0])
-    named = dict(zip(dict(held.parts), parts, strict=True))
-    return FrozenBlock(loaded_weights(held, named), token)
+def _loaded(storage: Storage, arrays: Sequence[Array], token: str) -> FrozenBlock:
+    held = storage.arrangement(arrays[0])
+    named = dict(zip([*dict(held.parts), *storage.per_input], arrays, strict=True))
+    per_input = {name: named.pop(name) for name in storage.per_input}
+    return FrozenBlock(loaded_weights(held, named, per_input), token)

@@ -79,6 +79,11 @@ class DaskLibrary(NumPyLike):
     def holder_of(self, half: str, device: Blocks | None) -> str:
         return (_NUMPY if device is None else device.library).holder_of(half, None)
 
+    def to_numpy(self, array: Array) -> Array:
+        whole = array.compute() if isinstance(array, da.Array) else array
+        backend = backend_of(whole) or NUMPY
+        return backend.library.to_numpy(backend.library.copy(whole))
+
     def from_numpy(self, array: Array, dtype: str, device: Blocks | None) -> Array:
         if device is None:
             return snapshot(_NUMPY.astype(array, dtype))

@@ -41,7 +41,8 @@ def as_blocks(weights: Weights) -> Array:
     meta = np.empty((0, 0), held.decoded_dtype)
     if held.backend is not NUMPY:
         task = functools.partial(frozen_tasks.arranged, frozen_tasks.Storage.of(held))
-        return _by_rows("frozen", task, list(weights.parts().values()), held.shape[1], meta)
+        parts, vectors = list(weights.parts().values()), list(weights.per_input.values())
+        return _by_rows("frozen", task, parts, held.shape[1], meta, vectors=vectors)
     token = _TOKENS.setdefault(weights, uuid.uuid4().hex)
     chunks = [(length,) for length in held.shape]
     return from_blocks(f"frozen-{token}", [frozen_tasks.FrozenBlock(weights, token)], chunks, meta)
@@ -103,9 +104,12 @@ def _by_rows(
     arrays: Sequence[Array],
     columns: int,
     meta: Array,
+    *,
     row_bytes: int = 0,
+    vectors: Sequence[Array] = (),
 ) -> Array:
-    """``task(*blocks)``, for blocks of the same whole rows."""
+    """``task(*blocks, *vectors)``, for blocks of the same whole rows."""
     chunks = _row_chunks(arrays, row_bytes)
     operands = [Operand(rechunked(a, [chunks, a.shape[1:]]), ["m", "n"]) for a in arrays]
+    operands += [Operand(rechunked(vector, [vector.shape]), ["n"]) for vector in vectors]
     return Grid({"m": chunks, "n": (columns,)}).map(name, task, operands, meta)

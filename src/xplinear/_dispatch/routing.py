@@ -73,8 +73,10 @@ def resolve(route: Route, *operands: Any) -> Route:
 
 def decoded(weights: Weights, rows: slice | None = None) -> Array:
     """The values that a frozen layer computes with. Not to be changed: they may be no copy."""
-    arrangement = weights.arrangement
-    return route(arrangement.backend, calls.DecodeCall(arrangement)).run(**weights.parts(rows))
+    backend = weights.arrangement.backend
+    return frozen.decoder(backend.library, weights.arrangement, partial(_part, backend))(
+        weights, rows
+    )
 
 
 def _first(backend: Backend, call: Any, candidates: Sequence[Candidate | Composed]) -> Route:

@@ -10,9 +10,11 @@ import numpy as np
 from .._core import dtypes
 from .._core.calls import ArrangeCall
 from .._core.typing import OwnArray
-from .._core.weights import Arrangement, Parts, Weights
+from .._core.weights import BALANCE, Arrangement, Parts, Weights
 from . import ABSENCE, ISA, native
 from .access import Access
+
+_BALANCE_STEP = 64  # the kernel's copies of the two vectors are padded to a multiple of this
 
 _packing = threading.Lock()
 
@@ -35,14 +37,14 @@ def format_name(weights: Arrangement) -> str:
 
 
 def parameters(weights: Arrangement) -> tuple[int, ...]:
-    """(group, zero, has_offsets), which are 0 for a format that is not affine."""
+    """(group, zero, has_offsets), which are 0 for a format that is not affine, and is_balanced."""
     if _is_int8_for_integers(weights):
-        return native.INT8_GROUP, 0, 0
-    return weights.format.parameters or (0, 0, 0)
+        return native.INT8_GROUP, 0, 0, weights.is_balanced
+    return *(weights.format.parameters or (0, 0, 0)), weights.is_balanced
 
 
 def format_code(weights: Arrangement) -> tuple[int, ...]:
-    return native.FORMATS.index(format_name(weights)), *parameters(weights), False
+    return native.FORMATS.index(format_name(weights)), *parameters(weights)
 
 
 def options(weights: Arrangement) -> dict[str, Any]:
@@ -57,6 +59,8 @@ def _is_int8_for_integers(weights: Arrangement) -> bool:
 
 def why_unreadable(weights: Arrangement) -> str:
     """Why the kernel cannot compute with these weights as they are held; empty if it can."""
+    if weights.is_reordered:
+        return "the weights' inputs are reordered"
     unpacked = "" if weights.is_packed else "the weights are not packed for the kernel"
     return why_not_packed(weights) or unpacked
 
@@ -92,12 +96,14 @@ class PackedWeights(Weights):
 
     def __init__(self, access: Access, call: ArrangeCall, blocks: Iterable[Parts]) -> None:
         self.arrangement, self._access = call.weights._replace(is_packed=True), access
+        self.per_input = call.per_input
         self._code = format_code(call.weights)
         size = native.packed_size(self._code, *self.arrangement.shape)
         # NumPy asks for huge pages, which streaming needs, but aligns to 16 bytes only. No page
         # is touched until the weights are packed.
         memory = np.empty(size + native.CACHE_LINE, np.uint8)
         self._reserved = memory[-memory.ctypes.data % native.CACHE_LINE :][:size]
+        self._balance = [access.buffer(call.per_input[n]) for n in BALANCE if n in call.per_input]
         self._waiting: tuple[Parts, list[Any]] | None = None
         if call.may_keep:
             (parts,) = blocks
@@ -132,6 +138,10 @@ class PackedWeights(Weights):
         for buffers in blocks:
             native.pack(self._code, memory, *self.arrangement.shape, row, *buffers)
             row += len(buffers[0])
+        if self._balance:  # as `balance_in` in csrc/python/packing.hpp finds it
+            n = self.arrangement.shape[1]
+            padded = n + -n % _BALANCE_STEP
+            memory[-8 * padded :].view("float32").reshape(2, padded)[:, :n] = self._balance
         self.memory = memory
 
     def _unpack(self, start: int, stop: int) -> list[OwnArray]:

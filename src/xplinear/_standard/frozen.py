@@ -9,20 +9,20 @@ from .._core.library import Library
 from .._core.routes import Find, Route
 from .._core.runs import FrozenGradientRoute, FrozenRoute, RowsRoute
 from .._core.typing import Array
-from .._core.weights import Arrangement, Parts, Weights, row_runs
+from .._core.weights import Arrangement, Parts, PerInput, Weights, row_runs
 
 
 def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> FrozenRoute:
     """The products with each run of decoded rows, side by side."""
     call, held = frozen_call
-    decode, runs = find(DecodeCall(held)).run, expanded_runs(library, call, held)
+    decode, runs = decoder(library, held, find), expanded_runs(library, call, held)
     if len(runs) == 1:
         return _on_decoded(find(call), decode)
     products = run_products(find, call, runs)
 
     def run(X: Array, weights: Weights, b: Any) -> Array:
         pieces = [
-            product.run(X, decode(**weights.parts(rows)), None if b is None else b[rows])
+            product.run(X, decode(weights, rows), None if b is None else b[rows])
             for rows, product in zip(runs, products, strict=True)
         ]
         with library.computing(call.device):
@@ -36,10 +36,10 @@ def frozen_gradient_route(
 ) -> FrozenGradientRoute:
     """The sum of the products with each run of decoded rows."""
     call, held = gradient_call
-    decode, runs = find(DecodeCall(held)).run, expanded_runs(library, call, held)
+    decode, runs = decoder(library, held, find), expanded_runs(library, call, held)
     if len(runs) == 1:
         whole = find(call)
-        return Route(whole.name, lambda dZ, weights: whole.run(dZ, decode(**weights.parts()), None))
+        return Route(whole.name, lambda dZ, weights: whole.run(dZ, decode(weights, None), None))
     wide = dtypes.accumulator(call.dtype)
     products = run_products(find, call._replace(dtype=wide), runs)
 
@@ -47,7 +47,7 @@ def frozen_gradient_route(
         total: Any = None
         with library.computing(call.device):
             for rows, product in zip(runs, products, strict=True):
-                term = product.run(dZ[..., rows], decode(**weights.parts(rows)), None)
+                term = product.run(dZ[..., rows], decode(weights, rows), None)
                 term = library.astype(term, wide)  # autocast may have narrowed it
                 total = term if total is None else total + term
         return library.astype(total, call.dtype)
@@ -78,7 +78,8 @@ def rows_route(library: Library, call: RowsCall, find: Find) -> RowsRoute:
 
     def run(weights: Weights, indices: Array) -> Array:
         with library.computing(held.device):
-            return library.astype(decode(**gathered(weights, indices)), call.dtype)
+            W = restored(library, held, decode(**gathered(weights, indices)), weights.per_input)
+            return library.astype(W, call.dtype)
 
     return Route("portable", run)
 
@@ -88,6 +89,26 @@ COMPOSED_DEFINITIONS: dict[type, Callable[[Library, Any, Find], Route]] = {
     FrozenGradientCall: frozen_gradient_route,
     RowsCall: rows_route,
 }
+
+
+def decoder(
+    library: Library, held: Arrangement, find: Find
+) -> Callable[[Weights, slice | None], Array]:
+    """What gives some rows of the caller's W. They are not to be changed: they may be no copy."""
+    decode = find(DecodeCall(held)).run
+    return lambda weights, rows: restored(
+        library, held, decode(**weights.parts(rows)), weights.per_input
+    )
+
+
+def restored(library: Library, held: Arrangement, stored: Array, per_input: PerInput) -> Array:
+    """The caller's columns, from the stored ones."""
+    if not held.per_input:
+        return stored
+    with library.computing(held.device):
+        if held.is_reordered:
+            return library.xp.take(stored, library.xp.argsort(per_input["order"]), axis=-1)
+        return stored * per_input["multipliers"] + per_input["centres"]
 
 
 def is_read_in_place(library: Library, call: LinearCall, held: Arrangement) -> bool:
@@ -129,7 +150,7 @@ def run_products(find: Find, call: LinearCall, runs: list[Any]) -> list[Route]:
 
 def _on_decoded(product: Route, decode: Callable[..., Array]) -> Route:
     def decoding(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda X, weights, b: function(X, decode(**weights.parts()), b)
+        return lambda X, weights, b: function(X, decode(weights, None), b)
 
     return product._replace(
         run=decoding(product.run), details=product.details and decoding(product.details)

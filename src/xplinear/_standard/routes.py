@@ -118,8 +118,10 @@ def arrange_route(library: Library, call: ArrangeCall) -> ArrangeRoute:
     def run(blocks: Iterable[Parts]) -> Weights:
         if call.may_keep:
             (parts,) = blocks
-            return Weights(call.weights, {name: library.detached(parts[name]) for name in parts})
-        return Weights(call.weights, joined(library, blocks, call.weights.shape[0]))
+            parts = {name: library.detached(parts[name]) for name in parts}
+        else:
+            parts = joined(library, blocks, call.weights.shape[0])
+        return Weights(call.weights, parts, call.per_input)
 
     return _portable(run)
 

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.warning import warn
-
 
 class _Scheme(NamedTuple):
     names: str  # a pattern for what follows the prefix
@@ -22,22 +20,40 @@ _QUANTIZED = _Scheme(
     r"|zero_points?|biases|offsets?|shift|packed|global_scale|absmax|quant_(map|state|scale))"
     r"(_\w*)?|weight\.(_data|quant_state\..*)|(weight_quantizer|weight_fake_quant)\..*",
     "quantized",
-    "Pass the unpacked levels and their scales to FrozenLinear.from_quantized, or multiply them "
-    "out and call Linear(W, b).",
+    "Read a GPTQ, AWQ or MLX checkpoint with FrozenLinear.from_checkpoint. Otherwise pass the "
+    "levels and their scales to FrozenLinear.from_quantized, or multiply them out and call "
+    "Linear(W, b).",
 )
+_APPLY = "Apply them to the weight and the bias, and call Linear(W, b)."
 _SCHEMES = (
     _QUANTIZED,
     _Scheme(
-        r"weight_(g|v|u|orig|mask)|parametrizations\.weight\..*",
+        r"(weight|bias)_(g|v|u|orig|mask)|parametrizations\.(weight|bias)\..*",
         "normalized, pruned or parametrized",
         "Call Linear(module.weight, module.bias), or remove the reparametrization before saving.",
     ),
     _Scheme(
-        r"(lora|ia3|hada|lokr)_.*|base_layer\.weight",
+        r"(lora|ia3|hada|lokr|oft|boft|vera|delta)_.*|base_layer\..*",
         "adapted, as by LoRA",
         "Merge the adapter before saving, as peft's merge_and_unload does.",
     ),
+    _Scheme(
+        r"(weight|bias)\..*|(.*[._])?(pre_quant|act_pre|smooth)_scales?",
+        "more than a weight and a bias",
+        _APPLY,
+    ),
 )
+# Other layers' tensors, and scales that only say how a faster kernel may round X or the result.
+_UNRELATED = r".*(weight|bias)|(input|output|activation|[qkv]|kv)_(scale|zero_point)(_ub)?"
+
+
+class MissingTensorError(KeyError, ValueError):
+    """The prefix is wrong, or else the tensors are damaged."""
+
+
+def missing(tensors: Mapping[str, Any], key: str, mend: str = "") -> MissingTensorError:
+    nearest = difflib.get_close_matches(key, [str(name) for name in tensors], n=5, cutoff=0)
+    return MissingTensorError(f"There is no tensor {key!r}. The nearest keys are {nearest}.{mend}")
 
 
 def check_is_mapping(tensors: Any) -> None:
@@ -49,31 +65,49 @@ def check_is_mapping(tensors: Any) -> None:
 
 
 def weight_and_bias(tensors: Mapping[str, Any], prefix: str) -> tuple[Any, Any]:
-    """Those of the layer under `prefix`."""
+    """Those of the layer under `prefix`. Whatever else it may compute with is refused."""
     check_is_mapping(tensors)
-    key, keys = prefix + "weight", [str(name) for name in tensors]
-    own = [name.removeprefix(prefix) for name in keys if name.startswith(prefix)]
-    found = {
+    key, own = prefix + "weight", names_under(tensors, prefix)
+    found = {}
+    for name in ("weight", "bias"):
+        pruned = [f"{name}_orig", f"{name}_mask"]  # as torch.nn.utils.prune leaves them
+        if name in own:
+            found[name] = tensors[prefix + name]
+        elif all(each in own for each in pruned):
+            found[name] = tensors[prefix + pruned[0]] * tensors[prefix + pruned[1]]
+            own = [each for each in own if each not in pruned]
+    causes = {
         scheme: f"{siblings} show that this layer is {scheme.meaning}"
         for scheme in _SCHEMES
         if (siblings := [prefix + name for name in own if re.fullmatch(scheme.names, name)])
     }
-    if key not in tensors:
-        nearest = difflib.get_close_matches(key, keys, n=5, cutoff=0)
-        causes = "".join(f" {cause}. {scheme.mend}" for scheme, cause in found.items())
+    if "weight" not in found:
+        mend = "".join(f" {cause}. {scheme.mend}" for scheme, cause in causes.items())
         if prefix + "description" in tensors:
-            causes = " This is a frozen layer: load it with FrozenLinear.from_state_dict."
-        raise KeyError(f"There is no tensor {key!r}. The nearest keys are {nearest}.{causes}")
-    weight = tensors[key]
-    for scheme, cause in found.items():
-        if scheme is _QUANTIZED and _holds_levels(weight):
+            mend = " This is a frozen layer: load it with FrozenLinear.from_state_dict."
+        raise missing(tensors, key, mend)
+    # A calibrated or merged checkpoint has its full weights beside such tensors.
+    if_whole = f"If {key!r} and the bias are complete as they are, pass only those."
+    for scheme, cause in causes.items():
+        if scheme is _QUANTIZED and _holds_levels(found["weight"]):
             raise ValueError(f"{cause}: {key!r} holds levels, not weights. {scheme.mend}")
-        # A calibrated or merged checkpoint has its full weights beside such tensors.
-        warn(
-            f"{cause}, but only {key!r} and the bias are read. {scheme.mend} If {key!r} is "
-            "complete as it is, leave the others out."
-        )
-    return weight, tensors.get(prefix + "bias")
+        raise ValueError(f"{cause}. {scheme.mend} {if_whole}")
+    if unknown := [prefix + name for name in own if _may_matter(tensors, prefix, name)]:
+        raise ValueError(f"{unknown} may change what this layer computes. {_APPLY} {if_whole}")
+    return found["weight"], found.get("bias")
+
+
+def names_under(tensors: Mapping[str, Any], prefix: str) -> list[str]:
+    keys = (key for key in tensors if isinstance(key, str) and key.startswith(prefix))
+    return [key.removeprefix(prefix) for key in keys]
+
+
+def _may_matter(tensors: Mapping[str, Any], prefix: str, name: str) -> bool:
+    """Whether it is a tensor of the layer's own module, other than a counter."""
+    if "." in name or re.fullmatch(_UNRELATED, name):
+        return False
+    value = tensors[prefix + name]
+    return hasattr(value, "shape") and (len(value.shape) > 0 or not _holds_levels(value))
 
 
 def _holds_levels(weight: Any) -> bool:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from .._core.library import Library
-from .._core.typing import Array
-from .._core.warning import warn
+from .._core.typing import Array, OwnArray
 from .._standard.formats.gguf import BLOCKS
 
 _MEND = (
@@ -14,11 +13,13 @@ _MEND = (
 _HALF_EXPONENT = 0x7C  # in the upper byte; all set for NaN and the infinities
 _LARGEST_MXFP4_EXPONENT = 252  # a larger one overflows float32 with the largest level
 _SAMPLE, _LEAST_SAMPLE = 512, 32
-# Standard deviations of seven bits: random ones have 37, and those that begin real scales about 4.
-_SCATTERED, _CLUSTERED = 24, 12
+_FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4}
+# The mean distance between the low seven bits of two bytes: random ones have 43, and those that
+# begin the scales or weights of one tensor at most 7.
+_SCATTERED, _CLUSTERED = 26, 12
 
 
-def check_finite(library: Library, kind: str, rows: Array) -> None:
+def check_finite(library: Library, argument: str, kind: str, rows: Array) -> None:
     """Where the rows have no values yet, as under a tracer, nothing is checked."""
     xp, block = library.xp, BLOCKS[kind]
     if 0 in library.shape(rows):
@@ -30,40 +31,59 @@ def check_finite(library: Library, kind: str, rows: Array) -> None:
         flaws = [(upper & _HALF_EXPONENT) == _HALF_EXPONENT for upper in uppers]
     if any(library.can_read(flaw) and bool(xp.any(flaw)) for flaw in flaws):
         raise ValueError(
-            f"data has {kind.upper()} blocks whose scales are NaN or give infinite weights. {_MEND}"
+            f"{argument} has {kind.upper()} blocks whose scales are NaN or give infinite weights."
+            + f" {_MEND}" * (argument == "data")
         )
 
 
-def warn_if_swapped(library: Library, kind: str, data: Array) -> None:
+def check_byte_order(library: Library, kind: str, rows: Array) -> None:
     """Swapped scales may all be finite: those of a bfloat16 model's Q4_0 end in three zero bits.
 
-    But a tensor's scales have similar exponents, and their last bits are random.
+    Refused are only numbers whose signs and exponents are noise, and that look like a real tensor's
+    in the other order. It is not enough that scales are of all sizes.
     """
-    if kind in ("f16", "bf16") and library.dtype_name(data) == "uint8":
-        start, step = 0, 2
+    if kind in _FLOAT_BYTES and library.dtype_name(rows) == "uint8":
+        first, last, step = 0, _FLOAT_BYTES[kind] - 1, _FLOAT_BYTES[kind]
     elif kind in BLOCKS and BLOCKS[kind].halves:
-        start, step = BLOCKS[kind].halves[0], BLOCKS[kind].nbytes
+        first, step = BLOCKS[kind].halves[0], BLOCKS[kind].nbytes
+        last = first + 1
     else:
         return
-    m, nbytes = library.shape(data)
-    count = nbytes // step
-    if m * count < _LEAST_SAMPLE:
+    m, nbytes = library.shape(rows)
+    count = min(nbytes // step, max(_SAMPLE // max(m, 1), _LEAST_SAMPLE))
+    if m * count < _LEAST_SAMPLE or not library.can_read(rows):
         return
-    rows = data[: min(-(-_SAMPLE // count), m), : min(count, _SAMPLE) * step]
-    if not library.can_read(rows):
-        return
-    lower, upper = (
-        np.array(library.integers(library.xp.reshape(rows[:, at::step], (-1,)))) & 0x7F
-        for at in (start, start + 1)
-    )
-    is_used = (lower | upper) > 0
-    lower, upper = lower[is_used], upper[is_used]
-    # Numbers of few bits, such as powers of two, have a lower byte of zero in the right order.
-    if (
-        np.count_nonzero(lower) >= _LEAST_SAMPLE
-        and upper.std() > _SCATTERED > _CLUSTERED > lower.std()
-    ):
-        warn(
-            f"The 16-bit numbers in this {kind.upper()} data seem to have their bytes swapped: "
-            f"they are of all sizes, and would be of similar ones in the other order. {_MEND}"
+    sample = library.to_numpy(rows[: min(_SAMPLE // count, m), : count * step]).astype("int16")
+    lower, upper = sample[:, first::step], sample[:, last::step]
+    is_used = (lower | upper) & 0x7F > 0
+    if is_used.sum() >= _LEAST_SAMPLE and _is_noise(upper, is_used) and _are_sizes(lower[is_used]):
+        raise ValueError(
+            f"The numbers in this {kind.upper()} data have their bytes swapped: they are of all "
+            f"sizes, and would be of similar ones in the other order. {_MEND}"
         )
+
+
+def _is_noise(data: OwnArray, is_used: OwnArray) -> bool:
+    """Whether the bytes cover their range, and say nothing of their neighbours on either axis."""
+    across, down = (
+        np.abs(np.diff(each & 0x7F))[used[:, 1:] & used[:, :-1]]
+        for each, used in ((data, is_used), (data.T, is_used.T))
+    )
+    is_scattered = all(len(gaps) < 16 or gaps.mean() > _SCATTERED for gaps in (across, down))
+    data = data[is_used]
+    # The highest and the lowest two of the seven bits. Chance may leave a small sample uneven.
+    high, low = (
+        np.bincount(data >> at & 3, minlength=4).min() > len(data) / 8 - 3 for at in (5, 0)
+    )
+    was_bfloat16 = np.mean(data & 7 == 0) > 0.9
+    return is_scattered and bool(high and (low or was_bfloat16))
+
+
+def _are_sizes(data: OwnArray) -> bool:
+    """Whether the bytes could begin real numbers: they are close together, but not all one.
+
+    In the right order, numbers that differ only by powers of two end in one and the same byte.
+    """
+    sizes = data & 0x7F
+    is_varied = np.bincount(sizes).max() < 0.9 * len(sizes)
+    return bool(is_varied and np.abs(np.diff(sizes)).mean() < _CLUSTERED and np.median(sizes) > 0)

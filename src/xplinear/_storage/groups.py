@@ -7,21 +7,20 @@ from typing import Any
 
 from .._core.library import Library
 from .._core.typing import Array
-from .._core.warning import warn
 from .._standard.formats.affine import GROUP_STEP
 
 
-def checked_size(group_size: Any) -> int | None:
+def checked_size(group_size: Any, n: int) -> int | None:
     if group_size is None:
         return None
     try:
         size = operator.index(group_size)
     except TypeError:
         raise TypeError(f"group_size is {group_size!r}, but must be an integer or None.") from None
-    if size <= 0 or size % GROUP_STEP:
+    if size <= 0 or (size < n and size % GROUP_STEP):
         raise ValueError(
-            f"group_size is {group_size!r}, but must be a positive multiple of {GROUP_STEP}. For "
-            "one scale a row, leave it out."
+            f"group_size is {group_size!r}, but must be a positive multiple of {GROUP_STEP}, or "
+            f"the whole row of {n}. For one scale a row, you may leave it out."
         )
     return size
 
@@ -45,7 +44,7 @@ def size_of(library: Library, factors: Mapping[str, Array], n: int, given: int |
         _check_equal_groups(argument, shape, n)
     counts = {columns for _, columns in grouped.values()}
     if len(counts) == 1:
-        _warn_if_ambiguous(library, [factors[argument] for argument in grouped], n, *counts)
+        _refuse_ambiguity(library, [factors[argument] for argument in grouped], n, *counts)
     return n // math.lcm(*counts)
 
 
@@ -60,13 +59,13 @@ def _check_equal_groups(argument: str, shape: tuple[int, ...], n: int) -> None:
         )
 
 
-def _warn_if_ambiguous(library: Library, factors: list[Array], n: int, count: int) -> None:
+def _refuse_ambiguity(library: Library, factors: list[Array], n: int, count: int) -> None:
     equal, size = n // count, _power_of_two(n, count)
     if size in (None, equal):
         return
     if any(bool(library.xp.any(array != array[:, :1])) for array in factors):
-        warn(
-            f"{n} inputs are read as {count} equal groups of {equal}. Groups of {size} with a "
+        raise ValueError(
+            f"{n} inputs make {count} equal groups of {equal}. Groups of {size} with a "
             "short last one, as GPTQ and ONNX Runtime write them, fit too and give other weights. "
             f"Pass group_size={size} or group_size={equal}."
         )

@@ -7,7 +7,7 @@ from typing import Any
 from .._core import dtypes
 from .._core.library import Library
 from .._core.typing import Array
-from .._core.weights import Format, Parts, row_blocks
+from .._core.weights import Format, Parts, PerInput, row_blocks
 from .._plan.frozen.plan import FrozenState, arranged, arrangement_of, checked_bias
 from .._plan.inputs import labels
 from .._plan.inputs.operands import gather
@@ -37,10 +37,8 @@ def from_gguf(data: Any, kind: Any, b: Any, activation: Any, quantize_inputs: An
         weights = arranged(arrangement, operands, convert, [data], _WEIGHTS_OF_RAW_BLOCKS)
     else:
         dtype, holder = str(record.kernel_name), dict(arrangement.parts)["values"].dtype
-        convert = partial(_floating_parts, dtype, holder)
+        convert = partial(_floating_parts, str(record.name), dtype, holder)
         weights = arranged(arrangement, operands, convert, [data])
-    with library.computing(operands.device):
-        gguf_scales.warn_if_swapped(library, str(record.name), data)
     return FrozenState(weights, like, bias, activation, None)
 
 
@@ -52,14 +50,15 @@ def from_quantized(
     activation: Any,
     quantize_inputs: Any,
     group_size: Any,
+    per_input: PerInput | None = None,
 ) -> FrozenState:
     check_activation(activation)
-    group_size = groups.checked_size(group_size)
     given_levels = levels
     given = {"scales": scales} if offsets is None else {"scales": scales, "offsets": offsets}
     operands = gather({"levels": levels, **given, "b": b})
     library, (levels, *arrays, _) = operands.backend.library, operands.arrays
     m, n = shape = _matrix_shape(library, "levels", levels)
+    group_size = groups.checked_size(group_size, n)
     if library.dtype_name(levels) not in dtypes.INTEGERS:
         raise TypeError(
             f"levels has dtype {library.dtype_name(levels)}, but must hold integers. Cast whole "
@@ -78,16 +77,19 @@ def from_quantized(
     record = affine(name, size, zero, int(offsets is not None))
     convert = partial(_affine_parts, record)
     arrangement = arrangement_of(like, record, (m, n), quantize_inputs)
-    weights = arranged(arrangement, operands, convert, [levels, *factors.values()])
+    sources = [levels, *factors.values()]
+    weights = arranged(arrangement, operands, convert, sources, per_input=per_input)
     return FrozenState(weights, like, bias, activation, layer_labels)
 
 
 def _checked_blocks(kind: str, library: Library, rows: Array) -> Parts:
-    gguf_scales.check_finite(library, kind, rows)
+    gguf_scales.check_finite(library, "data", kind, rows)
+    gguf_scales.check_byte_order(library, kind, rows)
     return {"values": rows}
 
 
-def _floating_parts(dtype: str, holder: str, library: Library, rows: Array) -> Parts:
+def _floating_parts(kind: str, dtype: str, holder: str, library: Library, rows: Array) -> Parts:
+    gguf_scales.check_byte_order(library, kind, rows)
     return {"values": held_values(library, rows, dtype, holder)}
 
 

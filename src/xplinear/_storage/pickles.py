@@ -9,35 +9,40 @@ from .._plan.inputs import shapes
 from .._plan.inputs.labels import LayerLabels
 from .._plan.linear.layer import checked_arrays
 from .._plan.linear.plan import check_activation
-from . import saved
+from . import saved, saved_labels
 
-FORMAT = 3  # which added short last groups and "int8_rotated", and no key
+FORMAT = 4  # which added `per_input` with its vectors, and `axes` and `units`
 
 _LINEAR_KEYS = ("W", "b", "layout", "attributes")
 _FROZEN_KEYS = ("values", "scales", "storage", "like", "bias")
 _KEYS_SINCE_FORMAT_2 = ("offsets", "in_features", "parameters", "quantize_inputs")
 
 
-def stamped(number: int = 2, /, **state: Any) -> dict[str, Any]:
-    return {"format": number, **state}
+def stamped(labels: LayerLabels | None, number: int = 2, /, **state: Any) -> dict[str, Any]:
+    """`number` is the lowest format that holds the rest of the state."""
+    number = 4 if saved_labels.has_axes_or_units(labels) else number
+    return {"format": number, **state, **saved_labels.of_labels(labels)}
 
 
-def check_linear(state: dict[str, Any]) -> None:
+def checked_linear_labels(state: dict[str, Any]) -> LayerLabels | None:
+    """Checks the whole state."""
     with _loading(state, _LINEAR_KEYS):
         shapes.check_layout(state["layout"])
         saved.check_is_array("W", state["W"])
         library, W, _ = checked_arrays(state["W"], state["b"], state["layout"])
-        _check_labels(state, *shapes.features(library.shape(W), state["layout"]))
         attributes = state["attributes"]
         if not isinstance(attributes, dict) or not all(isinstance(key, str) for key in attributes):
             raise ValueError(f"attributes is {attributes!r}, but must map names to values.")
+        return saved_labels.to_labels(state, *shapes.features(library.shape(W), state["layout"]))
 
 
 def of_frozen(layer: FrozenState) -> dict[str, Any]:
     held = layer.weights.arrangement
+    per_input = {"per_input": held.per_input, **layer.weights.per_input} if held.per_input else {}
     # Plain arrays with a row for each output: the loading process arranges them for its own CPU.
     return stamped(
-        3 if saved.needs_newest_reader(held) else 2,
+        layer.labels,
+        saved.lowest_version(held) + 1,
         **(dict.fromkeys(saved.PARTS) | layer.weights.parts()),
         storage=held.format.name,
         parameters=held.format.parameters,
@@ -46,7 +51,7 @@ def of_frozen(layer: FrozenState) -> dict[str, Any]:
         like=layer.like,  # not a name: unpickling a bfloat16 array imports ml_dtypes
         bias=layer.bias,
         activation=layer.activation,
-        **of_labels(layer.labels),
+        **per_input,
     )
 
 
@@ -54,7 +59,8 @@ def to_frozen(state: dict[str, Any]) -> FrozenState:
     with _loading(state, _FROZEN_KEYS):
         if state["format"] > 1:
             _check_has(state, _KEYS_SINCE_FORMAT_2)
-        present = [name for name in ("scales", "offsets", "bias") if state.get(name) is not None]
+        optional = "scales", "offsets", *saved.PER_INPUT, "bias"
+        present = [name for name in optional if state.get(name) is not None]
         arrays = saved.arrays_of_one_kind({key: state[key] for key in ("like", "values", *present)})
         like, shape = arrays["like"], tuple(arrays["values"].shape)
         if len(shape) != 2 or not all(isinstance(length, int) for length in shape):
@@ -65,28 +71,13 @@ def to_frozen(state: dict[str, Any]) -> FrozenState:
         record = saved.saved_format(state["storage"], state["parameters"], n)
         arrangement = arrangement_of(like, record, (shape[0], n), state["quantize_inputs"])
         parts = saved.checked_parts(arrangement, arrays)
+        saved.check_factors(record, arrangement.backend.library, parts)
+        per_input = saved.own_per_input(arrangement, state.get("per_input", ()), arrays)
         saved.check_shape("like", like, (1, 1))
         bias = saved.own_bias(arrangement, arrays)
-        _check_labels(state, n, shape[0])
-    weights = loaded_weights(arrangement, parts)
-    return FrozenState(weights, like, bias, state["activation"], to_labels(state))
-
-
-def of_labels(labels: LayerLabels | None) -> dict[str, Any]:
-    """`labels` are pandas' alone, which have a stricter rule. The other keys are optional."""
-    inputs, outputs, is_strict, axes, units = labels or LayerLabels(None, None, True)
-    optional = {"input_labels": None if is_strict else inputs, "output_labels": outputs}
-    optional |= {"axes": axes and list(axes), "units": units and list(units)}
-    present = {key: value for key, value in optional.items() if value is not None}
-    return {"labels": inputs if is_strict else None, **present}
-
-
-def to_labels(state: dict[str, Any]) -> LayerLabels | None:
-    is_strict, outputs = state["labels"] is not None, state.get("output_labels")
-    inputs = state["labels"] if is_strict else state.get("input_labels")
-    axes, units = (state.get(key) and tuple(state[key]) for key in ("axes", "units"))
-    labels = LayerLabels(inputs, outputs, is_strict, axes, units)
-    return None if labels == LayerLabels(None, None, False) else labels
+        labels = saved_labels.to_labels(state, n, shape[0])
+    weights = loaded_weights(arrangement, parts, per_input)
+    return FrozenState(weights, like, bias, state["activation"], labels)
 
 
 @contextlib.contextmanager
@@ -114,10 +105,3 @@ def _loading(state: Any, own_keys: tuple[str, ...]) -> Iterator[None]:
 def _check_has(state: dict[str, Any], keys: tuple[str, ...]) -> None:
     if missing := [key for key in keys if key not in state]:
         raise ValueError(f"It lacks {', '.join(missing)}.")
-
-
-def _check_labels(state: dict[str, Any], n: int, m: int) -> None:
-    for key, count in (("labels", n), ("input_labels", n), ("output_labels", m)):
-        labels, axis = state.get(key), "outputs" if key == "output_labels" else "inputs"
-        if labels is not None and not (isinstance(labels, list) and len(labels) == count):
-            raise ValueError(f"{key} must be None, or a list with one for each of {count} {axis}.")

@@ -3,15 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from .._core.library import Library
 from .._core.typing import Array, OptionalArray
-from .._core.weights import Arrangement, Format, Parts
+from .._core.weights import BALANCE, ORDER, Arrangement, Format, Parts, PerInput
 from .._dispatch import backend_of
 from .._plan.inputs.operands import gather
 from .._standard.formats import FORMATS, GGUF_FORMATS
 from .._standard.formats.affine import GROUP_STEP, STORED_RANGES, affine
 from .._standard.formats.gguf import BLOCKS
+from . import gguf_scales
 
 PARTS = ("values", "scales", "offsets")
+PER_INPUT = (*BALANCE, *ORDER)
 _NAMED = FORMATS | GGUF_FORMATS
 # What `from_quantized` may add to the levels.
 _ZEROS = {"affine4": range(-255, 129), "affine8": (0, -128)}
@@ -38,11 +43,13 @@ def saved_format(storage: Any, parameters: Any, n: Any) -> Format:
     )
 
 
-def needs_newest_reader(arrangement: Arrangement) -> bool:
-    """Other weights are saved under the number before, so that earlier releases still read them."""
+def lowest_version(arrangement: Arrangement) -> int:
+    """Of a state dict that holds these weights, so that earlier releases read what they can."""
+    if arrangement.per_input:
+        return 3
     record, n = arrangement.format, arrangement.shape[1]
     has_short_group = record.name in STORED_RANGES and n > 0 and n % record.parameters[0] > 0
-    return has_short_group or record.name == "int8_rotated"
+    return 2 if has_short_group or record.name == "int8_rotated" else 1
 
 
 def arrays_of_one_kind(named: Mapping[str, Any]) -> dict[str, Array]:
@@ -69,6 +76,49 @@ def checked_parts(arrangement: Arrangement, arrays: Mapping[str, Array]) -> Part
             )
         check_shape(name, arrays[name], (arrangement.shape[0], part.columns))
     return {name: arrays[name] for name in wanted}
+
+
+def check_factors(record: Format, library: Library, parts: Parts) -> None:
+    """For any rows. Where they have no values yet, as under a tracer, nothing is checked."""
+    with library.computing(library.device(parts["values"])):
+        if record.kernel_name in BLOCKS:
+            gguf_scales.check_finite(library, "values", record.kernel_name, parts["values"])
+        for name in parts.keys() - {"values"}:
+            is_finite = library.xp.isfinite(parts[name])
+            if library.can_read(is_finite) and not bool(library.xp.all(is_finite)):
+                raise ValueError(f"{name} has NaN or infinite values.")
+
+
+def own_per_input(arrangement: Arrangement, names: Any, arrays: Mapping[str, Array]) -> PerInput:
+    """Checked copies of the vectors that were saved under `names`."""
+    library, record = arrangement.backend.library, arrangement.format
+    valid: list[tuple[str, ...]] = [(), BALANCE] if record.largest_balanced else [()]
+    valid += [ORDER] if record.name in STORED_RANGES else []
+    if not isinstance(names, (list, tuple)) or tuple(names) not in valid:
+        raise ValueError(f"per_input is {names!r}, which does not fit storage {record.name!r}.")
+    for name in PER_INPUT:
+        if (name in arrays) != (name in names):
+            found = "present" if name in arrays else "missing"
+            raise ValueError(f"{name} is {found}, but per_input is {names!r}.")
+    for name in names:
+        _check_vector(library, name, arrays[name], arrangement.shape[1])
+    return {name: library.copy(arrays[name]) for name in names}
+
+
+def _check_vector(library: Library, name: str, vector: Array, n: int) -> None:
+    dtype, wanted = library.dtype_name(vector), "int32" if name in ORDER else "float32"
+    if dtype != wanted:
+        raise ValueError(f"{name} has dtype {dtype}, but must have {wanted}.")
+    check_shape(name, vector, (n,))
+    if library.is_dense_in_memory and not library.can_read(vector):
+        return
+    values = library.to_numpy(vector)
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} has NaN or infinite values.")
+    if name == "multipliers" and not np.isin(np.frexp(values)[0], (0, 0.5)).all():
+        raise ValueError("multipliers has values that are neither a power of two nor 0.")
+    if name == "order" and not np.array_equal(np.sort(values), np.arange(n)):
+        raise ValueError("order does not name each input once.")
 
 
 def own_bias(arrangement: Arrangement, arrays: Mapping[str, Array]) -> OptionalArray:

@@ -1,9 +1,9 @@
 """What a frozen layer's state dict holds. A change needs a new version and a migration."""
 
 import contextlib
-import difflib
 import importlib
 import json
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,22 +13,20 @@ import numpy as np
 from .._core import dtypes
 from .._core.library import Library
 from .._core.typing import Array
-from .._core.weights import Parts, joined, row_blocks
+from .._core.weights import Format, Parts, joined, row_blocks
 from .._plan.frozen.plan import FrozenState, arranged, arrangement_of, check_quantize_inputs
 from .._plan.inputs.operands import gather
 from .._plan.linear.plan import check_activation
-from . import saved
-from .checkpoints import check_is_mapping
+from . import saved, saved_labels
+from .checkpoints import check_is_mapping, missing
 
-VERSION = 2  # which added short last groups and "int8_rotated", and no field
+VERSION = 3  # which added the activation, the labels and `per_input`
 
 _DESCRIPTION = "description"  # JSON, as an array of bytes: safetensors stores nothing else
-_FIELDS = ("storage", "parameters", "in_features", "out_features", "dtype", "bias")
+_LABELS = "labels"  # JSON too, but of any length
+_FIELDS: tuple[str, ...] = ("storage", "parameters", "in_features", "out_features", "dtype", "bias")
+_FIELDS += ("activation", "labels", "per_input")  # since version 3
 _LONGEST_DESCRIPTION = 4096
-
-
-class _NotFoundError(KeyError, ValueError):
-    """A missing key is a wrong prefix, as for `Linear`, or else damage."""
 
 
 def of_frozen(layer: FrozenState, prefix: str) -> dict[str, Array]:
@@ -39,10 +37,12 @@ def of_frozen(layer: FrozenState, prefix: str) -> dict[str, Array]:
     if held.format.kernel_name == "bfloat16" and library.has_views:
         # Every library can load the bits.
         tensors["values"] = library.reinterpret(tensors["values"], "uint16")
+    tensors |= {name: library.copy(vector) for name, vector in layer.weights.per_input.items()}
     if layer.bias is not None:
         tensors["bias"] = library.copy(layer.bias)
-    description = {
-        "version": 2 if saved.needs_newest_reader(held) else 1,
+    version = 3 if layer.activation or layer.labels else saved.lowest_version(held)
+    description: dict[str, Any] = {
+        "version": version,
         "storage": held.format.name,
         "parameters": held.format.parameters,
         "in_features": n,
@@ -50,8 +50,16 @@ def of_frozen(layer: FrozenState, prefix: str) -> dict[str, Array]:
         "dtype": library.dtype_name(layer.like),
         "bias": layer.bias is not None,
     }
-    text = np.array(list(json.dumps(description).encode()), np.uint8)
-    tensors[_DESCRIPTION] = library.from_numpy(text, "uint8", held.device)
+    if version >= 3:
+        description |= {
+            "activation": layer.activation,
+            "labels": layer.labels is not None,
+            "per_input": held.per_input,
+        }
+    texts = {_LABELS: saved_labels.as_json(layer.labels)} if layer.labels else {}
+    for name, text in (texts | {_DESCRIPTION: json.dumps(description)}).items():
+        data = np.array(bytearray(text.encode()), np.uint8)
+        tensors[name] = library.from_numpy(data, "uint8", held.device)
     return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
@@ -60,25 +68,41 @@ def to_frozen(
 ) -> FrozenState:
     check_activation(activation)
     check_is_mapping(tensors)
-    _check_has_description(tensors, prefix)
+    if prefix + _DESCRIPTION not in tensors:
+        mend = " Load dense weights with Linear.from_state_dict, and freeze that."
+        raise missing(tensors, prefix + _DESCRIPTION, mend * (prefix + "weight" in tensors))
     with _reporting_damage(prefix):
-        names = [name for name in (_DESCRIPTION, *saved.PARTS, "bias") if prefix + name in tensors]
+        known = _DESCRIPTION, *saved.PARTS, *saved.PER_INPUT, "bias", _LABELS
+        names = [name for name in known if prefix + name in tensors]
         arrays = saved.arrays_of_one_kind({name: tensors[prefix + name] for name in names})
         operands = gather({_DESCRIPTION: arrays[_DESCRIPTION]})
         library = operands.backend.library
-        _check_is_text(library, arrays[_DESCRIPTION])
-    text = _read(library, prefix + _DESCRIPTION, arrays[_DESCRIPTION])
+        encoded = {name: arrays[name] for name in (_DESCRIPTION, _LABELS) if name in arrays}
+        for name, array in encoded.items():
+            _check_is_text(library, name, array)
+    texts = {name: _read(library, prefix + name, array) for name, array in encoded.items()}
     with _reporting_damage(prefix):
-        fields = _parsed(text)
-    if fields["version"] > VERSION:
+        fields = _parsed(_DESCRIPTION, texts[_DESCRIPTION])
+        if type(version := fields.get("version")) is not int or version < 1:
+            raise ValueError(f"version is {version!r}, but must be a whole number from 1 up.")
+    if version > VERSION:
         raise ValueError(
-            f"This state dict is of version {fields['version']}, and this release of xplinear "
+            f"This state dict is of version {version}, and this release of xplinear "
             f"reads versions up to {VERSION}. Upgrade xplinear."
         )
     with _reporting_damage(prefix):
-        _check_fields(fields, "bias" in arrays)
+        fields = _checked_fields(fields, arrays)
         shape = fields["out_features"], fields["in_features"]
         record = saved.saved_format(fields["storage"], fields["parameters"], shape[1])
+        labels = None
+        if fields["labels"]:
+            labels = saved_labels.from_json(_parsed(_LABELS, texts[_LABELS]), *shape[::-1])
+    # A layer that was saved with none may be given one, since earlier versions never held it.
+    if activation is not None and fields["activation"] not in (None, activation):
+        raise ValueError(
+            f"activation is {activation!r}, but the layer was saved with "
+            f"{fields['activation']!r}. Leave it out."
+        )
     check_quantize_inputs(quantize_inputs, record)
     like = _like(library, fields["dtype"], operands.device)
     with _reporting_damage(prefix):
@@ -87,25 +111,19 @@ def to_frozen(
         if is_bits and arrangement.parts[0][1].dtype == record.kernel_name == "bfloat16":
             arrays["values"] = library.reinterpret(arrays["values"], "bfloat16")
         parts, bias = saved.checked_parts(arrangement, arrays), saved.own_bias(arrangement, arrays)
-    convert = partial(_named, tuple(parts))
-    weights = arranged(arrangement, operands, convert, list(parts.values()), 1 << 22)
-    return FrozenState(weights, like, bias, activation, None)
+        per_input = saved.own_per_input(arrangement, fields["per_input"], arrays)
+    convert, sources = partial(_checked_rows, prefix, record, tuple(parts)), list(parts.values())
+    weights = arranged(arrangement, operands, convert, sources, 1 << 22, per_input=per_input)
+    return FrozenState(weights, like, bias, activation or fields["activation"], labels)
 
 
-def _named(names: tuple[str, ...], library: Library, *parts: Array) -> Parts:
-    return dict(zip(names, parts, strict=True))
-
-
-def _check_has_description(tensors: Mapping[str, Any], prefix: str) -> None:
-    key = prefix + _DESCRIPTION
-    if key in tensors:
-        return
-    nearest = difflib.get_close_matches(key, [str(name) for name in tensors], n=5, cutoff=0)
-    mend = " Load dense weights with Linear.from_state_dict, and freeze that."
-    raise _NotFoundError(
-        f"There is no tensor {key!r}. The nearest keys are {nearest}."
-        + (mend if prefix + "weight" in tensors else "")
-    )
+def _checked_rows(
+    prefix: str, record: Format, names: tuple[str, ...], library: Library, *rows: Array
+) -> Parts:
+    parts = dict(zip(names, rows, strict=True))
+    with _reporting_damage(prefix):
+        saved.check_factors(record, library, parts)
+    return parts
 
 
 @contextlib.contextmanager
@@ -119,10 +137,11 @@ def _reporting_damage(prefix: str) -> Iterator[None]:
         ) from error
 
 
-def _check_is_text(library: Library, array: Array) -> None:
+def _check_is_text(library: Library, name: str, array: Array) -> None:
     dtype, shape = library.dtype_name(array), library.shape(array)
-    if dtype != "uint8" or len(shape) != 1 or not 0 < (shape[0] or 0) <= _LONGEST_DESCRIPTION:
-        raise ValueError(f"description is {dtype} of shape {shape}, but must be a line of uint8.")
+    longest = _LONGEST_DESCRIPTION if name == _DESCRIPTION else math.inf
+    if dtype != "uint8" or len(shape) != 1 or not 0 < (shape[0] or 0) <= longest:
+        raise ValueError(f"{name} is {dtype} of shape {shape}, but must be a line of uint8.")
 
 
 def _read(library: Library, key: str, array: Array) -> bytes:
@@ -133,31 +152,36 @@ def _read(library: Library, key: str, array: Array) -> bytes:
             raise
         raise TypeError(
             f"{key!r} has no values here, as under jax.jit or on torch's meta device, and the "
-            "layer's storage and shape are in them. Make the layer outside the traced function, "
-            "or let that function close over this one tensor and take the others as arguments."
+            "layer is described by them. Make the layer outside the traced function, "
+            "or let that function close over this tensor and take the others as arguments."
         ) from error
 
 
-def _parsed(text: bytes) -> dict[str, Any]:
+def _parsed(name: str, text: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(text.decode())
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"description is not JSON ({error}).") from None
-    version = fields.get("version") if isinstance(fields, dict) else None
-    if type(version) is not int or version < 1:
-        raise ValueError(f"version is {version!r}, but must be a whole number from 1 up.")
-    return dict(fields)
+        raise ValueError(f"{name} is not JSON ({error}).") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"{name} is not a JSON object.")
+    return fields
 
 
-def _check_fields(fields: dict[str, Any], has_bias: bool) -> None:
-    if missing := [name for name in _FIELDS if name not in fields]:
-        raise ValueError(f"description lacks {', '.join(missing)}.")
+def _checked_fields(fields: dict[str, Any], arrays: Mapping[str, Array]) -> dict[str, Any]:
+    """With those that an earlier version lacks."""
+    if fields["version"] < 3:
+        fields = fields | {"activation": None, "labels": False, "per_input": ()}
+    if absent := [name for name in _FIELDS if name not in fields]:
+        raise ValueError(f"description lacks {', '.join(absent)}.")
     saved.check_count("out_features", fields["out_features"])
+    check_activation(fields["activation"])
     if fields["dtype"] not in dtypes.SUPPORTED:
         raise ValueError(f"dtype is {fields['dtype']!r}, which is not supported.")
-    if fields["bias"] is not has_bias:
-        found = "present" if has_bias else "missing"
-        raise ValueError(f"bias is {found}, but the description has bias={fields['bias']!r}.")
+    for name in ("bias", _LABELS):
+        if fields[name] is not (name in arrays):
+            found = "present" if name in arrays else "missing"
+            raise ValueError(f"{name} is {found}, but the description has {name}={fields[name]!r}.")
+    return fields
 
 
 def _like(library: Library, dtype: str, device: Any) -> Array:

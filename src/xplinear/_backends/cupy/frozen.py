@@ -13,7 +13,7 @@ from ..._core.library import Library
 from ..._core.routes import Find, Route
 from ..._core.runs import DecodeRoute, FrozenGradientRoute, FrozenRoute, IndexedRoute
 from ..._core.typing import OwnArray as Array
-from ..._core.weights import Arrangement, Parts, Weights, row_runs
+from ..._core.weights import BALANCE, Arrangement, Parts, Weights, row_runs
 from ..._standard.formats import gguf, int8
 from . import blas, indexed, kernels, sources
 from .routes import linear_route, operand_dtype
@@ -70,7 +70,7 @@ def fused_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     def run(X: Array, weights: Weights, b: Any) -> Array:
         with call.device:
             Y = cupy.empty(call.shape, call.dtype)
-            operands = Y, cupy.ascontiguousarray(X), b, call.rows, *_arrays(weights.parts())
+            operands = Y, cupy.ascontiguousarray(X), b, call.rows, *_held_arrays(weights)
             kernels.run(function, call.m * kernels.WARP, *operands, *sizes, call.m)
             return Y
 
@@ -124,6 +124,8 @@ def experts_route(library: Library, call: IndexedCall) -> IndexedRoute | str:
     storages = {(each.weights.format, each.weights.parts) for each in call.frozen}
     if len(storages) > 1 or len(b_dtypes) > 1:
         return "the fused kernel needs experts of one storage, with biases of one dtype"
+    if any(each.weights.is_reordered for each in call.frozen):
+        return "an expert's inputs are reordered"
     plain = call.product._replace(w_dtype=held.decoded_dtype, b_dtype=next(iter(b_dtypes), None))
     if (declined := _why_not(plain, held) if call.rows else "") is not None:
         return declined
@@ -133,9 +135,7 @@ def experts_route(library: Library, call: IndexedCall) -> IndexedRoute | str:
     def run(X: Array, W: tuple[Weights, ...], index: Array, b: tuple[Array, ...]) -> Array:
         with plain.device:
             X, index, repeats = indexed.flat_operands(call, X, index)
-            arrays = [
-                a for own, bias in zip(W, b, strict=True) for a in (*_arrays(own.parts()), bias)
-            ]
+            arrays = [a for own, bias in zip(W, b, strict=True) for a in (*_held_arrays(own), bias)]
             addresses = tuple([0 if array is None else array.data.ptr for array in arrays])
             table = _table(addresses, plain.device.id, cupy.cuda.get_current_stream().ptr)
             Y = cupy.empty(plain.shape, plain.dtype)
@@ -175,7 +175,7 @@ def _in_halves(
     W = cupy.empty((runs[0].stop, n + -n % _OCTET), dtype)
     for rows in runs:
         count, own = rows.stop - rows.start, None if factors is None else factors[rows]
-        arguments = W, own, *_arrays(weights.parts(rows)), *sizes, count
+        arguments = W, own, *_held_arrays(weights, rows), *sizes, count
         kernels.run(expand, count * kernels.THREADS, *arguments)
         yield rows, W[:count, :n]
 
@@ -224,8 +224,12 @@ def _sizes(library: Library, held: Arrangement) -> tuple[int, ...]:
 
 
 def _arrays(parts: Parts) -> list[Array]:
-    found = (parts.get(name) for name in ("values", "scales", "offsets"))
+    found = (parts.get(name) for name in ("values", "scales", "offsets", *BALANCE))
     return [part if part is None else cupy.ascontiguousarray(part) for part in found]
+
+
+def _held_arrays(weights: Weights, rows: slice | None = None) -> list[Array]:
+    return _arrays(weights.parts(rows) | weights.per_input)
 
 
 def _kernel_for(name: str, call: LinearCall, held: Arrangement) -> Any:

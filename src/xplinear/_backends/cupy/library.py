@@ -43,6 +43,9 @@ class CuPyLibrary(NumPyLike):
         with dZ.device:
             return narrowing.narrowed(dZ) if dtype == "float16" else (self.astype(dZ, dtype), None)
 
+    def to_numpy(self, array: Array) -> Array:
+        return array.get()
+
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         with np.errstate(all="ignore"):
             host = np.asarray(array, dtype)

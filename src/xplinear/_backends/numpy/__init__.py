@@ -15,7 +15,7 @@ from ..._kernel import routes as kernel
 from ..._kernel.access import Access
 from ..._kernel.encode import encode_route
 from ..._standard.contraction import TINY_BATCHES
-from .. import accelerate, grouped
+from .. import accelerate, grouped, reordered
 from ..blockwise import Blockwise
 from . import blas
 from .library import NumPyLibrary
@@ -50,10 +50,19 @@ BACKEND = Backend(
             accelerate.leaving_large_products(partial(kernel.linear, ACCESS)),
             blas.floating_route,
         ),
-        calls.FrozenCall: (partial(kernel.frozen, ACCESS),),
+        calls.FrozenCall: (
+            reordered.PRODUCT,
+            partial(kernel.frozen, ACCESS),
+        ),
         calls.EncodeCall: (partial(encode_route, ACCESS),),
-        calls.FrozenGradientCall: (partial(frozen.gradient, ACCESS),),
-        calls.RowsCall: (partial(frozen.rows, ACCESS),),
+        calls.FrozenGradientCall: (
+            reordered.RESULT,
+            partial(frozen.gradient, ACCESS),
+        ),
+        calls.RowsCall: (
+            reordered.RESULT,
+            partial(frozen.rows, ACCESS),
+        ),
         calls.ArrangeCall: (partial(kernel.arrange, ACCESS),),
         IndexedCall: (
             accelerate.leaving_large_groups(partial(indexed.product, ACCESS)),

@@ -77,6 +77,9 @@ class NumPyLibrary(NumPyLike):
     def device(self, array: Array) -> None:
         return None
 
+    def to_numpy(self, array: Array) -> Array:
+        return array
+
     def zeros(self, shape: Shape, dtype: str, device: Any) -> Array:
         return np.zeros(shape, dtype)
 

@@ -4,7 +4,7 @@ from ..._core import calls
 from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend, Composed
 from ..._standard.contraction import TINY_BATCHES
-from .. import grouped
+from .. import grouped, reordered
 from . import attention, autograd, decoding, functional, integers, weights
 from .library import LIBRARY
 from .operators import attention as cpu_attention
@@ -19,9 +19,21 @@ BACKEND = Backend(
             linear.route,
             functional.linear_route,
         ),
-        calls.FrozenCall: (frozen.route, Composed(autograd.frozen_route), Composed(decoding.route)),
-        calls.FrozenGradientCall: (frozen.gradient_route, Composed(decoding.gradient_route)),
-        calls.RowsCall: (frozen.rows_route,),
+        calls.FrozenCall: (
+            reordered.PRODUCT,
+            frozen.route,
+            Composed(autograd.frozen_route),
+            Composed(decoding.route),
+        ),
+        calls.FrozenGradientCall: (
+            reordered.RESULT,
+            frozen.gradient_route,
+            Composed(decoding.gradient_route),
+        ),
+        calls.RowsCall: (
+            reordered.RESULT,
+            frozen.rows_route,
+        ),
         calls.EncodeCall: (weights.encode_route,),
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
         IndexedCall: (indexed.route, grouped.INDEXED),

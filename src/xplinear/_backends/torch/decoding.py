@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..._core import dtypes
-from ..._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
+from ..._core.calls import FrozenCall, FrozenGradientCall, LinearCall
 from ..._core.library import Library
 from ..._core.routes import Find, Route
 from ..._core.runs import FrozenGradientRoute, FrozenRoute
@@ -79,14 +79,15 @@ def _decoder(
 ) -> tuple[list[slice], Callable[[Weights, slice | None], Array]]:
     """The runs of rows, and the function that decodes one."""
     m, n = held.shape
-    direct = None if tracing.is_compiling() else _DIRECT.get(held.format.kernel_name or "")
+    is_direct = not (held.per_input or tracing.is_compiling())
+    direct = _DIRECT.get(held.format.kernel_name or "") if is_direct else None
     most = _MOST_BYTES // library.itemsize(work) if direct else _MOST_WEIGHTS_BY_DEFINITION
-    definition = find(DecodeCall(held)).run
+    definition = frozen.decoder(library, held, find)
 
     def decode(weights: Weights, rows: slice | None) -> Array:
         parts, dtype = weights.parts(rows), library.product_dtype(work, held.device)
         if direct is None or not _may_write_in_place(parts["values"]):
-            return library.astype(definition(**parts), dtype)
+            return library.astype(definition(weights, rows), dtype)
         return direct(library, n, library.dtype(dtype), **parts)
 
     fits = m * n <= most

@@ -162,6 +162,9 @@ class TorchLibrary(Library):
     def traced_list_dtype(self, numbers: Any) -> str | None:
         return self.dtype_name(torch.tensor(numbers)) if tracing.is_compiling() else None
 
+    def to_numpy(self, array: Array) -> Array:
+        return array.numpy(force=True)
+
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         if not isinstance(array, np.ndarray):
             return torch.tensor(array, dtype=self.dtype(dtype), device=device)

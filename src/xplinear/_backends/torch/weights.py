@@ -53,7 +53,10 @@ def plain_route(library: Library, call: ArrangeCall) -> ArrangeRoute:
 
 def _for_autograd(call: ArrangeCall) -> ArrangeCall:
     """The layer may later feed autograd, which refuses tensors made in inference mode."""
-    return call._replace(may_keep=call.may_keep and not call.example.is_inference())
+    with torch.inference_mode(False):
+        per_input = {name: torch.clone(vector) for name, vector in call.per_input.items()}
+    may_keep = call.may_keep and not call.example.is_inference()
+    return call._replace(per_input=per_input, may_keep=may_keep)
 
 
 class Packing(NamedTuple):

@@ -1,7 +1,7 @@
 """Making frozen weights, and the plan of a call on them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from ..._core import dtypes
 from ..._core.calls import ArrangeCall, EncodeCall, FrozenCall, RowsCall
 from ..._core.settings import PORTABLE
 from ..._core.typing import Array, OptionalArray
-from ..._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
+from ..._core.weights import Arrangement, Format, Parts, PerInput, Weights, joined, row_blocks
 from ..._dispatch import decoded, route
 from ..._standard.activations import Activation
 from ..._standard.formats import FORMATS
@@ -19,6 +19,7 @@ from ..inputs.labels import LayerLabels, check_inputs
 from ..inputs.operands import Operands, gather, is_python_number
 from ..linear.layer import check_bias
 from ..linear.plan import Plan, describe
+from .balancing import balancing
 
 # The unpickler holds every array until it ends, so a copy of a large one must wait.
 _MOST_BYTES_TO_COPY = 2 << 20
@@ -44,10 +45,11 @@ class FrozenState:
         alike = library.name, held.device, library.dtype_name(like), held.format.name, held.shape
         b_dtype = None if bias is None else library.dtype_name(bias)
         # Layers that are alike share their plans. A string, because it keeps its hash.
-        storage = held.format.parameters, held.quantize_inputs, held.is_packed
+        storage = held.format.parameters, held.quantize_inputs, held.is_packed, held.per_input
         self.key = sys.intern(f"{alike} {storage} {b_dtype} {activation} {labels and labels.units}")
         self.dtype = library.dtype_name(like)
-        is_usual = held.is_packed and self.dtype in dtypes.REALS and b_dtype in (None, self.dtype)
+        is_readable = held.is_packed and not held.is_reordered
+        is_usual = is_readable and self.dtype in dtypes.REALS and b_dtype in (None, self.dtype)
         self.compiled = held.backend.compiled_layer if is_usual and not PORTABLE else None
 
 
@@ -95,8 +97,12 @@ def frozen_weights(
     library, W = operands.backend.library, operands.arrays[0]
     arrangement = arrangement_of(like, record, library.shape(W), quantize_inputs)
     try:
-        plain = W if record.name is None else library.dequantized(W)
-        return arranged(arrangement, operands, None, [library.detached(plain)])
+        W = library.detached(W if record.name is None else library.dequantized(W))
+        per_input, stored = balancing(library, W, arrangement)
+        encode = route(arrangement.backend, EncodeCall(arrangement, W)).run
+        blocks = row_blocks(library, W, arrangement.shape)
+        parts = (encode(stored(library.rows(W, rows))) for rows in blocks)
+        return _held(ArrangeCall(arrangement, W, per_input), parts)
     except NotImplementedError as error:
         raise TypeError(
             f"W is a {type(W).__name__}, which lacks an operation that freezing needs. Freeze a "
@@ -107,9 +113,11 @@ def frozen_weights(
 def arranged(
     arrangement: Arrangement,
     operands: Operands,
-    convert: Callable[..., Parts] | None,
+    convert: Callable[..., Parts],
     sources: Sequence[Array],
     most: int | None = None,
+    *,
+    per_input: PerInput | None = None,
 ) -> Weights:
     """A layer's own weights, converted from the rows of `sources`, `most` weights at a time."""
     library = operands.backend.library  # not the arrangement's, where a source is sparse
@@ -118,7 +126,12 @@ def arranged(
         encode(*(library.rows(source, rows) for source in sources))
         for rows in row_blocks(library, sources[0], arrangement.shape, most)
     )
-    weights: Weights = route(arrangement.backend, ArrangeCall(arrangement, sources[0])).run(blocks)
+    return _held(ArrangeCall(arrangement, sources[0], per_input or {}), blocks)
+
+
+def _held(call: ArrangeCall, blocks: Iterable[Parts]) -> Weights:
+    arrangement = call.weights._replace(per_input=tuple(call.per_input))
+    weights: Weights = route(arrangement.backend, call._replace(weights=arrangement)).run(blocks)
     return weights
 
 
@@ -132,12 +145,10 @@ def checked_bias(argument: str, like: Array, b: Any, shape: tuple[int, int]) -> 
     return library.copy(library.reshape(library.detached(bias), shape[:1]))
 
 
-def loaded_weights(arrangement: Arrangement, parts: Parts) -> Weights:
+def loaded_weights(arrangement: Arrangement, parts: Parts, per_input: PerInput) -> Weights:
     """The weights of checked `parts` that were just read from a pickle."""
     may_keep = arrangement.nbytes > _MOST_BYTES_TO_COPY
-    call = ArrangeCall(arrangement, parts["values"], may_keep)
-    weights: Weights = route(arrangement.backend, call).run([parts])
-    return weights
+    return _held(ArrangeCall(arrangement, parts["values"], per_input, may_keep), [parts])
 
 
 def thawed_dtype(arrangement: Arrangement, like: Array) -> str:

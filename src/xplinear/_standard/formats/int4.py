@@ -74,4 +74,4 @@ def _nonzero(xp: Namespace, divisors: Array) -> Array:
     return xp.where(divisors == 0, xp.ones_like(divisors), divisors)
 
 
-INT4 = QUANTIZED["q4_0"]._replace(name="int4", encode=_encode)
+INT4 = QUANTIZED["q4_0"]._replace(name="int4", encode=_encode, largest_balanced=_LARGEST)

@@ -2,25 +2,40 @@
 // frozen.py defines FORMAT, INPUT, BIAS, MOST_ROWS and THREADS before both. Only the kernel that it
 // names is compiled, since a first call waits for that.
 
-#define PARTS const Byte *values, const float *scales, const float *offsets
+#define PARTS                                                                              \
+  const Byte *values, const float *scales, const float *offsets, const float *multipliers, \
+      const float *centres
 #define SIZES Index row_bytes, Index row_scales, Index n, Index group, Index zero, Index m
-#define ROW(row) row_of(row, values, scales, offsets, row_bytes, row_scales, n, group, zero)
+#define ROW(row) \
+  row_of(row, values, scales, offsets, multipliers, centres, row_bytes, row_scales, n, group, zero)
 
 __device__ inline Row row_of(Index row, PARTS, Index row_bytes, Index row_scales, unsigned n,
                              unsigned group, int zero) {
   offsets = offsets ? offsets + row * row_scales : nullptr;
-  return {values + row * row_bytes, scales + row * row_scales, offsets, n, group, zero, 0};
+  return {values + row * row_bytes,
+          scales + row * row_scales,
+          offsets,
+          multipliers,
+          centres,
+          n,
+          group,
+          zero,
+          0};
 }
 
-// With zeros beyond the row, whose padding may hold anything.
+// In the caller's terms, with zeros beyond the row, whose padding may hold anything.
 __device__ inline void read_octet(const Row& W, unsigned k, float (&w)[8]) {
   FORMAT::read(W, k, w);
 #pragma unroll
   for (int i = 0; i < 8; ++i) w[i] = k + i < W.n ? w[i] : 0;
+  if (!W.multipliers) return;
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    if (k + i < W.n) w[i] = w[i] * W.multipliers[k + i] + W.centres[k + i];
 }
 
 #ifdef KERNEL_expand
-// The `m` rows of the matrix as float32, an octet to a thread.
+// The `m` stored rows as float32, an octet to a thread.
 extern "C" __global__ void expand(float* out, PARTS, SIZES) {
   Index octets = (n + 7) / 8, row = thread_index() / octets, k = thread_index() % octets * 8;
   if (row >= m) return;
@@ -156,7 +171,7 @@ extern "C" __global__ void multiply(Element* Y, const INPUT* __restrict__ X, con
 #ifdef KERNEL_multiply_experts
 struct Expert {
   const Byte* values;
-  const float *scales, *offsets;
+  const float *scales, *offsets, *multipliers, *centres;
   const BIAS* b;
 };
 
@@ -169,7 +184,7 @@ extern "C" __global__ void multiply_experts(Element* Y, const INPUT* __restrict_
   if (output >= m) return;
   Real y = __uint_as_float(0x7FC00000u);
   if (0 <= chosen && chosen < count) {
-    const auto [values, scales, offsets, b] = experts[chosen];
+    const auto [values, scales, offsets, multipliers, centres, b] = experts[chosen];
     const Real z = dot<1>(ROW(output), row_bytes, X + blockIdx.y / unsigned(repeats) * n, 1);
     y = Activation::value(b ? z + b[output].read() : z);
   }

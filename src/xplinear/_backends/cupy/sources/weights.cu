@@ -13,6 +13,7 @@ struct Row {
   const Byte* values;
   const float* scales;
   const float* offsets;
+  const float *multipliers, *centres;  // one for each input, or null
   unsigned n, group;
   int zero;
   unsigned first;  // the weight at which `values` starts: a multiple of 256

@@ -1,4 +1,4 @@
-"""The recipe for ONNX Runtime's quantized products, which that library writes and runs."""
+"""`from_matmul_nbits` on ONNX Runtime's quantized products, which that library writes and runs."""
 
 import numpy as np
 import onnx
@@ -8,8 +8,9 @@ from onnxruntime.quantization.matmul_nbits_quantizer import (
     DefaultWeightOnlyQuantConfig,
     MatMulNBitsQuantizer,
 )
-from recipes import recipes
 from reference import random
+
+from xplinear import FrozenLinear
 
 M = 5
 
@@ -28,7 +29,11 @@ def quantized(n, **options):
 def assert_agrees(model, n):
     X = random((3, n))
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"X": X})
-    Y = recipes.from_onnx(model)["Y"](X)
+    (node,) = model.graph.node
+    held = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    inputs = [held[name] for name in node.input[1:] if name]
+    sizes = {each.name: each.i for each in node.attribute if each.name != "accuracy_level"}
+    Y = FrozenLinear.from_matmul_nbits(*inputs, **sizes)(X)
     assert np.linalg.norm(Y - expected) < 1e-5 * np.linalg.norm(expected)
 
 
@@ -45,10 +50,3 @@ def test_floating_zero_points_and_a_bias():
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
     model.graph.node[0].input.extend(["zeros", "", "b"])
     assert_agrees(model, 80)
-
-
-@pytest.mark.parametrize("other", [{"g_idx": np.zeros(32)}, {"bits": 3}, {"weight_prepacked": 1}])
-def test_what_it_cannot_read_is_refused(other):
-    B, scales = np.zeros((1, 1, 16), "uint8"), np.ones(1)
-    with pytest.raises(ValueError, match="reads only"):
-        recipes.from_matmul_nbits(B, scales, K=32, N=1, block_size=32, **other)

@@ -1,20 +1,17 @@
-"""The recipe for MLX's checkpoints, with MLX as the writer."""
+"""`from_checkpoint` on MLX's checkpoints, with MLX as the writer."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from recipes import recipes
 from reference import random
 
-
-def on_numpy(array):
-    return np.array(array.view(mx.uint8)).view(str(array.dtype).rpartition(".")[2])
+from xplinear import FrozenLinear
 
 
 def checkpoint(dtype=mx.float16, **config):
     arrays = mx.quantize(mx.array(random((6, 384))).astype(dtype), **config)
     names = "up.weight", "up.scales", "up.biases"
-    return arrays, dict(zip(names, map(on_numpy, arrays), strict=False))
+    return arrays, dict(zip(names, arrays, strict=False))
 
 
 @pytest.mark.parametrize(("dtype", "group_size"), [(mx.bfloat16, 32), (mx.float16, 128)], ids=str)
@@ -22,12 +19,14 @@ def checkpoint(dtype=mx.float16, **config):
 def test_the_weights_are_those_that_mlx_reads(bits, dtype, group_size):
     own = {"bits": bits, "group_size": group_size}
     (words, *factors), tensors = checkpoint(dtype, **own)
-    layer = recipes.from_mlx(tensors, "up.", {"bits": 4, "group_size": 64, "up": own})
+    layer = FrozenLinear.from_checkpoint(tensors, "up.", {"bits": 4, "group_size": 64, "up": own})
     expected = mx.dequantize(words, *(array.astype(mx.float32) for array in factors), **own)
     np.testing.assert_allclose(layer.thaw().weight, expected, rtol=0, atol=1e-6)
 
 
 def test_another_mode_or_number_of_bits_is_refused():
     for written, told in [({"mode": "mxfp4"}, {"mode": "mxfp4"}), ({"bits": 6}, {})]:
-        with pytest.raises(ValueError, match="reads only"):
-            recipes.from_mlx(checkpoint(**written)[1], "up.", {"bits": 4, "group_size": 64} | told)
+        with pytest.raises(ValueError, match="cannot be read exactly"):
+            FrozenLinear.from_checkpoint(
+                checkpoint(**written)[1], "up.", {"bits": 4, "group_size": 64} | told
+            )

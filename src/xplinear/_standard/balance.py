@@ -1,0 +1,121 @@
+"""Evening out columns of unlike size: ``W = stored · multipliers + centres``.
+
+A column of small weights usually meets a large input, as with features in unlike units, so rounding
+it on its neighbours' scale may be the whole error. Only medians and extremes decide, and on the
+host, so every library finds the same vectors.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._core.typing import OwnArray
+
+# Columns differ greatly where the root mean square of their sizes, or of the inverses, is this many
+# times the typical one. Below it, rounding errs by at most about twice the usual.
+_UNLIKE = 1.4
+_TINY = 1 / 32  # one column this far under the typical one is enough
+_USUAL_SCATTER = 1.3  # of the logarithms of like weights: normal ones have 1.1
+_CHANCE = 1e-4  # that the columns of a matrix of like weights look unlike
+# A column within this factor of the typical size stays as it is.
+_NEAR = 2.0
+# No column is raised until its peak is more than this many typical peaks.
+_MOST_PEAKS = 4
+_FEW, _MOST_HEADROOM = 1 / 7, 8  # a share of the columns; a factor
+_SPARSE = 1 / 8  # with a smaller share of weights that are not zero, a sample shows too few
+_ENOUGH_ROWS = 8  # fewer may agree by chance
+# Typical stored weights are within this factor of 1, and peaks under the next, which suits float16.
+_STORED_RANGE, _LARGEST_STORED = 2.0**6, 2.0**16
+_LARGEST_EXPONENT = 126  # of a multiplier, whose inverse must be a float32 too
+
+
+class Balance(NamedTuple):
+    """Two float32 vectors of n."""
+
+    multipliers: OwnArray  # powers of two, or 0 for a constant column
+    centres: OwnArray
+
+
+def balance_of(sample: OwnArray, lowest: OwnArray, highest: OwnArray) -> Balance | None:
+    """From some finite float32 rows and each column's extremes; None if the columns are alike."""
+    with np.errstate(all="ignore"):
+        middles = lowest / 2 + highest / 2
+        # Only where that brings every weight nearer to zero, so that no small row suffers.
+        is_offset = np.abs(middles) < 2 * np.minimum(np.abs(lowest), np.abs(highest))
+        is_offset &= (np.sign(lowest) == np.sign(highest)) & (len(sample) >= _ENOUGH_ROWS)
+        none = np.zeros_like(middles)
+        for centres in [np.where(is_offset, middles, none), none][not is_offset.any() :]:
+            peaks = np.maximum(highest - centres, centres - lowest)
+            multipliers = _multipliers(np.abs(sample - centres), peaks)
+            if multipliers is not None:
+                return Balance(multipliers, centres)
+    return None
+
+
+def _multipliers(sizes: OwnArray, peaks: OwnArray) -> OwnArray:
+    """None where the columns of `sizes` are alike."""
+    rows = _medians(sizes, 1)
+    if not rows.any():
+        return None
+    has_constant = len(sizes) >= _ENOUGH_ROWS and not peaks.all()
+    # Rows have scales of their own, so their sizes say nothing of the columns.
+    sizes = sizes[rows > 0] / rows[rows > 0, None]
+    columns = _medians(sizes).astype("float64")
+    columns /= _medians(columns)
+    if not (has_constant or _are_unlike(sizes, columns)):
+        return None
+    peaks = peaks.astype("float64")
+    if np.count_nonzero(sizes) < _SPARSE * sizes.size:
+        columns = peaks / _medians(peaks)
+    elif len(sizes) < _ENOUGH_ROWS:  # whose median may lie far under one of them
+        tops = sizes.max(axis=0).astype("float64")
+        columns = tops / _medians(tops)
+    # The sample may have missed a column's large weights, or all of them.
+    relative_peaks = peaks / _medians(np.where(columns > 0, peaks / columns, 0))
+    columns = np.maximum(columns, np.minimum(relative_peaks / _MOST_PEAKS, 1))
+    columns[(columns > 1 / _NEAR) & (columns < _NEAR)] = 1
+    # A few large columns may stay above the rest, where they are rounded more finely.
+    headroom = np.clip(_FEW / np.mean(columns > 1), 1, _MOST_HEADROOM)
+    columns = np.where(columns > 1, np.maximum(columns / headroom, 1), columns)
+    typical = float(_medians(rows))
+    shift = _power_of_two(typical / np.clip(typical, 1 / _STORED_RANGE, _STORED_RANGE))
+    wanted = np.maximum(columns * shift, peaks / _LARGEST_STORED)
+    multipliers = np.where(peaks > 0, _power_of_two(wanted), 0).astype("float32")
+    return None if np.all(multipliers == shift) else multipliers
+
+
+def _are_unlike(sizes: OwnArray, columns: OwnArray) -> bool:
+    """With allowances for chance, which is large where weights are few or have heavy tails."""
+    sizes, columns = sizes[:, columns > 0], columns[columns > 0]
+    counts, tops = np.count_nonzero(sizes, axis=0), sizes.max(axis=0).astype("float64")
+    n, depth = len(counts), float(_medians(counts))
+    logs = np.log(sizes, np.zeros_like(sizes), where=sizes > 0)
+    squares = np.sum(logs**2, dtype="float64") - np.sum(logs.sum(axis=0) ** 2.0 / counts)
+    scatter = np.sqrt(max(squares, 0) / max(counts.sum() - n, 1))  # within the columns
+    power = _USUAL_SCATTER / max(scatter, _USUAL_SCATTER)
+    columns, tops = columns**power, (tops / _medians(tops)) ** power
+    limit = _UNLIKE * (1 + 4 / n + 64 / (n * depth))
+    # Each weight of a column is under t times the typical top with a chance of about t.
+    by_chance = (_CHANCE / n) ** (1 / counts)
+    return (
+        bool(np.any(tops < np.minimum(by_chance, _TINY)))
+        or _rms(np.maximum(by_chance / tops, 1)) > limit
+        or _rms(columns) > limit * (1 + 1 / ((depth + 1) // 2))
+    )
+
+
+def _medians(sizes: OwnArray, axis: int = 0) -> OwnArray:
+    """Of those that are not zero, or else zero. Of two in the middle it is the lower."""
+    length, counts = sizes.shape[axis], np.count_nonzero(sizes, axis=axis, keepdims=True)
+    middles = length - 1 - counts // 2
+    return np.take_along_axis(np.sort(sizes, axis=axis), middles, axis).squeeze(axis)
+
+
+def _rms(values: OwnArray) -> float:
+    return float(np.sqrt(np.mean(values**2)))
+
+
+def _power_of_two(values: OwnArray) -> OwnArray:
+    """The nearest, in proportion."""
+    exponents = np.frexp(values * np.sqrt(2))[1] - 1
+    return np.ldexp(1.0, np.clip(exponents, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
