@@ -3,9 +3,8 @@
 from ._api.attention import attention, attention_vjp
 from ._api.einlinear import einlinear, einlinear_vjp
 from ._api.explain import explain
-from ._api.frozen_layer import FrozenLinear
 from ._api.indexed import indexed_linear, indexed_linear_vjp
-from ._api.layer import Linear
+from ._api.layers import FrozenLinear, Linear
 from ._api.linear import linear, linear_vjp
 from ._core.typing import Layout
 from ._standard.activations import Activation

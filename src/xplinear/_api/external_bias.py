@@ -8,7 +8,7 @@ from .._dispatch import is_dynamo_tracing
 from .._plan import cache
 from .._plan.frozen.plan import FrozenState, plan_frozen
 from .._standard.activations import Activation
-from .frozen_layer import FrozenLinear
+from .layers import FrozenLinear
 
 _FAST_PATH = cache.FastPath(3, cache.Free.FROZEN_ROWS)
 # ``repeat(X, layer._weights, b, layer._key, activation)``: what `call_with` has done before, with

@@ -12,8 +12,7 @@ from .._plan.experts.gradients import indexed_vjp
 from .._plan.experts.plan import INDEXED, IndexedPlan, plan_frozen_experts, plan_indexed, terms
 from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
-from .frozen_layer import FrozenLinear
-from .layer import Linear
+from .layers import FrozenLinear, Linear
 
 
 @overload
