@@ -117,7 +117,7 @@ class TorchLibrary(Library):
 
     def stamp(self, array: Array) -> tuple[Any, ...]:
         """Samples too, where they are cheap or likely to tell: `W.data -= g` counts no version."""
-        if tracing.is_compiling():
+        if tracing.is_compiling() or torch.jit.is_tracing():
             return ()
         version = None if array.is_inference() else array._version
         size = array.numel() if type(array) in PLAIN else 0
