@@ -9,7 +9,8 @@ namespace {
 
 inline Index threads_for(double work, const Control& control) {
   const double useful = work / kWorkForAThread;
-  return useful < control.threads ? larger(static_cast<Index>(useful), 1) : control.threads;
+  if (useful >= control.threads) return control.threads;
+  return useful < 2 ? 1 : near_enough(static_cast<Index>(useful));
 }
 
 // The size of equal blocks, in whole `units`, that cover `length` and are at most about `most`.

@@ -30,8 +30,10 @@ class Bell {
     return result;
   }
 
+  bool has_sleepers() const { return sleepers_ > 0; }
+
   void ring() {
-    if (sleepers_ == 0) return;
+    if (!has_sleepers()) return;
     {
       std::lock_guard<std::mutex> until_it_really_waits(mutex_);
     }

@@ -4,7 +4,9 @@
 #include <sched.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
+#include <algorithm>
 #include <chrono>
 #include <climits>
 #include <cstdio>
@@ -18,26 +20,26 @@
 
 namespace xplinear {
 
-#if defined(__aarch64__)
-// The number that one of the files about a cache starts with, or 0.
-static long cache_number(int cache, const char* name) {
-  char path[80];
-  std::snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu0/cache/index%d/%s", cache, name);
+// The number that one of the files about a CPU starts with, or 0.
+static long cpu_number(int cpu, const char* folder, const char* name) {
+  char path[96];
+  std::snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/%s/%s", cpu, folder, name);
   long number = 0;
-  if (std::FILE* file = std::fopen(path, "r")) {
+  if (std::FILE* file = std::fopen(path, "re")) {
     if (std::fscanf(file, "%ld", &number) != 1) number = 0;
     std::fclose(file);
   }
   return number;
 }
 
+#if defined(__aarch64__)
 const Machine kMachine = [] {
   Machine machine{};
   machine.vendor = "other";
   machine.is_virtual = true;  // an Arm program cannot ask whether it runs in a guest, and most do
   // Downwards, since Linux lists a level's data cache before its instructions.
-  for (int cache = 4; cache >= 0; --cache)
-    note_cache(machine, cache_number(cache, "level"), cache_number(cache, "size") << 10);
+  for (char cache[] = "cache/index4"; cache[11] >= '0'; --cache[11])
+    note_cache(machine, cpu_number(0, cache, "level"), cpu_number(0, cache, "size") << 10);
   machine.has_neon = true;
   machine.has_neondot = getauxval(AT_HWCAP) & 1 << 20;  // HWCAP_ASIMDDP
   return machine;
@@ -115,19 +117,47 @@ struct Affinity {
   }
 
   int count() const { return CPU_COUNT(&allowed); }
-
-  // Confines a thread to these CPUs, less `avoided` if there are others.
-  void confine(Thread thread, int avoided) const {
-    cpu_set_t cpus = allowed;
-    if (count() > 1 && 0 <= avoided && avoided < CPU_SETSIZE) CPU_CLR(avoided, &cpus);
-    if (count() > 0) pthread_setaffinity_np((pthread_t)thread, sizeof cpus, &cpus);
-  }
 };
+
+// A cluster or a core goes by its first CPU. Where /sys does not tell, there is one of each.
+struct Kin {
+  bool is_known;
+  int cluster, core;
+};
+
+const Kin& kin_of(int cpu) {
+  static Kin known[CPU_SETSIZE];
+  if (!known[cpu].is_known)
+    known[cpu] = {true, int(cpu_number(cpu, "cache/index3", "shared_cpu_list") % CPU_SETSIZE),
+                  int(cpu_number(cpu, "topology", "thread_siblings_list") % CPU_SETSIZE)};
+  return known[cpu];
+}
 
 // Asking for the affinity is a system call, which the shortest jobs would feel.
 constexpr auto kAffinityPeriod = std::chrono::microseconds(100);
 Affinity of_workers;
 std::chrono::steady_clock::time_point affinity_expires;
+pthread_t last_caller;
+Cpus cpus;
+unsigned char cluster_of[CPU_SETSIZE];
+
+void find_clusters() {
+  const unsigned version = cpus.version + 1;
+  cpus = {}, cpus.version = version;
+  std::memset(cluster_of, 0, sizeof cluster_of);
+  int names[kAnyCluster];
+  cpu_set_t cores{};
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &of_workers.allowed)) continue;
+    const Kin& kin = kin_of(cpu);
+    int cluster = std::find(names, names + cpus.clusters, kin.cluster) - names;
+    if (cluster == kAnyCluster) --cluster;  // the last takes all the rest
+    if (cluster == cpus.clusters) names[cpus.clusters++] = kin.cluster;
+    cluster_of[cpu] = cluster, ++cpus.cpus_in[cluster];
+    if (!CPU_ISSET(kin.core, &cores)) ++cpus.cores, ++cpus.cores_in[cluster];
+    CPU_SET(kin.core, &cores);
+  }
+}
 
 }  // namespace
 
@@ -137,18 +167,29 @@ int count_usable_cpus() {
   return affinity.count();
 }
 
-// Linux often wakes a worker on its waker's CPU, above all while another pool spins, and the two
-// then take turns. A worker may run wherever the caller may, except there.
-void place_workers(Placed* workers, int count, int needed) {
-  bool changed = false;
-  if (const auto now = std::chrono::steady_clock::now(); now >= affinity_expires) {
-    changed = of_workers.refresh();
+const Cpus& look_at_cpus() {
+  const auto now = std::chrono::steady_clock::now();
+  if (std::exchange(last_caller, pthread_self()) != pthread_self() || now >= affinity_expires) {
+    if (of_workers.refresh()) find_clusters();
     affinity_expires = now + kAffinityPeriod;
   }
-  const int cpu = sched_getcpu();
-  for (int i = 0; i < (changed ? count : needed); ++i)
-    if (std::exchange(workers[i].avoided_cpu, cpu) != cpu || changed)
-      of_workers.confine(workers[i].thread, cpu);
+  cpus.current = sched_getcpu();
+  cpus.current_cluster = unsigned(cpus.current) < CPU_SETSIZE ? cluster_of[cpus.current] : 0;
+  return cpus;
+}
+
+void confine(Thread thread, int cluster, int avoided_cpu) {
+  cpu_set_t chosen = of_workers.allowed;
+  for (int cpu = 0; cluster < cpus.clusters && cpu < CPU_SETSIZE; ++cpu)
+    if (cluster_of[cpu] != cluster) CPU_CLR(cpu, &chosen);
+  if (CPU_COUNT(&chosen) > 1 && unsigned(avoided_cpu) < CPU_SETSIZE) CPU_CLR(avoided_cpu, &chosen);
+  if (CPU_COUNT(&chosen) > 0) pthread_setaffinity_np((pthread_t)thread, sizeof chosen, &chosen);
+}
+
+long count_sleeps() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_nvcsw;
 }
 
 // A fresh result spends longer in page faults than in a short product, most of all where several

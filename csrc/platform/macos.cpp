@@ -17,7 +17,12 @@ const Machine kMachine = [] {
 namespace platform {
 
 int count_usable_cpus() { return 0; }
-void place_workers(Placed*, int, int) {}
+const Cpus& look_at_cpus() {
+  static constexpr Cpus unknown{};
+  return unknown;
+}
+void confine(Thread, int, int) {}
+long count_sleeps() { return 0; }
 void prepare_pages(char*, std::int64_t, bool) {}
 
 }  // namespace platform

@@ -22,13 +22,24 @@ void on_fork(void (*before)(), void (*in_child)());
 // The CPUs that the calling thread may use, or 0 where the system does not tell.
 int count_usable_cpus();
 
-// Chooses the CPUs of the first `needed` of `count` workers, before a job. One thread at a time may
-// call it, and workers keep their positions.
-struct Placed {
-  Thread thread;
-  int avoided_cpu = -1;
+// A cluster is the CPUs that share an L3 cache. Their numbers are below this one.
+constexpr int kAnyCluster = 64;
+
+// The CPUs that a caller's workers may use. All is 0 where the system places threads itself.
+struct Cpus {
+  unsigned version;              // changes whenever they do
+  int current, current_cluster;  // the caller's
+  int clusters, cores;
+  int cores_in[kAnyCluster], cpus_in[kAnyCluster];
 };
-void place_workers(Placed* workers, int count, int needed);
+
+// One thread at a time may call these two.
+const Cpus& look_at_cpus();
+// Keeps a worker to one cluster of those CPUs, less `avoided_cpu` if there are others.
+void confine(Thread, int cluster, int avoided_cpu);
+
+// How often the calling thread has gone to sleep, or 0 where the system does not tell.
+long count_sleeps();
 
 // Null if there is no room. `alignment` is a power of two that divides `bytes`.
 char* allocate_aligned(std::size_t alignment, std::size_t bytes);

@@ -38,7 +38,13 @@ int count_usable_cpus() {
 }
 
 // Every thread follows the process's mask, and Windows wakes one on an idle CPU where it can.
-void place_workers(Placed*, int, int) {}
+const Cpus& look_at_cpus() {
+  static constexpr Cpus unknown{};
+  return unknown;
+}
+void confine(Thread, int, int) {}
+
+long count_sleeps() { return 0; }
 
 char* allocate_aligned(std::size_t alignment, std::size_t bytes) {
   return static_cast<char*>(_aligned_malloc(bytes, alignment));

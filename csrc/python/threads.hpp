@@ -8,6 +8,7 @@
 #include "platform/system.hpp"
 #include "python/arguments.hpp"
 #include "python/machine.hpp"
+#include "runtime/pool.hpp"
 #include "runtime/pool/rehearsal.hpp"
 #include "runtime/team.hpp"
 
@@ -17,10 +18,26 @@ namespace {
 std::atomic<int> threads{1};                // for a call that names no number
 std::atomic<int> most_threads{1};           // for one that does
 thread_local int limit_of_this_thread = 0;  // 0 for none
+std::atomic<int> usable_cpus{1};
 std::atomic<unsigned long> main_thread{0};
 
-// Below this many multiplications, about a microsecond, handing over the GIL is the greater part.
-constexpr double kLeastWorkWithoutGil = 1 << 14;
+// Work is in multiplications, of which a core does 15,000 to 40,000 in a microsecond.
+// Below this a call needs no second thread.
+constexpr double kLeastSharedWork = 1 << 14;
+// Handing the GIL to a waiting thread and back takes as long as this much.
+constexpr double kWorkOfAHandOver = 1 << 18;
+
+// A call that fills every CPU leaves none for the thread that would take the GIL, so a short one
+// keeps it, and callers take turns.
+template <class Call>
+double most_work_with_gil(const Call&, int cpus) {
+  return smaller(cpus, 16) * (1 << 20);
+}
+
+// With few rows, turns also let each core keep its own part of W in its caches.
+double most_work_with_gil(const Product& call, int cpus) {
+  return smaller(cpus * (call.rows <= 4 ? 4 : 1), 16) * (1 << 20);
+}
 
 bool has_pending_interrupt(void* context) {
   PyThreadState*& state = *static_cast<PyThreadState**>(context);
@@ -36,22 +53,25 @@ Outcome run(Outcome (*kernel)(const Call&, const Control&), const Call& call, do
             Index asked) {
   Control control{1, nullptr, nullptr};
   control.forced_path = forced_path.load(std::memory_order_relaxed);
-  Outcome outcome;
-  if (work < kLeastWorkWithoutGil) {
-    outcome = kernel(call, control);
-  } else {
-    control.threads = asked > 0 ? static_cast<int>(smaller(asked, most_threads)) : threads.load();
+  bool is_main = false, keeps_gil = true;
+  if (work >= kLeastSharedWork) {
+    const int most = most_threads;
+    control.threads = asked > 0 ? static_cast<int>(smaller(asked, most)) : threads.load();
     if (const int limit = limit_of_this_thread; limit > 0 && limit < control.threads)
       control.threads = limit;
-    control.uses_team = control.threads == asked && has_team();
-    PyThreadState* state = PyEval_SaveThread();
-    // Only the main thread handles signals. Another must not touch the GIL while workers use its
-    // stack: at interpreter exit it would never come back.
-    if (PyThread_get_thread_ident() == main_thread)
-      control.should_stop = has_pending_interrupt, control.context = &state;
-    outcome = kernel(call, control);
-    PyEval_RestoreThread(state);
+    is_main = PyThread_get_thread_ident() == main_thread;
+    control.uses_team =
+        control.threads == asked && asked > 1 && has_team() && prefers_team(asked, is_main);
+    const int usable = usable_cpus;
+    keeps_gil =
+        work < (control.threads >= usable ? most_work_with_gil(call, usable) : kWorkOfAHandOver);
   }
+  PyThreadState* state = keeps_gil ? nullptr : PyEval_SaveThread();
+  // Only the main thread handles signals. Another must not touch the GIL while workers use its
+  // stack: at interpreter exit it would never come back.
+  if (state && is_main) control.should_stop = has_pending_interrupt, control.context = &state;
+  const Outcome outcome = kernel(call, control);
+  if (state) PyEval_RestoreThread(state);
   if (outcome.status == Status::out_of_memory)
     PyErr_SetString(PyExc_MemoryError, "The kernel could not allocate its few MiB of buffers.");
   return outcome;
@@ -60,12 +80,14 @@ Outcome run(Outcome (*kernel)(const Call&, const Control&), const Call& call, do
 PyObject* get_threads(PyObject*, PyObject*) { return PyLong_FromLong(threads); }
 
 PyObject* set_threads(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  Index usual, most;
-  if (!has_arguments(count, 1, 2) || !parse_integer(args[0], usual) ||
-      !parse_integer(args[count - 1], most))
+  Index usual, most, usable;
+  if (!has_arguments(count, 1, 3) || !parse_integer(args[0], usual) ||
+      !parse_integer(args[smaller(1, count - 1)], most) || !parse_integer(args[count - 1], usable))
     return nullptr;
   threads = static_cast<int>(clamped(usual, 1, 1 << 16));
   most_threads = static_cast<int>(clamped(most, 1, 1 << 16));
+  usable_cpus = static_cast<int>(clamped(usable, 1, 1 << 16));
+  set_capacity(most_threads);
   return Py_NewRef(Py_None);
 }
 

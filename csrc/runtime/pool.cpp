@@ -1,51 +1,37 @@
 #include "runtime/pool.hpp"
 
-#include <algorithm>
-#include <atomic>
 #include <cfenv>
-#include <chrono>
-#include <new>
-#include <utility>
 
-#include "platform/bell.hpp"
-#include "platform/system.hpp"
 #include "runtime/pool/rehearsal.hpp"
+#include "runtime/pool/roster.hpp"
 #include "runtime/team.hpp"
 
 namespace xplinear {
-namespace {
-
-using Clock = std::chrono::steady_clock;
-
-// Bridges the Python between two calls. While another pool wants the CPU, only the least of it.
-constexpr auto kSpin = std::chrono::microseconds(50);
-constexpr auto kContestedSpin = std::chrono::microseconds(10);
-// Bridges a few NumPy operations too, which saves a slow wake-up, but only on an uncontested CPU.
-constexpr auto kLinger = std::chrono::microseconds(250);
-constexpr auto kShortestTruce = std::chrono::milliseconds(2);
-constexpr auto kLongestTruce = std::chrono::milliseconds(256);
-constexpr auto kInterruptPeriod = std::chrono::milliseconds(100);
-constexpr Index kMostThreads = 256;
-
-struct alignas(64) Stretch {
-  std::atomic<Index> next;
-  Index first, end;
-};
-
-}  // namespace
 
 struct Run {
   const Job& job;
   const Control& control;
   const bool is_outer;
-  Stretch* stretches = nullptr;
-  Index threads = 1;
   std::atomic<Status> status{Status::done};
   Clock::time_point next_check{};
-  std::fenv_t environment{};
 };
 
 namespace {
+
+constexpr auto kInterruptPeriod = std::chrono::milliseconds(100);
+// How often a job that lacks its share of the workers, or has more, sees to that.
+constexpr auto kSharePeriod = std::chrono::microseconds(100);
+// How long a finding about a borrowed team holds. Making one takes about 200 µs.
+constexpr auto kTeamPeriod = std::chrono::milliseconds(200);
+// Waking a thread takes microseconds, so the caller wakes few, and they wake the others.
+constexpr Index kWokenByCaller = 2;
+
+// Never destroyed, since daemon threads may still call at exit.
+Roster& roster = *new Roster;
+[[maybe_unused]] const bool watches_forks = [] {
+  platform::on_fork(nullptr, [] { roster.forget_threads(); });
+  return true;
+}();
 
 // Memory that a thread keeps between jobs.
 struct Scratch {
@@ -59,10 +45,12 @@ struct Scratch {
 };
 thread_local Scratch kept_scratch[2];  // by Run::is_outer
 
-void work(Run& run, Index seat) {
+// Calls `work(worker)`, unless there is no memory for its scratch.
+template <class Work>
+void as_worker(Run& run, bool is_caller, Work work) {
   // Taken out for the job's duration, since a signal handler may start another on this thread.
-  Scratch scratch;
-  scratch.swap(kept_scratch[run.is_outer]);
+  Scratch scratch, &kept = kept_scratch[run.is_outer];
+  scratch.swap(kept);
   if (scratch.bytes < run.job.scratch_bytes) {
     platform::free_aligned(scratch.data);
     scratch.bytes = round_up(run.job.scratch_bytes, 4096);
@@ -72,207 +60,168 @@ void work(Run& run, Index seat) {
       return;
     }
   }
-  Worker worker{scratch.data, -1, &run, seat == 0};
-  const auto perform = [&](Index first, Index task, Index end) {
-    run.job.perform(run.job.plan, run.job.backwards ? first + end - 1 - task : task, worker);
-  };
-  if (!run.stretches) {
-    for (Index task = 0; task < run.job.tasks && !is_cancelled(worker); ++task)
-      perform(0, task, run.job.tasks);
-  }
-  for (Index turn = 0; run.stretches && turn < run.threads; ++turn) {
-    Stretch& stretch = run.stretches[(seat + turn) % run.threads];
-    while (stretch.next.load(std::memory_order_relaxed) < stretch.end && !is_cancelled(worker)) {
-      const Index task = stretch.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < stretch.end) perform(stretch.first, task, stretch.end);
-    }
-  }
-  scratch.swap(kept_scratch[run.is_outer]);
+  Worker worker{scratch.data, -1, &run, is_caller};
+  work(worker);
+  scratch.swap(kept);
 }
 
-template <class Ready>
-bool spin_until(Ready ready, Clock::duration patience = kSpin) {
-  if (ready()) return true;
-  const auto deadline = Clock::now() + patience;
-  do {
-    for (int i = 0; i < 16; ++i) {
-      if (ready()) return true;
-      platform::relax();
-    }
-  } while (Clock::now() < deadline);
-  return false;
+void work_alone(Run& run) {
+  const Job& job = run.job;
+  as_worker(run, true, [&](Worker& worker) {
+    for (Index done = 0; done < job.tasks && !is_cancelled(worker); ++done)
+      job.perform(job.plan, job.backwards ? job.tasks - 1 - done : done, worker);
+  });
 }
 
-// A worker thread. An offer that it has not taken up yet can be withdrawn, so a call never waits
-// for a worker that is slow to wake.
-class alignas(64) Seat {
+// A job on several threads. It lies on the caller's stack.
+class SharedRun {
  public:
-  explicit Seat(Index number) : number_(number) {}
-
-  bool start(platform::Thread& thread) { return platform::start_thread(serve, this, thread); }
-
-  void offer(Run& run) {
-    run_ = &run;
-    announce(offered);
+  SharedRun(Run& run, Index wanted)
+      : run_(run), crew_(wanted, run.control.threads), stretches_(run.job.tasks, wanted) {
+    std::fegetenv(&environment_);
   }
 
-  // Returns once the worker no longer touches the run.
-  void dismiss(Worker& caller) {
-    State expected = offered;
-    if (state_.compare_exchange_strong(expected, idle)) return;
-    const auto is_idle = [this] { return state_ == idle; };
-    if (spin_until(is_idle)) return;
-    // Sleeping frees this core for the worker, should another pool have pushed it off its own.
-    while (!changed_.sleep_until(is_idle, kInterruptPeriod)) is_cancelled(caller);
+  void complete() {
+    const bool is_alone = roster.enter(crew_, run_.control.uses_team);
+    is_alone&& run_.control.uses_team ? work_with_team() : work_with_crew();
+    roster.leave(crew_);
   }
 
  private:
-  enum State { idle, offered, working };
+  template <class GoesOn>
+  void work(Index member, GoesOn goes_on) {
+    const Job& job = run_.job;
+    as_worker(run_, member == 0, [&](Worker& worker) {
+      stretches_.take(
+          member * crew_.wanted / first_size_ % crew_.wanted, job.backwards,
+          [&] { return goes_on() && !is_cancelled(worker); },
+          [&](Index task) { job.perform(job.plan, task, worker); });
+    });
+  }
 
-  static void* serve(void* argument) {
-    Seat& seat = *static_cast<Seat*>(argument);
-    const auto is_offered = [&] { return seat.state_ == offered; };
-    for (;;) {
-      // One wait for each wake-up: after an offer that was withdrawn, the next call is likely
-      // near, and the worker should meet it spinning.
-      const auto patience = Clock::now() < seat.contested_until_ ? kContestedSpin : kSpin;
-      if (!spin_until(is_offered, patience) && !seat.linger())
-        seat.changed_.sleep_unless(is_offered);
-      State expected = offered;
-      if (!seat.state_.compare_exchange_strong(expected, working)) continue;
-      // The caller's rounding and flush-to-zero modes, or bits would depend on the thread.
-      std::fesetenv(&seat.run_->environment);
-      work(*seat.run_, seat.number_);
-      seat.announce(idle);
+  // The whole team is called even if fewer would do, or its runtime would end the other threads.
+  void work_with_team() {
+    first_size_ = crew_.wanted;
+    const auto as_member = [](void* context, int member) {
+      SharedRun& self = *static_cast<SharedRun*>(context);
+      const auto always = [] { return true; };
+      if (member == 0) return self.work(0, always);
+      if (member >= self.first_size_) return;
+      std::fenv_t own;
+      std::fegetenv(&own);
+      std::fesetenv(&self.environment_);
+      self.work(member, always);
+      std::fesetenv(&own);
+    };
+    run_on_team(run_.control.threads, as_member, this);
+  }
+
+  Seat& seat(Index member) const { return crew_.hands[member]->seat; }
+
+  void work_with_crew() {
+    first_size_ = crew_.size;
+    kept_.store(crew_.size, std::memory_order_relaxed);
+    for (Index member = 1; member < crew_.size; ++member)
+      if (seat(member).is_asleep()) sleepers_[sleeper_count_++] = &seat(member);
+    for (Index member = 1; member < crew_.size; ++member) seat(member).offer({help, this, member});
+    for (Index woken = 0; woken < kWokenByCaller && wake_next();) ++woken;
+    // Those that have fallen asleep since. One that still slips through only misses this job.
+    for (Index member = 1, listed = 0; member < crew_.size; ++member) {
+      if (listed < sleeper_count_ && sleepers_[listed] == &seat(member))
+        ++listed;
+      else
+        seat(member).wake();
     }
+    work(0, [this] { return keep_to_share(), true; });
+    Worker caller{nullptr, -1, &run_, true};
+    for (Index member = 1; member < crew_.size; ++member)
+      while (!seat(member).dismiss(kInterruptPeriod)) is_cancelled(caller);
   }
 
-  // Waits for an offer while giving way to any other thread. Once one has taken the CPU, it does
-  // not try again for a while: a thread that has given way is slower to come back than a sleeper.
-  bool linger() {
-    auto now = Clock::now();
-    for (const auto end = now + kLinger; contested_until_ < now && now < end;) {
-      if (state_ == offered) return true;
-      platform::give_way();
-      const auto before = std::exchange(now, Clock::now());
-      if (now - before <= kSpin) continue;
-      // A passing task costs one short truce; a rival that is still there, longer and longer ones.
-      const bool persists = before - contested_until_ < 4 * kShortestTruce;
-      truce_ = persists ? std::min(2 * truce_, kLongestTruce) : kShortestTruce;
-      contested_until_ = now + truce_;
-    }
-    return false;
+  static void help(void* context, Index member) {
+    SharedRun& self = *static_cast<SharedRun*>(context);
+    while (self.wake_next()) continue;
+    // The caller's rounding and flush-to-zero modes, or bits would depend on the thread.
+    std::fesetenv(&self.environment_);
+    self.work(member, [&] { return member < self.kept_.load(std::memory_order_relaxed); });
   }
 
-  void announce(State state) {
-    state_ = state;
-    changed_.ring();
+  bool wake_next() {
+    if (next_sleeper_.load(std::memory_order_relaxed) >= sleeper_count_) return false;
+    const Index next = next_sleeper_++;
+    if (next < sleeper_count_) sleepers_[next]->wake();
+    return true;
   }
 
-  const Index number_;
-  Clock::time_point contested_until_{};
-  std::chrono::milliseconds truce_ = kShortestTruce;
-  Run* run_ = nullptr;
-  std::atomic<State> state_{idle};
-  platform::Bell changed_;
+  // As other callers come and go, workers leave after their task, or join in.
+  void keep_to_share() {
+    const Index share = roster.share(crew_), size = crew_.size;
+    Index kept = kept_.load(std::memory_order_relaxed);
+    if (share == size && kept == size) return;
+    const auto now = Clock::now();
+    if (now < next_resize_) return;
+    next_resize_ = now + kSharePeriod;
+    // Those that were told to leave may have, so they go before any join.
+    if (share < kept || kept == size) kept_.store(kept = share, std::memory_order_relaxed);
+    Index staying = size;
+    while (staying > kept && seat(staying - 1).withdraw()) --staying;
+    roster.resize(crew_, larger(staying, kept));
+    kept_.store(smaller(kept, crew_.size), std::memory_order_relaxed);
+    for (Index member = size; member < crew_.size; ++member)
+      seat(member).offer({help, this, member}), seat(member).wake();
+  }
+
+  Run& run_;
+  std::fenv_t environment_;
+  Index first_size_ = 1;     // the members that the stretches were dealt to
+  std::atomic<Index> kept_;  // members from here on leave
+  Index sleeper_count_ = 0;
+  std::atomic<Index> next_sleeper_{0};
+  Clock::time_point next_resize_{};
+  Crew crew_;
+  Seat* sleepers_[kMostThreads];
+  Stretches stretches_;
 };
 
-// Seats are never destroyed: their threads may outlive the interpreter.
-struct {
-  std::atomic<bool> taken;
-  Index workers;
-  Seat* seats[kMostThreads];
-  Stretch stretches[kMostThreads];
-  platform::Placed threads[kMostThreads];
-} pool;
-
-// A forked child has none of the threads.
-[[maybe_unused]] const bool watches_forks = [] {
-  platform::on_fork(nullptr, [] { pool.workers = 0, pool.taken = false; });
-  return true;
-}();
-
-// How many workers there are, up to `wanted`. If the system refuses more, fewer do the job.
-Index hire(Index wanted) {
-  while (pool.workers < wanted) {
-    Seat* seat = new (std::nothrow) Seat(pool.workers + 1);
-    platform::Thread thread;
-    if (!seat || !seat->start(thread)) {
-      delete seat;
-      break;
-    }
-    pool.threads[pool.workers] = {thread};
-    pool.seats[pool.workers++] = seat;
-  }
-  return smaller(pool.workers, wanted);
-}
-
-void share_out(Run& run, Index threads) {
-  run.threads = threads;
-  run.stretches = pool.stretches;
-  std::fegetenv(&run.environment);
-  for (Index seat = 0; seat < threads; ++seat) {
-    Stretch& stretch = run.stretches[seat];
-    stretch.first = run.job.tasks * seat / threads;
-    stretch.end = run.job.tasks * (seat + 1) / threads;
-    stretch.next.store(stretch.first, std::memory_order_relaxed);
-  }
-}
-
-void work_with_seats(Run& run, Index wanted) {
-  share_out(run, 1 + hire(wanted - 1));
-  platform::place_workers(pool.threads, pool.workers, run.threads - 1);
-  for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->offer(run);
-  work(run, 0);
-  Worker caller{nullptr, -1, &run, true};
-  for (Index seat = 1; seat < run.threads; ++seat) pool.seats[seat - 1]->dismiss(caller);
-}
-
-// The whole team is called even if fewer would do, or its runtime would end the other threads.
-void work_with_team(Run& run, Index wanted) {
-  share_out(run, wanted);
-  const auto as_member = [](void* context, int member) {
-    Run& run = *static_cast<Run*>(context);
-    if (member == 0) return work(run, 0);
-    if (member >= run.threads) return;
-    std::fenv_t own;
-    std::fegetenv(&own);
-    std::fesetenv(&run.environment);
-    work(run, member);
-    std::fesetenv(&own);
-  };
-  run_on_team(run.control.threads, as_member, &run);
-}
+// Not inlined, so that other jobs need no such room on the stack.
+XPLINEAR_ONE_COPY void work_together(Run& run, Index wanted) { SharedRun(run, wanted).complete(); }
 
 thread_local Rehearsal* rehearsal = nullptr;
 
-void rehearse(Run& run, Index threads) {
+XPLINEAR_ONE_COPY void rehearse(Run& run, Index threads) {
   Rehearsal& record = *std::exchange(rehearsal, nullptr);  // a task's own jobs count as that task
   const Index number = record.tasks.empty() ? 0 : record.tasks.back().job + 1;
-  for (Index seat = 0; seat < threads; ++seat) {
-    const auto perform = [&](Index task, Worker& worker) {
-      if (record.starts_afresh) worker.staged = -1;
-      const auto start = Clock::now();
-      run.job.perform(run.job.plan, task, worker);
-      const std::chrono::duration<double> taken = Clock::now() - start;
-      record.tasks.push_back({number, seat, taken.count()});
-    };
-    Job timed = run.job;
-    timed.plan = &perform, timed.backwards = false;
-    timed.perform = [](const void* plan, Index task, Worker& worker) {
-      (*static_cast<decltype(&perform)>(plan))(task, worker);
-    };
-    const Index first = run.job.tasks * seat / threads;
-    Stretch stretch{{first}, first, run.job.tasks * (seat + 1) / threads};
-    Run part{timed, run.control, run.is_outer, &stretch};
-    if (run.status == Status::done) work(part, 0), run.status = part.status.load();
+  const Job& job = run.job;
+  for (Index stretch = 0, task = 0; stretch < threads; ++stretch) {
+    as_worker(run, true, [&](Worker& worker) {
+      for (; task < Stretches::start(job.tasks, threads, stretch + 1); ++task) {
+        if (is_cancelled(worker)) return;
+        if (record.starts_afresh) worker.staged = -1;
+        const auto start = Clock::now();
+        job.perform(job.plan, task, worker);
+        const std::chrono::duration<double> taken = Clock::now() - start;
+        record.tasks.push_back({number, stretch, taken.count()});
+      }
+    });
   }
   rehearsal = &record;
 }
 
+Status execute(const Job& job, const Control& control, bool is_outer) {
+  Run run{job, control, is_outer};
+  if (job.is_long) run.next_check = Clock::now() + kInterruptPeriod;
+  const Index wanted = smaller(smaller(job.threads, job.tasks), kMostThreads);
+  if (wanted <= 1)
+    work_alone(run);
+  else
+    (rehearsal ? rehearse : work_together)(run, wanted);
+  return run.status;
+}
+
 }  // namespace
 
-void rehearse_into(Rehearsal* record) { rehearsal = record; }
+Status execute(const Job& job, const Control& control) { return execute(job, control, false); }
+Status execute_outer(const Job& job, const Control& control) { return execute(job, control, true); }
 
 bool is_cancelled(Worker& worker) {
   Run& run = *worker.run;
@@ -284,25 +233,35 @@ bool is_cancelled(Worker& worker) {
   return run.status != Status::done;
 }
 
-static Status execute(const Job& job, const Control& control, bool is_outer) {
-  Run run{job, control, is_outer};
-  if (job.is_long) run.next_check = Clock::now() + kInterruptPeriod;
-  const Index wanted = smaller(smaller(job.threads, job.tasks), kMostThreads);
-  if (wanted > 1 && rehearsal) {
-    rehearse(run, wanted);
-    return run.status;
-  }
-  // While another call has the pool the cores are busy, so this one works alone.
-  if (wanted <= 1 || pool.taken.exchange(true)) {
-    work(run, 0);
-    return run.status;
-  }
-  (control.uses_team ? work_with_team : work_with_seats)(run, wanted);
-  pool.taken = false;
-  return run.status;
+void set_capacity(Index threads) { roster.capacity = threads; }
+
+// Up to half as many again would save about what lines take to come from another L3 cache.
+Index near_enough(Index threads) {
+  const Index cores = roster.cluster_cores.load(std::memory_order_relaxed);
+  return cores < threads && 2 * threads <= 3 * cores ? cores : threads;
 }
 
-Status execute(const Job& job, const Control& control) { return execute(job, control, false); }
-Status execute_outer(const Job& job, const Control& control) { return execute(job, control, true); }
+// A team that spins must be used, or it would fight the workers for the CPUs. One that sleeps takes
+// 30 µs to wake for every job. Asking makes a team, which may put all others to sleep, so a further
+// thread asks only once the workers have met a rival.
+bool prefers_team(int size, bool is_main_thread) {
+  static std::atomic<bool> has_other_callers{false};
+  thread_local struct {
+    bool spins = false;
+    unsigned contests = Seat::contests;
+    Clock::time_point expires{};
+  } finding;
+  if (!has_other_callers.load(std::memory_order_relaxed)) {
+    if (is_main_thread) return true;
+    has_other_callers = true;
+  }
+  const unsigned contests = Seat::contests.load(std::memory_order_relaxed);
+  if (!is_main_thread && !finding.spins && contests == finding.contests) return false;
+  if (const auto now = Clock::now(); now >= finding.expires)
+    finding = {!roster.is_crowded() && team_spins(size), contests, now + kTeamPeriod};
+  return finding.spins;
+}
+
+void rehearse_into(Rehearsal* record) { rehearsal = record; }
 
 }  // namespace xplinear

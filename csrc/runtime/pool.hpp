@@ -32,6 +32,15 @@ Status execute(const Job&, const Control&);
 // The same for a job whose tasks start jobs. Threads keep the scratch of both.
 Status execute_outer(const Job&, const Control&);
 
+// The threads that all callers' jobs may have together, though one call may always have its own.
+void set_capacity(Index threads);
+
+// Of the threads that a short job could use, those that repay their distance from the caller.
+Index near_enough(Index threads);
+
+// Whether this thread's calls are better off on its borrowed team than on the pool's workers.
+bool prefers_team(int size, bool is_main_thread);
+
 // For long tasks to ask now and then; they should return if it is true.
 bool is_cancelled(Worker&);
 

@@ -1,6 +1,7 @@
 #include "runtime/team.hpp"
 
 #include <atomic>
+#include <chrono>
 
 #include "platform/system.hpp"
 
@@ -40,6 +41,20 @@ bool borrow_team(const char* library) {
 }
 
 bool has_team() { return parallel != nullptr; }
+
+bool team_spins(int size) {
+  // Longer than a throttled team spins, and far shorter than any other does.
+  constexpr auto kGap = std::chrono::microseconds(100);
+  const auto note_sleeps = [](void* sleeps, int member) {
+    if (member == 1) *static_cast<long*>(sleeps) = platform::count_sleeps();
+  };
+  long before = 0, after = -1;
+  run_on_team(size, note_sleeps, &before);
+  const auto end = std::chrono::steady_clock::now() + kGap;
+  while (std::chrono::steady_clock::now() < end) platform::give_way();
+  run_on_team(size, note_sleeps, &after);
+  return after == before;
+}
 
 void run_on_team(int size, void (*body)(void*, int), void* context) {
   Member member{body, context};

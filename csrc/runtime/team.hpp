@@ -9,6 +9,10 @@ bool borrow_team(const char* library_path);
 
 bool has_team();
 
+// Whether the calling thread's team waits for its next job by spinning. Each thread has a team of
+// its own, and GNU's runtime lets them all sleep at once if together they outnumber the CPUs.
+bool team_spins(int size);
+
 // Calls `body(context, member)` on each of `size` threads. The caller is member 0.
 void run_on_team(int size, void (*body)(void*, int), void* context);
 

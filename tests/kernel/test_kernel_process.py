@@ -79,6 +79,21 @@ def test_many_python_threads_get_their_own_results():
         assert list(pool.map(lambda X: linear(X, W).tobytes(), batches * 5)) == wanted * 5
 
 
+@lists_threads
+def test_a_second_caller_gets_the_workers_that_the_first_does_not_want():
+    program = """
+        def forever():
+            with _kernel.threads.at_most(2):
+                linear(ENDLESS, ENDLESS)
+        before = thread_ids()
+        threading.Thread(target=forever, daemon=True).start()
+        while len(thread_ids() - before) < 2:
+            time.sleep(0.01)
+        print(len(threads_started_by(lambda: linear(X, X))))
+    """
+    assert output(program, XPLINEAR_NUM_THREADS="6") == "3"
+
+
 @pytest.mark.parametrize(
     "call",
     [

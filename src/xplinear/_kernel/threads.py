@@ -88,8 +88,9 @@ def _was_forked() -> bool:
 def _use(threads: int) -> None:
     global _threads  # noqa: PLW0603
     # A default gives way to a call that names its threads, as torch's do. A limit does not.
-    most = max(threads, usable_cpus()) if isinstance(threads, _Default) else threads
-    _native.set_threads(threads, most)
+    cpus = usable_cpus()
+    most = max(threads, cpus) if isinstance(threads, _Default) else threads
+    _native.set_threads(threads, most, cpus)
     _threads = threads
 
 

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "native_arrays.hpp"
+#include "native_pool.hpp"
 #include "native_quantized.hpp"
 
 namespace {
@@ -387,6 +388,11 @@ void run_case(InstructionSet set, int seed) {
 
 int main(int count, char** arguments) {
   const int cases = count > 1 ? std::atoi(arguments[1]) : 2000;
+  for (const bool right : {callers_share_the_workers(), threads_fill_near_cores_first(),
+                           every_task_runs_once(1, 150, 30), every_task_runs_once(5, 24, 60)}) {
+    ++(right ? passed : failed);
+    if (!right) std::printf("pool: case %d FAILED\n", passed + failed);
+  }
   for (const InstructionSet& set : kInstructionSets) {
     if (!set.is_usable()) continue;
     std::printf("%s\n", set.name);

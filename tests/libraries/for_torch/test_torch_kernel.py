@@ -243,6 +243,7 @@ def test_small_products_with_a_gradient_skip_only_a_decision_that_is_sure():
 
 _TEAM = """
 import os, torch, xplinear
+from concurrent.futures import ThreadPoolExecutor
 torch.set_num_threads(2)
 X = torch.ones(256, 512)
 X.exp()
@@ -254,6 +255,15 @@ for _ in range(2):
         os._exit(0 if (xplinear.linear(X, X) == 512).all() else 1)
     assert os.wait()[1] == 0
     assert (xplinear.linear(X, X) == 512).all()
+def request():
+    xplinear.linear(X, X)
+    # The kernel's workers block signals, and an OpenMP runtime's do not.
+    statuses = [open(f"/proc/self/task/{t}/status").read() for t in os.listdir("/proc/self/task")]
+    return sum(int(status.partition("SigBlk:")[2].split()[0], 16) > 0 for status in statuses)
+with ThreadPoolExecutor(1) as pool:
+    assert pool.submit(request).result() == 1, "a request thread made a team of its own"
+    assert pool.submit(lambda: (xplinear.linear(X, X).exp2() > 0).all()).result()
+    assert (xplinear.linear(X, X) == 512).all()
 """
 
 
@@ -261,6 +271,7 @@ for _ in range(2):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="an older OpenMP runtime cannot be paused")
 def test_it_runs_on_torchs_threads_and_survives_a_fork():
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
+    environment["XPLINEAR_NUM_THREADS"] = "2"
     subprocess.run([sys.executable, "-c", _TEAM], env=environment, check=True, timeout=120)
 
 
