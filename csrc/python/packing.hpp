@@ -3,6 +3,7 @@
 
 #include "python/operation.hpp"
 #include "python/threads.hpp"
+#include "runtime/pool/runs.hpp"
 
 namespace xplinear {
 namespace {
@@ -46,6 +47,15 @@ bool parse_part(PyObject* object, const PackedShape::Columns& part, int position
                  "the result must be C-contiguous");
 }
 
+// Takes the number of threads off the end of the arguments, if it follows the parts.
+bool parse_last_threads(PyObject* const* args, Py_ssize_t& count, Index& threads) {
+  threads = 0;
+  return count == 0 || !PyLong_Check(args[count - 1]) || parse_integer(args[--count], threads);
+}
+
+// As `run` counts, for a weight that is read from memory and written anew.
+constexpr double kWorkOfAWeight = 16;
+
 struct Move {
   const PackedShape& shape;
   const Transfer& transfer;
@@ -56,8 +66,20 @@ Outcome move_rows(const Move& move, const Control& control) {
   const auto& [shape, transfer] = move;
   if (!shape.panels)
     return {(Packing ? pack_quantized : unpack_quantized)(shape.quantized, transfer, control), ""};
-  (Packing ? shape.panels->pack : shape.panels->unpack)(*shape.panels, transfer);
-  return {Status::done, ""};
+  // No two threads write to one cache line of the values.
+  const FormatInfo& format = *shape.panels;
+  const Transfer& all = transfer;
+  const Index unit = kCacheLine / format.parts[0].item_bytes, skipped = all.first_row % unit;
+  const auto move_units = [&](Index first, Index end) {
+    const Index start = larger(first * unit - skipped, 0);
+    Transfer some = all;
+    some.first_row += start, some.rows = smaller(end * unit - skipped, all.rows) - start;
+    for (int i = 0; i < format.part_count; ++i)
+      some.parts[i].data += start * some.parts[i].row_stride;
+    (Packing ? format.pack : format.unpack)(format, some);
+  };
+  return in_runs(ceil_div(skipped + all.rows, unit), 1, 1.0 * all.rows * all.n, control,
+                 move_units);
 }
 
 template <bool Packing>
@@ -65,7 +87,9 @@ PyObject* transfer_rows(PyObject*, PyObject* const* args, Py_ssize_t count) {
   constexpr int kFirstPart = 5;
   PackedShape shape;
   Transfer transfer;
-  if (!has_arguments(count, kFirstPart + 1, kFirstPart + kMostParts) ||
+  Index threads;
+  if (!parse_last_threads(args, count, threads) ||
+      !has_arguments(count, kFirstPart + 1, kFirstPart + kMostParts) ||
       !parse_packed_shape(args[0], args[2], args[3], shape) ||
       !parse_integer(args[4], transfer.first_row))
     return nullptr;
@@ -81,7 +105,8 @@ PyObject* transfer_rows(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (fine) {
     transfer.packed = packed.view.data;
     const Move move{shape, transfer};
-    fine = run(move_rows<Packing>, move, 1.0 * transfer.rows * shape.n, 0).status == Status::done;
+    const double work = kWorkOfAWeight * transfer.rows * shape.n;
+    fine = run(move_rows<Packing>, move, work, threads).status == Status::done;
   }
   packed.release();
   for (Argument& part : parts) part.release();

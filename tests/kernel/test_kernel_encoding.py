@@ -1,7 +1,10 @@
 """The kernel's encoder gives the definition's bits."""
 
+import pickle
+
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from xplinear import Linear
 from xplinear._dispatch import NUMPY
@@ -68,9 +71,56 @@ def test_int8_rotated_over_the_whole_range(n):
         assert not native.encode(code, W, found["values"], found["scales"])
 
 
+def test_bfloat16_over_the_whole_range():
+    code, upper = native.FORMATS.index("bfloat16"), np.arange(1 << 16, dtype=np.uint32) << 16
+    W = (upper[:, None] + np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).view(np.float32)
+    overflows = np.uint32(0x7F7F8000).view(np.float32)
+    W = np.where(np.abs(W) < overflows, W, 0).reshape(-1, 96)
+    wanted = FORMATS["bfloat16"].encode(NUMPY.library, W)["values"]
+    found = np.empty(W.shape, np.uint16)
+    assert native.encode(code, W, found)
+    assert found.tobytes() == wanted.tobytes()
+    for unfit in np.nan, np.inf, -overflows:
+        W[-1, -1] = unfit
+        assert not native.encode(code, W, found)
+
+
+def test_float64_is_rounded_to_bfloat16_once():
+    just_above_a_tie = np.full((1, 1), 1 + 2.0**-8 + 2.0**-40)
+    assert Linear(just_above_a_tie).freeze("bfloat16").thaw().weight == 1 + 2.0**-7
+
+
+@pytest.mark.parametrize("storage", [None, "float16", "bfloat16", "int8", "int4", "int8_rotated"])
+def test_freezing_gives_the_same_bytes_on_any_number_of_threads(storage):
+    layer = Linear(np.random.default_rng(0).standard_normal((1003, 1100), np.float32))
+    pickles = set()
+    for threads in 1, 2, 7:
+        with threadpool_limits(threads):
+            pickles.add(pickle.dumps(layer.freeze(storage)))
+    assert len(pickles) == 1
+
+
+@pytest.mark.parametrize("row", [0, 511, 999])
+def test_any_thread_can_refuse_a_weight(row):
+    W = np.ones((1000, 256), np.float32)
+    W[row, 7] = np.nan
+    with threadpool_limits(4):
+        assert not native.encode(INT8, W, np.empty(W.shape, "i1"), np.empty((1000, 8), "f4"))
+
+
+@pytest.mark.parametrize("size", [0, 100, (5 << 20) + 1])
+def test_clearing_keeps_within_its_buffer(size):
+    memory = np.ones(size + 192, np.uint8)
+    start = 64 + -memory.ctypes.data % 64
+    with threadpool_limits(3):
+        native.clear(memory[start:][:size])
+    assert not memory[start:][:size].any()
+    assert memory.sum() == 192
+
+
 def test_the_other_formats_have_no_encoder():
     names = [name for code, name in enumerate(native.FORMATS) if native.can_encode(code)]
-    assert names == ["int8", "q4_0", "int8_rotated"]
+    assert names == ["bfloat16", "int8", "q4_0", "int8_rotated"]
     with pytest.raises(ValueError, match="no encoder"):
         native.encode(
             native.FORMATS.index("affine8"), np.ones((1, 32), "f4"), np.empty((1, 32), "i1")

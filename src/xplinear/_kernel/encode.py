@@ -21,12 +21,17 @@ def encode_route(access: Access, library: Library, call: EncodeCall) -> EncodeRo
     code = native.FORMATS.index(weights.format.kernel_name or weights.decoded_dtype)
     if call.convert is not None or not native.can_encode(code):
         return "the kernel has no encoder for this format"
+    if weights.format.name is None:
+        return "the weights are kept as they are"
+    if weights.format.name == "bfloat16" and library.dtype_name(call.example) == "float64":
+        return "through float32 the weights would be rounded twice"
+    encode = access.adapt(native.encode)
 
     def run(W: Array) -> Parts:
         rows = np.require(access.buffer(library.astype(W, "float32")), requirements=["C", "A"])
         parts = {n: access.allocator((len(rows), p.columns), p.dtype)() for n, p in weights.parts}
         buffers: list[Any] = [access.writable_buffer(part) for part in parts.values()]
-        if native.encode(code, rows, *buffers):
+        if encode(code, rows, *buffers):
             return parts
         with library.computing(weights.device):  # the definition says why the format cannot
             return call.function(library, W)
