@@ -1,7 +1,7 @@
 """`attention` and its gradients."""
 
 from collections.abc import Iterable
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from numpy import ndarray
 
@@ -16,38 +16,22 @@ from .._plan.pullbacks import Kept, checked_cotangent, minding_labels, wanted_gr
 _repeat = ATTENTION.repeat
 
 
+class _Options(TypedDict, total=False):
+    mask: Any
+    bias: Any
+    causal: Causal
+    scale: float | None
+    grouped: bool
+    window: tuple[int | None, int | None] | None
+    softcap: float | None
+    sinks: Any
+    quantize_inputs: bool
+
+
 @overload
-def attention(
-    Q: ArrayT,
-    K: Any,
-    V: Any,
-    *,
-    mask: Any = None,
-    bias: Any = None,
-    causal: Causal = False,
-    scale: float | None = None,
-    grouped: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    softcap: float | None = None,
-    sinks: Any = None,
-    quantize_inputs: bool = False,
-) -> ArrayT: ...
+def attention(Q: ArrayT, K: Any, V: Any, **options: Unpack[_Options]) -> ArrayT: ...
 @overload
-def attention(
-    Q: Any,
-    K: Any,
-    V: Any,
-    *,
-    mask: Any = None,
-    bias: Any = None,
-    causal: Causal = False,
-    scale: float | None = None,
-    grouped: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    softcap: float | None = None,
-    sinks: Any = None,
-    quantize_inputs: bool = False,
-) -> Any: ...
+def attention(Q: Any, K: Any, V: Any, **options: Unpack[_Options]) -> Any: ...
 def attention(
     Q: Any,
     K: Any,
@@ -109,36 +93,10 @@ def attention(
 
 @overload
 def attention_vjp(
-    Q: ArrayT,
-    K: Any,
-    V: Any,
-    *,
-    mask: Any = None,
-    bias: Any = None,
-    causal: Causal = False,
-    scale: float | None = None,
-    grouped: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    softcap: float | None = None,
-    sinks: Any = None,
-    quantize_inputs: bool = False,
+    Q: ArrayT, K: Any, V: Any, **options: Unpack[_Options]
 ) -> tuple[ArrayT, Pullback]: ...
 @overload
-def attention_vjp(
-    Q: Any,
-    K: Any,
-    V: Any,
-    *,
-    mask: Any = None,
-    bias: Any = None,
-    causal: Causal = False,
-    scale: float | None = None,
-    grouped: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    softcap: float | None = None,
-    sinks: Any = None,
-    quantize_inputs: bool = False,
-) -> tuple[Any, Pullback]: ...
+def attention_vjp(Q: Any, K: Any, V: Any, **options: Unpack[_Options]) -> tuple[Any, Pullback]: ...
 def attention_vjp(
     Q: Any,
     K: Any,

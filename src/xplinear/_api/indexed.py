@@ -1,7 +1,7 @@
 """`indexed_linear` and its gradients."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from numpy import ndarray
 
@@ -15,25 +15,18 @@ from .._standard.activations import Activation
 from .layers import FrozenLinear, Linear
 
 
+class _Options(TypedDict, total=False):
+    activation: Activation | None
+    layout: Layout
+
+
 @overload
 def indexed_linear(
-    X: ArrayT,
-    W: Any,
-    index: Any,
-    b: Any = None,
-    *,
-    activation: Activation | None = None,
-    layout: Layout = ...,
+    X: ArrayT, W: Any, index: Any, b: Any = None, **options: Unpack[_Options]
 ) -> ArrayT: ...
 @overload
 def indexed_linear(
-    X: Any,
-    W: Any,
-    index: Any,
-    b: Any = None,
-    *,
-    activation: Activation | None = None,
-    layout: Layout = ...,
+    X: Any, W: Any, index: Any, b: Any = None, **options: Unpack[_Options]
 ) -> Any: ...
 def indexed_linear(
     X: Any,
@@ -83,23 +76,11 @@ def indexed_linear(
 
 @overload
 def indexed_linear_vjp(
-    X: ArrayT,
-    W: Any,
-    index: Any,
-    b: Any = None,
-    *,
-    activation: Activation | None = None,
-    layout: Layout = ...,
+    X: ArrayT, W: Any, index: Any, b: Any = None, **options: Unpack[_Options]
 ) -> tuple[ArrayT, Pullback]: ...
 @overload
 def indexed_linear_vjp(
-    X: Any,
-    W: Any,
-    index: Any,
-    b: Any = None,
-    *,
-    activation: Activation | None = None,
-    layout: Layout = ...,
+    X: Any, W: Any, index: Any, b: Any = None, **options: Unpack[_Options]
 ) -> tuple[Any, Pullback]: ...
 def indexed_linear_vjp(
     X: Any,

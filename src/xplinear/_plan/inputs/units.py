@@ -1,10 +1,9 @@
 """Quantities of pint, astropy, unyt and the like. Results are plain arrays, so units are lost."""
 
+import warnings
 from typing import Any
 
 import numpy as np
-
-from ..._core.warning import warn
 
 _NO_UNIT = ("", "dimensionless", "1.0 dimensionless")
 
@@ -46,9 +45,10 @@ def check(found: dict[str, list[Any]]) -> None:
                 f"{_name(units['b'])}, but their numbers would be added as they are. {_mend('b')}"
             )
     for argument, unit in units.items():
-        warn(
+        warnings.warn(
             f"{argument} is a quantity in {_name(unit)}. Its numbers are used as they are, and "
-            f"the result has no unit. {_mend(argument)}"
+            f"the result has no unit. {_mend(argument)}",
+            stacklevel=2,
         )
 
 
