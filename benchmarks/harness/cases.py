@@ -17,7 +17,7 @@ _CHECKED_ROWS = 64
 _PERIOD = 1_000_003
 # On the norm of the error over the norm of the answer.
 _TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2, "int8": 2e-2}
-_TOLERANCES |= {"int7": 4e-2, "int4": 0.12}
+_TOLERANCES |= {"int16": 5e-3, "int7": 4e-2, "int4": 0.12}
 # Between unit vectors.
 _TOLERANCES |= {f"cosine {least}": math.sqrt(2 - 2 * least) for least in (0.9, 0.999)}
 

@@ -62,6 +62,37 @@ class Variant(Attention):
         return [np.stack(heads)[None]]
 
 
+@dataclass(frozen=True)
+class Rounded(Attention):
+    """For `quantize_inputs`. Unless it is causal, every query sees every key, as in an encoder."""
+
+    is_causal: bool = False
+    precision = "int16"
+
+    @property
+    def label(self) -> str:
+        return super().label + ", causal" * self.is_causal
+
+    @property
+    def flops(self) -> int:
+        every = 4 * self.heads * self.depth * self.queries * self.keys
+        return super().flops if self.is_causal else every
+
+    @property
+    def positions(self) -> Array:
+        return super().positions if self.is_causal else np.full(self.queries, self.keys - 1)
+
+
+def rounding(case: Rounded, library: Library, *operands: Array, rounds: bool = True) -> Call:
+    from xplinear import attention
+
+    return lambda: attention(*operands, causal=case.is_causal, quantize_inputs=rounds)
+
+
+def not_rounding(case: Rounded, library: Library, *operands: Array) -> Call:
+    return rounding(case, library, *operands, rounds=False)
+
+
 def with_options(case: Variant, library: Library, Q: Array, K: Array, V: Array) -> Call:
     from xplinear import attention
 
@@ -129,6 +160,19 @@ COMPARISONS = [
             "x the time",
         )
         for name, option in [("softcap", {"softcap": 50.0}), ("sinks", {"has_sinks": True})]
+    ),
+    Comparison(
+        "attention-quantized",
+        "NumPy: `attention` with `quantize_inputs`",
+        Contender("`quantize_inputs=True`", rounding),
+        [Contender("`attention` without", not_rounding)],
+        [
+            Rounded(128, 128),
+            Rounded(197, 197),
+            Rounded(384, 384, depth=32),
+            Rounded(1500, 1500, 6),
+            Rounded(512, 512, 8, 128, is_causal=True),
+        ],
     ),
     *masks.COMPARISONS,
     Comparison(

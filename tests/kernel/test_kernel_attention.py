@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from binding import DTYPES
+from test_kernel_masks import on_threads
 
 from xplinear import attention, attention_vjp
 from xplinear._backends.numpy import BLOCKWISE
@@ -158,3 +159,31 @@ def test_keys_and_values_outside_the_window_are_not_read(queries):
     clean = attention(Q, K, V, **options)
     K[: 401 - queries] = V[: 401 - queries] = np.nan
     np.testing.assert_array_equal(attention(Q, K, V, **options), clean)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("heads", "count", "keys"), [(1, 1, 1024), (2, 3, 4100), (8, 1, 5000)])
+def test_split_keys_give_the_same_bits_on_any_threads(heads, count, keys, dtype):
+    Q, K, V = (
+        normal(*shape, dtype=dtype) for shape in [(4 * heads, count, 16), *2 * [(heads, keys, 16)]]
+    )
+    sinks, mask = normal(4 * heads, dtype=dtype) + 6, np.arange(keys) % 2000 > 700
+    runs = [
+        on_threads(n, lambda: attention(Q, K, V + 9, grouped=True, mask=mask, sinks=sinks))
+        for n in (1, 2, 16, 64)
+    ]
+    assert all(np.array_equal(Y, runs[0]) for Y in runs)
+    K, V = (np.repeat(array[:, mask].astype(np.longdouble), 4, axis=0) for array in (K, V + 9))
+    scores = np.concatenate([Q @ K.mT / 4, np.repeat(sinks[:, None, None], count, axis=1)], -1)
+    assert roundings(runs[0], weights(scores)[..., :-1] @ V) <= 16
+
+
+@pytest.mark.parametrize("window", [None, (70, 0)])
+@pytest.mark.parametrize("unit", [1, 1e-37, 1e37])
+def test_halves_of_panels_have_the_panels_bits(unit, window):
+    """Only the last queries see values so large that their sums overflow."""
+    Q, K, V = normal(3, 120, 64), normal(3, 1000, 64), normal(3, 1000, 64) * np.float32(unit)
+    V[:, -10:] = 3e38
+    options = {"causal": "lower_right", "window": window}
+    alone, shared = (on_threads(n, lambda: attention(Q, K, V, **options)) for n in (1, 12))
+    np.testing.assert_array_equal(alone, shared)

@@ -154,3 +154,19 @@ def test_any_byte_but_zero_attends():
     flags[:40, 150:] = 0
     wanted = attention(Q, K, V, mask=flags != 0)
     np.testing.assert_array_equal(attention(Q, K, V, mask=flags.view(bool)), wanted)
+
+
+def by_distance(row, length):
+    """A square matrix whose rows are views of one row, each a step further back."""
+    return np.lib.stride_tricks.sliding_window_view(row, length)[::-1]
+
+
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_a_window_on_overlapping_rows_takes_linear_memory(name):
+    """Two bits for each strip and every key would take 30 GB."""
+    length = 2_000_000
+    row = np.zeros(2 * length - 1, "float32" if name == "bias" else bool)
+    row[length - 2] = 1e4  # so each query takes the value before its own
+    Q, V = np.zeros((length, 1), "float32"), np.arange(length, dtype="float32")[:, None]
+    Y = attention(Q, Q, V, window=(2, 0), **{name: by_distance(row, length)})
+    np.testing.assert_array_equal(Y[1:], V[:-1])

@@ -246,8 +246,9 @@ void fill_with_rectangles(const View& mask) {
   }
 }
 
-// Every option at random, forward and backward.
-bool attention_is_right(const Kernels& kernels) {
+// Every option at random: forward, rounded and backward.
+bool attention_is_right(const InstructionSet& set) {
+  const Kernels& kernels = *set.kernels;
   const Index heads = one_of({1, 3, 5}), queries = one_of({1, 2, 6, 7, 17, 64, 70, 135});
   const Index keys = one_of({0, 1, 5, 96, 97, 270, queries < 20 ? 1600 : 9}),
               depth = one_of({1, 8, 19, 32});
@@ -290,6 +291,13 @@ bool attention_is_right(const Kernels& kernels) {
   if (!describe(views(absent), y.view, result, call) ||
       !runs_alike<Attention>(kernels.attend, call, y, path))
     return false;
+
+  const Array rounded_y(y.view.type, {heads, queries, value_depth});
+  Attention rounded = call;
+  rounded.y.data = rounded_y.view.data, rounded.integer_tiles = set.integer_tiles;
+  const bool rounds = set.integer_tiles->attention && !in_double && smaller(queries, keys) >= 16 &&
+                      smaller(depth, value_depth) >= 8;
+  if (!runs_alike(kernels.attend, rounded, rounded_y, rounds ? "rounded" : path)) return false;
 
   const Array other_y(y.view.type, {heads, queries, value_depth});
   if (!describe(views(saved.view), y.view, {other_y.view.data, result.type}, call)) return false;
@@ -344,7 +352,9 @@ bool attention_is_right(const Kernels& kernels) {
       }
       total = total ? total : 1, mean_pull /= total;
       for (Index e = 0; e < value_depth; ++e)
-        if (!is_close(y.at({head, i, e}), sums[e] / total, 1, y.view.type)) return false;
+        if (!is_close(y.at({head, i, e}), sums[e] / total, 1, y.view.type) ||
+            !is_close(rounded_y.at({head, i, e}), sums[e] / total, rounds ? 2e3 : 1, y.view.type))
+          return false;
       add(4, head, i, 0, -sink / total * mean_pull, 1);
       for (Index j = 0; j < keys; ++j) {
         if (!weights[j]) continue;
@@ -378,10 +388,10 @@ void record(bool right, InstructionSet set, const char* kind, int seed) {
 
 void run_case(InstructionSet set, int seed) {
   generator.seed(seed);
-  const auto test = seed % 8 == 0  ? elementwise_is_right
-                    : seed % 8 < 3 ? attention_is_right
-                                   : random_product_is_right;
-  record(test(*set.kernels), set, "random", seed);
+  const bool is_right = seed % 8 == 0  ? elementwise_is_right(*set.kernels)
+                        : seed % 8 < 3 ? attention_is_right(set)
+                                       : random_product_is_right(*set.kernels);
+  record(is_right, set, "random", seed);
 }
 
 }  // namespace
@@ -399,6 +409,10 @@ int main(int count, char** arguments) {
     for (int number = 0; number < kCoveringQuantizedCases + cases / 4; ++number) {
       generator.seed(number);
       record(quantized_case_is_right(set, number), set, "quantized", number);
+    }
+    for (int seed = 0; set.integer_tiles->attention && seed < cases / 8; ++seed) {
+      generator.seed(seed);
+      record(attention_is_right(set), set, "attention", seed);
     }
     // A set that only adds integer tiles shares all else with the next.
     if (&set + 1 < std::end(kInstructionSets) && (&set)[1].kernels == set.kernels) continue;
