@@ -126,10 +126,18 @@ class RoundedAttention : public ManyQueries<float> {
     const Index vectors = ceil_div(strip.queries.size(), kWidth), rows = tiles_.rows;
     float* scores = scores_.in(worker);
     const bool are_fine = greatest_of(block.key_steps, own) * strip.coarsest <= kCoarsestSteps;
+    const bool is_on_edge = !window_covers(a_, strip.queries, keys);
     for (Index row = own.first & -rows; row < own.end; row += rows) {
       fetcher.advance();
+      Span lanes{0, vectors * kWidth};
+      if (is_on_edge) {
+        const Span seeing = queries_in_window(a_, {block.first + row, block.first + row + rows})
+                                .within(strip.queries);
+        if (!seeing.size()) continue;
+        lanes = {(seeing.first - strip.queries.first) & -kWidth, seeing.end - strip.queries.first};
+      }
       if (are_fine)
-        score_in_integers(strip, block, row, vectors, scores + row * kStrip);
+        score_in_integers(strip, block, row, lanes, scores + row * kStrip);
       else
         score_with_care(batch, strip, block, row, vectors, scores + row * kStrip, worker);
     }
@@ -147,16 +155,19 @@ class RoundedAttention : public ManyQueries<float> {
     const std::uint32_t failed =
         is_last ? softmax.conclude() & ~std::uint32_t{0} >> (32 - y.rows) : 0;
     const Index direct = is_last && !failed && writes_directly() ? y.rows & -tiles_.rows : 0;
-    const Index stride = rounder_.value_stride, first = (keys.first - block.first) / 2,
-                pairs = ceil_div(keys.end - block.first, 2) - first;
+    const Index stride = rounder_.value_stride;
+    const Span all{keys.first >> 1, (keys.end + 1) >> 1};  // pairs
     const LevelPair* weights = reinterpret_cast<LevelPair*>(scores_.in(worker));
     float* const results = reinterpret_cast<float*>(place_of(y));
     for (Index row = 0; row < y.rows; row += tiles_.rows) {
       fetcher.advance();
       float* sums = strip.sums + row * stride;
       const Index step = row < direct ? y_row_bytes() / kSize : stride;
-      tiles_.mix({weights + row, block.values + first * stride, pairs, softmax.steps + row,
-                  row < direct ? results + row * step : sums, step},
+      const Span seen = keys_in_window(a_, {y.row + row, y.row + row + tiles_.rows});
+      const Span pairs = Span{seen.first >> 1, (seen.end + 1) >> 1}.within(all);
+      tiles_.mix({weights + (pairs.first - all.first) * kStrip + row,
+                  block.values + (pairs.first - block.first / 2) * stride, pairs.size(),
+                  softmax.steps + row, row < direct ? results + row * step : sums, step},
                  stride / kWidth, has_sums ? sums : nullptr, softmax.fades + row);
     }
     if (!is_last) return;
@@ -169,13 +180,13 @@ class RoundedAttention : public ManyQueries<float> {
     }
   }
 
-  // One tile, from this row of the block.
+  // One tile, from this row of the block, for the vectors that hold some of the strip's lanes.
   XPLINEAR_INLINE void score_in_integers(const Strip& strip, const Block& block, Index row,
-                                         Index vectors, float* scores) const {
+                                         Span lanes, float* scores) const {
     const Index stride = rounder_.pair_stride;
-    tiles_.score({block.keys + row * stride, strip.levels, rounder_.pairs, block.key_steps + row,
-                  scores, kStrip},
-                 stride, vectors, strip.steps);
+    tiles_.score({block.keys + row * stride, strip.levels + lanes.first, rounder_.pairs,
+                  block.key_steps + row, scores + lanes.first, kStrip},
+                 stride, lanes.size() > kWidth ? 2 : 1, strip.steps + lanes.first);
   }
 
   // The same, but in floats for each query and key whose steps are too coarse or not finite.
@@ -191,7 +202,7 @@ class RoundedAttention : public ManyQueries<float> {
     for (Index r = 0; r < rows; ++r)
       for (Index v = 0; v < vectors; ++v) fine -= (U32)are_fine(r, v);
     sum_across<std::uint32_t, 1>(&fine);
-    if (fine[0]) score_in_integers(strip, block, row, vectors, scores);
+    if (fine[0]) score_in_integers(strip, block, row, {0, queries}, scores);
     if (fine[0] == rows * vectors * kWidth) return;
 
     if (!std::exchange(strip.has_floats, true)) {

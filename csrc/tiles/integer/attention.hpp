@@ -21,8 +21,7 @@ XPLINEAR_INLINE void pair_tile(const PairProduct& p, Index x_stride, Index x_ste
   for (int i = 0; i < kPairRows * V; ++i) sums[i] = U32{};
   const LevelPair* x = p.x;
   const float* steps = p.row_steps;
-  Index left = p.depth;
-  do {
+  for (Index left = p.depth; left > 0; --left) {
     U32 columns[V];
     XPLINEAR_UNROLL
     for (int v = 0; v < V; ++v) columns[v] = read<U32>(w + v * kPairLanes);
@@ -34,7 +33,7 @@ XPLINEAR_INLINE void pair_tile(const PairProduct& p, Index x_stride, Index x_ste
     }
     x += x_step, w += w_stride;
     hold_back(x);
-  } while (--left);
+  }
   XPLINEAR_UNROLL
   for (int i = 0; i < kPairRows * V; ++i)
     finish(i / V, i % V, __builtin_convertvector((Vec<std::int32_t>)sums[i], F32) * steps[i / V]);
