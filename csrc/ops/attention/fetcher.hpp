@@ -29,10 +29,13 @@ class Fetcher {
     Part& part = parts_[next_];
     std::uintptr_t address = part.address;
     Index left = part.left;
-    _Pragma("GCC unroll 1") for (Index wanted = pace_; wanted > 0; --wanted) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-      address += 64;
-      if (--left) continue;
+    for (Index wanted = pace_; wanted > 0;) {
+      const Index run = smaller(wanted, left);
+      wanted -= run, left -= run;
+      _Pragma("GCC unroll 1") for (const std::uintptr_t end = address + 64 * run; address != end;
+                                   address += 64)
+          __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+      if (left) break;
       if (!--part.rows) return void(++next_);
       address = part.row += part.stride, left = part.lines;
     }

@@ -24,8 +24,9 @@ XPLINEAR_INLINE void rough_exp_of_negative(F32* x) {
   constexpr float kPower[] = {0.05517167f, 0.24261113f, 0.69326097f, 0.99992806f};
   constexpr float kShifter = 0x1.8p23f + 127, kLog2E = 1.44269504f;
   F32 shifted[Count], sum[Count];
-  // Here the power's exponent is 0, which makes it 0. NaN stays.
-  each_of<Count>([&](int i) { x[i] = higher(x[i], splat(-88.0f)); });
+  // Here the power's exponent is 0, which makes it 0. GCC has no one-step maximum with a constant.
+  const F32 lowest = in_register(splat(-88.0f));
+  each_of<Count>([&](int i) { x[i] = higher(x[i], lowest); });
   each_of<Count>([&](int i) { shifted[i] = fma(x[i], splat(kLog2E), splat(kShifter)); });
   each_of<Count>([&](int i) { sum[i] = kShifter - shifted[i]; });
   each_of<Count>(
@@ -84,7 +85,7 @@ class RoundedSoftmax {
         write(at(key + i / Vectors, i % Vectors), term);
       });
     };
-    constexpr std::integral_constant<int, kRegisters / 8> rows;
+    constexpr std::integral_constant<int, 2> rows;
     Index next = keys.first;
     for (; next + rows <= keys.end; next += rows) weigh(next, rows);
     for (; next < keys.end; ++next) weigh(next, std::integral_constant<int, 1>{});
