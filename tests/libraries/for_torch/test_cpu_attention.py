@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from xplinear import _kernel, attention, attention_vjp
-from xplinear._backends.torch import cpu_flash
+from xplinear._backends.torch import cpu_flash, heuristics
 from xplinear._backends.torch.operators import attention as operators
 from xplinear._core.settings import PORTABLE
 from xplinear._kernel import routes as kernel
@@ -164,7 +164,7 @@ def test_common_training_calls_have_a_fused_backward_pass(name):
     operands, options = form(name, 512)
     with torch.autograd.profiler.profile() as profile:
         attention(*operands, **options).sum().backward()
-    if kernel.ISA is None or (name == "bfloat16" and _kernel.MACHINE.multiplies_bfloat16):
+    if kernel.ISA is None or (name == "bfloat16" and heuristics.torch_attends_faster(name, 512)):
         assert any("flash_attention_for_cpu_backward" in e.name for e in profile.function_events)
     else:
         assert _kernel.native.last_path() == "backward"

@@ -46,7 +46,8 @@ def left_to_bfloat16_instructions(call: LinearCall) -> tuple[Unsuited, ...]:
 
 
 def torch_attends_faster(dtype: str, queries: Any) -> bool:
-    is_bfloat16 = dtype == "bfloat16" and HAS_BFLOAT16
+    """Only with AMX. With AVX512-BF16 alone, torch takes three times as long as the kernel."""
+    is_bfloat16 = dtype == "bfloat16" and HAS_BFLOAT16 and _kernel.MACHINE.has_matrix_unit
     return is_bfloat16 and not surely(queries <= limits.MOST_BFLOAT16_QUERIES)
 
 
