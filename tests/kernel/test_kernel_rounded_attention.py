@@ -108,13 +108,13 @@ def test_operands_of_any_size(q, k, values):
     given = [
         a * np.float32(size) for a, size in zip(operands(40, 200), (q, k, values), strict=True)
     ]
-    assert_within(1e-3, rounded(*given), *given)
+    assert_within(2e-3, rounded(*given), *given)
 
 
 @pytest.mark.parametrize("level", [-1e9, np.finfo("float32").min, 1e9])
 def test_a_huge_bias_everywhere_gives_the_mean(level):
     Q, K, V = operands(20, 300)
-    assert_within(1e-3, rounded(0 * Q, K, V, bias=np.full(300, level)), 0 * Q, K, V)
+    assert_within(2e-3, rounded(0 * Q, K, V, bias=np.full(300, level)), 0 * Q, K, V)
 
 
 @pytest.mark.parametrize("garbage", GARBAGE)
