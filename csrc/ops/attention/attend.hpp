@@ -32,7 +32,7 @@ Outcome attend(const Attention& call, const Control& control) {
   if (has_many) return launch(ManyQueries<T>(call, masks, threads), work, control);
   FewQueries<T> plan(call, masks, threads);
   if (!plan.allocate()) return {Status::out_of_memory, plan.kName};
-  return launch(plan, work, control, next_direction());
+  return launch(plan, work, control, plan.backwards);
 }
 
 template <class T>

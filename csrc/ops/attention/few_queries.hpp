@@ -22,6 +22,7 @@ class FewQueries : public AttentionPlan<T> {
 
  public:
   static constexpr const char* kName = "few_queries";
+  const bool backwards = next_direction();
 
   FewQueries(const Attention& call, const BlockMasks<T>& masks, Index threads)
       : FewQueries(call, masks, KeySplits<T>(call, call.batches / sharing_heads(call), kLanes<T>),
@@ -31,7 +32,9 @@ class FewQueries : public AttentionPlan<T> {
   bool allocate() { return splits_.allocate(this->tasks / splits_.count()); }
 
   void perform(Index task, Worker& worker) const {
-    const Index split = task % splits_.count(), part = task / splits_.count();
+    // A head's splits are taken in order either way, so that each fetches the start of the next.
+    const Index part = task / splits_.count(), turn = task % splits_.count();
+    const Index split = backwards ? splits_.count() - 1 - turn : turn;
     const Index first = part % parts_ * heads_, heads = smaller(heads_, group_ - first);
     const Region y{part / parts_ * group_ + first, 0, heads * a_.queries, 0, a_.value_depth};
     const Index stride = this->stride_;
