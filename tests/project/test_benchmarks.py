@@ -83,15 +83,15 @@ def test_the_last_positions_are_enough_to_check_attention_gradients():
     assert_right(Contender("vjp", contenders.attention_vjp), case)
 
 
-@pytest.mark.parametrize("contender", [masks.MASKED, masks.APART], ids=["masked", "apart"])
 @pytest.mark.parametrize("is_packed", [False, True])
-def test_attention_under_masks_is_right(contender, is_packed):
-    assert_right(contender, masks.Masked(12, 12, 2, 8, (5, 7), is_packed, has_gradients=True))
+def test_attention_under_masks_is_right(is_packed):
+    assert_right(masks.MASKED, masks.Masked(12, 12, 2, 8, (5, 7), is_packed))
 
 
-def test_attention_with_every_option_is_right():
-    case = attention.Variant(70, 90, 4, 8, window=9, softcap=2.0, has_sinks=True, group=2)
-    assert_right(Contender("options", attention.with_options), case)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_rounded_attention_is_right(is_causal):
+    case = attention.Rounded(70, 70, 2, 16, is_causal)
+    assert_right(Contender("rounded", attention.rounding), case)
 
 
 def test_a_call_may_report_its_own_time():

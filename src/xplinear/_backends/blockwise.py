@@ -4,7 +4,7 @@ Only one block of scores exists at a time, and blocks outside the window are nev
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core import dtypes
@@ -28,7 +28,6 @@ class Blockwise(NamedTuple):
     """The candidates of one library."""
 
     module: Namespace  # with NumPy's functions, `out=` and `copyto` among them
-    matmul: Callable[[Array, Array], Array]
     side: int  # the length of a square block of scores
 
     def attention(self, library: Library, call: AttentionCall) -> AttentionRoute | str:
@@ -63,7 +62,7 @@ class _Pass:
     def __init__(
         self, means: Blockwise, library: Library, call: AttentionCall, operands: AttentionOperands
     ) -> None:
-        self.xp, self.matmul, self.side = means
+        self.xp, self.side = means
         self.library, self.call, self.operands = library, call, operands
         self.shape = call.split_heads(call.shape)
         self.wide = dtypes.accumulator(call.dtype)
@@ -110,7 +109,7 @@ class _Pass:
         xp.exp(weights, out=weights)
         total = weights.sum(axis=-1, keepdims=True)
         weights /= self._divisor(total)
-        Y = self.matmul(weights, self._block(self.V, (*rows[:-1], keys)))
+        Y = xp.matmul(weights, self._block(self.V, (*rows[:-1], keys)))
         return _Softmax(Y, peak, total, weights)
 
     def _with_sinks(self, rows: _Index, softmax: _Softmax) -> _Softmax:
@@ -136,7 +135,7 @@ class _Pass:
         self, rows: _Index, key_blocks: list[slice], dY: Array, sums: dict[str, Array]
     ) -> None:
         dQ, dK, dV, dbias = (sums.get(name) for name in ("Q", "K", "V", "bias"))
-        xp, matmul, transposed = self.xp, self.matmul, self.library.transposed
+        xp, matmul, transposed = self.xp, self.xp.matmul, self.library.transposed
         Q = self._queries(rows)
         # The forward pass is repeated because its result belongs to the caller, who may change it.
         Y, peak, total, kept = self._with_sinks(rows, self._attend(rows, key_blocks, Q))
@@ -173,7 +172,7 @@ class _Pass:
     def _scores(self, rows: _Index, keys: slice, Q: Array) -> tuple[Array, Array]:
         """With the tanh that capped them, or None."""
         xp, library, cap, queries = self.xp, self.library, self.call.softcap, rows[-1]
-        scores = self.matmul(Q, library.transposed(self._block(self.K, (*rows[:-1], keys))))
+        scores = xp.matmul(Q, library.transposed(self._block(self.K, (*rows[:-1], keys))))
         tanh = None
         if cap is not None:
             scores /= cap

@@ -12,7 +12,7 @@ from .library import CuPyLibrary
 
 # A block of float32 scores is 36 MiB. Each costs some twenty launches, so fewer are better.
 # The gradients stay in float32: they subtract nearly equal products, whose roundings would remain.
-_BLOCKWISE = Blockwise(cupy, cupy.matmul, side=3072)
+_BLOCKWISE = Blockwise(cupy, side=3072)
 
 BACKEND = Backend(
     CuPyLibrary("cupy"),

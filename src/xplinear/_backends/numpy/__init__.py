@@ -23,23 +23,9 @@ from .library import NumPyLibrary
 _LIBRARY = NumPyLibrary("numpy")
 
 
-def _matmul_in_kernel(A: Array, B: Array) -> Array:
-    """``A @ B`` for matrices of one rank and dtype, whose batch axes broadcast."""
-    dtype = _LIBRARY.dtype_name(A)
-    if accelerate.wins("numpy", dtype, dtype, A.shape[-2]):
-        return A @ B
-    batch = [b if a == 1 else a for a, b in zip(A.shape[:-2], B.shape[:-2], strict=True)]
-    Y = np.empty((*batch, A.shape[-2], B.shape[-1]), A.dtype)
-    operation = _kernel.native.Operation(
-        x=dtype, w=dtype, y=dtype, in_out=True, batch_ndim=len(batch)
-    )
-    operation.multiply(A, B, None, Y)
-    return Y
-
-
 ACCESS = Access()
 # A 512 x 512 block of float32 scores is 1 MiB, about one core's L2 cache.
-BLOCKWISE = Blockwise(np, np.matmul if _kernel.ISA is None else _matmul_in_kernel, side=512)
+BLOCKWISE = Blockwise(np, side=512)
 
 BACKEND = Backend(
     _LIBRARY,

@@ -38,13 +38,13 @@ from .routes import joined
 
 _AS_NUMPY: Any = SimpleNamespace(
     **{name: getattr(torch, name) for name in ("amax", "broadcast_to", "exp", "isfinite")},
-    **{name: getattr(torch, name) for name in ("maximum", "tanh", "where", "zeros_like")},
+    **{name: getattr(torch, name) for name in ("matmul", "maximum", "tanh", "where", "zeros_like")},
     arange=partial(torch.arange, device="cpu"),
     copyto=lambda array, value, where: array.masked_fill_(where, value),
 )
 # What the operators compute with where the kernel declines. A block of float32 scores is 4 MiB:
 # smaller ones do not repay starting torch's threads.
-_BLOCKWISE = Blockwise(_AS_NUMPY, torch.matmul, side=1024)
+_BLOCKWISE = Blockwise(_AS_NUMPY, side=1024)
 _SERVED = ("gradient", "autocast", "profiler", "compiler")
 _NAMES = AttentionOperands._fields
 _OPERANDS = "Tensor Q, Tensor K, Tensor V, Tensor? mask, Tensor? bias, Tensor? sinks"
