@@ -37,7 +37,7 @@ def assert_right(contender, case):
     view = contender.view(case)
     parts, _ = Trial(contender, case).result()
     assert parts
-    check(parts, view.answers(), view.storage or view.dtype)
+    check(parts, view.answers(), view.storage or view.precision)
 
 
 def test_ratios_are_taken_within_rounds():

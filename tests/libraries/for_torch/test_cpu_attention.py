@@ -178,6 +178,18 @@ def test_a_large_bias_on_a_whole_row_leaves_the_gradient_right(level):
     assert_close(V.grad, torch.ones(4, 2))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("level", [-1e4, -1e9, 1e9, torch.finfo(torch.float32).min])
+def test_a_large_bias_leaves_the_gradient_of_torchs_own_function_right(level):
+    zeros, V = torch.zeros(1, 4, 2), torch.randn(1, 4, 2, requires_grad=True)
+
+    def total(V):
+        return attention(zeros, zeros, V, bias=torch.full((4, 4), level)).sum()
+
+    torch.vmap(total)(V[None]).sum().backward()
+    assert_close((V.grad, torch.func.grad(total)(V)), (torch.ones_like(V),) * 2)
+
+
 @pytest.mark.usefixtures("_with_and_without_kernel")
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_extreme_operands_under_autograd():

@@ -4,11 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from ... import _kernel
 from ..._core import calls
 from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend
-from ..._core.typing import OwnArray as Array
 from ..._kernel import attention as kernel_attention
 from ..._kernel import frozen, indexed
 from ..._kernel import routes as kernel

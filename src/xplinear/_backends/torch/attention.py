@@ -21,6 +21,9 @@ from ..._standard.routes import as_scores, is_empty, window_mask, with_rank, wit
 from .library import PLAIN, has_shape, live_shape
 
 _KEYWORDS = ("mask", "bias", "causal", "scale", "grouped", "window")
+# torch's backward passes subtract the rounded log-sum-exp from the scores. Beyond this, that costs
+# the weights more than five digits of float32; beside a bias of -1e9 it makes each of them 1.
+MOST_LOG_SUM_EXP = 256
 
 
 def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
@@ -61,7 +64,7 @@ def _attention(library: Library, call: AttentionCall, operands: AttentionOperand
             K, V = without_later_keys(library, call, K, V)
         elif mask is not None:
             K = without_hidden_keys(library, call, K, mask)
-        allowed, blind = _combined(mask, bias)
+        allowed, blind = _combined(mask, bias, _trains(Q, K, V, bias))
         allowed = None if allowed is None else mask_in_four_axes(library, call, allowed)
         Y = _sdpa(library, call, Q, K, V, allowed, causal=causal, scale=scale)
         if call.device.type == "cpu":  # where torch's kernel gives zeros for a NaN query
@@ -106,10 +109,18 @@ def _takes_groups(
     dtype = library.product_dtype(library.dtype_name(Q), call.device)
     has_mask = isinstance(allowed, torch.Tensor) and not hasattr(allowed, "seq_len_q")
     is_square = not causal or library.surely_equal(library.shape(Q)[-2], library.shape(K)[-2])
-    trains = torch.is_grad_enabled() and any(array.requires_grad for array in operands)
-    has_backward = not (trains and 192 < call.depth <= 224)  # which some GPUs lack
+    has_backward = not (192 < call.depth <= 224 and _trains(*operands))  # which some GPUs lack
     fits = call.depth == call.value_depth and call.depth <= 256 and has_backward
     return bool(dtype in dtypes.HALVES and not has_mask and is_square and fits and _has_flash(Q))
+
+
+def _trains(*arrays: Array) -> bool:
+    """Whether a backward pass may follow. A batched tensor does not tell."""
+    is_asked = any(array is not None and array.requires_grad for array in arrays)
+    may_be_batched = (
+        not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    )
+    return torch.is_grad_enabled() and (is_asked or may_be_batched)
 
 
 def _has_flash(Q: Array) -> bool:
@@ -156,7 +167,7 @@ def _lower_right(
     return _sdpa(library, call, Q, K, V, allowed, causal=False, scale=scale)
 
 
-def _combined(mask: Array, bias: Array) -> tuple[Array, Array]:
+def _combined(mask: Array, bias: Array, trains: bool) -> tuple[Array, Array]:
     """torch's one `attn_mask`, and the rows with nothing to attend.
 
     Some of torch's kernels give NaN for such a row, so it attends everything and is zeroed after.
@@ -169,6 +180,9 @@ def _combined(mask: Array, bias: Array) -> tuple[Array, Array]:
     if mask is not None:
         bias = torch.where(mask, bias, -math.inf)
     blind = (bias == -math.inf).all(dim=-1, keepdim=True)
+    if trains:  # a softmax ignores what is added to a whole row
+        peak = bias.detach().amax(dim=-1, keepdim=True)
+        bias = bias - torch.where(peak.abs() > MOST_LOG_SUM_EXP, peak, 0)
     return bias.masked_fill(blind, 0), blind
 
 

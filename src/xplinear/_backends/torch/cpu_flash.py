@@ -20,9 +20,6 @@ _flash: Any = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None
 _choose_kernel: Any = getattr(torch, "_fused_sdp_choice", None)
 
 _KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
-# The backward pass subtracts the rounded log-sum-exp from the scores. Beyond this, that costs the
-# weights more than five digits of float32; beside a bias of -1e9 it makes each of them 1.
-_MOST_LOG_SUM_EXP = 256
 # A mask that must be built may have this many entries, or this many for each of Q's.
 _MOST_MASK_ENTRIES = 1 << 20
 _MASK_ENTRIES_PER_QUERY_ENTRY = 4
@@ -52,7 +49,8 @@ def attempt(library: Library, call: AttentionCall, operands: AttentionOperands) 
         return None
     added = _additive_mask(library, call, mask, bias)
     Y, log_sum_exp = _flash(Q, K, V, is_causal=causal, attn_mask=added, scale=call.scale)
-    if not (log_sum_exp.detach().abs().max().item() <= _MOST_LOG_SUM_EXP and _are_finite(Y)):
+    greatest = log_sum_exp.detach().abs().max().item()
+    if not (greatest <= attention.MOST_LOG_SUM_EXP and _are_finite(Y)):
         return None
     if added is not None and Y.requires_grad:
         Y = Y.clone()  # the backward pass reads the original, and the caller may change this
