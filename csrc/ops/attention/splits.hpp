@@ -15,8 +15,9 @@ namespace {
 
 template <class T>
 class KeySplits {
-  // Starting and merging a split take about as long as 20 keys do.
-  static constexpr Index kLeastKeys = 512, kEnoughTasks = 64;
+  // Starting and merging a split take about as long as 20 keys do. Short splits therefore make only
+  // a few tasks, and it takes long ones to make enough.
+  static constexpr Index kShortSplit = 512, kFewTasks = 16, kLongSplit = 1024, kEnoughTasks = 64;
 
  public:
   // For so many heads of K and V. The splits fix the result's bits, so they ignore the threads.
@@ -24,7 +25,9 @@ class KeySplits {
       : a_(call),
         window_(keys_in_window(call, {0, call.queries})),
         columns_(round_up(call.value_depth, kLanes<T>)) {
-    const Index wanted = clamped(window_.size() / kLeastKeys, 1, ceil_div(kEnoughTasks, heads));
+    const Index keys = window_.size();
+    const Index wanted = larger(smaller(keys / kShortSplit, kFewTasks / heads),
+                                clamped(keys / kLongSplit, 1, ceil_div(kEnoughTasks, heads)));
     length_ = round_up(larger(ceil_div(window_.size(), wanted), 1), unit);
     count_ = larger(ceil_div(window_.size(), length_), 1);
   }
