@@ -60,6 +60,11 @@ class TestTheRule:
         X, W = in_unlike_units()
         assert errors(X, W * np.float32(size), storage) < LIMITS[storage]
 
+    @pytest.mark.parametrize("sizes", [1e-9, 1e-30, np.logspace(-9, -1, 19)[:, None]])
+    def test_int4_keeps_weights_under_its_float16_scales(self, sizes):
+        W = np.float32(random((19, 256)) * sizes)
+        assert errors(random((64, 256)), W, "int4", axis=0).max() < LIMITS["int4"]
+
     def test_columns_from_the_least_float32_to_nearly_the_largest(self):
         units = np.logspace(-36, 36, 256)
         X, W = np.float32(random((8, 256)) * units), np.float32(random((40, 256)) / units)

@@ -240,7 +240,7 @@ class Linear:
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._labels = pickles.checked_linear_labels(state)
+        state, self._labels = pickles.to_linear(state)
         self._activation = state["activation"]
         self._hold(state["W"], state["b"], state["layout"])
         vars(self).update(state["attributes"])

@@ -74,6 +74,8 @@ def _recast(array: Array, subclass: type) -> Array:
 class MlxLibrary(Library):
     """Its arrays lie in memory that all devices share, so they have no device."""
 
+    pickles_float64 = False
+
     def dtype_name(self, array: Array) -> str:
         return str(array.dtype).rpartition(".")[2]
 

@@ -41,6 +41,7 @@ class Library:
     has_fixed_defaults = False  # whether users cannot change the default dtypes
     is_dense_in_memory = True  # False where no call can take the definition as it stands
     is_standard = True  # False where operands of the result's dtype may still need converting
+    pickles_float64 = True  # False where such an array comes back as float32
     has_views = False  # whether `reinterpret` works
     einsum: Any = None  # the library's own, where it beats a batch of tiny matrix products
 

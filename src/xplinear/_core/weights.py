@@ -39,8 +39,9 @@ class Format(NamedTuple):
     # None for a format that is only imported.
     encode: Callable[[Library, Array], Parts] | None = None
     parameters: tuple[int, ...] = ()  # what tells formats of one name apart
-    # Where `freeze` evens out unlike columns: the largest magnitude that it does so for.
-    largest_balanced: float | None = None
+    # Where `freeze` evens out unlike columns: the least size of a row that the format's scales
+    # serve well, and the largest weight that may be balanced.
+    balanced_range: tuple[float, float] | None = None
 
 
 class Arrangement(NamedTuple):
@@ -102,10 +103,10 @@ def row_runs(shape: tuple[int, int], most: int) -> list[slice | None]:
 
 
 def row_blocks(
-    library: Library, like: Array, shape: tuple[int, int], most: int | None = None
+    library: Library, like: Array, shape: tuple[int, int], most: int | None = None, times: int = 1
 ) -> list[slice | None]:
     """Runs of rows whose conversion takes little memory; one None where all must go at once."""
-    return row_runs(shape, most or _BLOCK) if library.can_fill(like) else [None]
+    return row_runs(shape, (most or _BLOCK) * times) if library.can_fill(like) else [None]
 
 
 def joined(library: Library, blocks: Iterable[Parts], m: int) -> Parts:

@@ -14,6 +14,7 @@ from .._core.weights import BALANCE, Arrangement, Parts, Weights
 from . import ABSENCE, ISA, native
 from .access import Access
 
+_FEW_OUTPUTS = 4
 _BALANCE_STEP = 64  # the kernel's copies of the two vectors are padded to a multiple of this
 
 _packing = threading.Lock()
@@ -31,14 +32,14 @@ if hasattr(os, "register_at_fork"):
 
 def format_name(weights: Arrangement) -> str:
     """Weights that are kept as they are go by their dtype."""
-    if _is_int8_for_integers(weights):
+    if _is_int8_as_affine(weights):
         return "affine8"
     return weights.format.kernel_name or weights.decoded_dtype
 
 
 def parameters(weights: Arrangement) -> tuple[int, ...]:
     """(group, zero, has_offsets), which are 0 for a format that is not affine, and is_balanced."""
-    if _is_int8_for_integers(weights):
+    if _is_int8_as_affine(weights):
         return native.INT8_GROUP, 0, 0, weights.is_balanced
     return *(weights.format.parameters or (0, 0, 0)), weights.is_balanced
 
@@ -52,9 +53,10 @@ def options(weights: Arrangement) -> dict[str, Any]:
     return {"format": format_code(weights), "quantize_inputs": bool(weights.quantize_inputs)}
 
 
-def _is_int8_for_integers(weights: Arrangement) -> bool:
-    """Its parts are those of "affine8", whose packing the integer tiles read."""
-    return weights.quantize_inputs and weights.format.kernel_name == "int8"
+def _is_int8_as_affine(weights: Arrangement) -> bool:
+    """Its parts are those of "affine8", whose packing suits the integer tiles and few outputs."""
+    suits = weights.quantize_inputs or weights.shape[0] <= _FEW_OUTPUTS
+    return suits and weights.format.kernel_name == "int8"
 
 
 def why_unreadable(weights: Arrangement) -> str:
@@ -115,7 +117,8 @@ class PackedWeights(Weights):
     def nbytes(self) -> int:
         """Some quantized formats are packed wider than their parts."""
         held = self.arrangement
-        if format_name(held) in (*dtypes.REALS, "int8"):
+        is_plain_int8 = held.format.name == "int8" and not held.quantize_inputs
+        if is_plain_int8 or format_name(held) in dtypes.REALS:
             return held.nbytes
         m, n = held.shape
         band = native.packed_size(self._code, native.BAND, n) - native.packed_size(self._code, 0, n)
@@ -134,9 +137,10 @@ class PackedWeights(Weights):
 
     def _pack(self, blocks: Iterable[list[Any]]) -> None:
         memory, row = self._reserved, 0
-        memory.fill(0)
+        clear, pack = map(self._access.adapt, (native.clear, native.pack))
+        clear(memory)
         for buffers in blocks:
-            native.pack(self._code, memory, *self.arrangement.shape, row, *buffers)
+            pack(self._code, memory, *self.arrangement.shape, row, *buffers)
             row += len(buffers[0])
         if self._balance:  # as `balance_in` in csrc/python/packing.hpp finds it
             n = self.arrangement.shape[1]

@@ -36,8 +36,13 @@ class Balance(NamedTuple):
     centres: OwnArray
 
 
-def balance_of(sample: OwnArray, lowest: OwnArray, highest: OwnArray) -> Balance | None:
-    """From some finite float32 rows and each column's extremes; None if the columns are alike."""
+def balance_of(
+    sample: OwnArray, lowest: OwnArray, highest: OwnArray, least: float
+) -> Balance | None:
+    """From some finite float32 rows and each column's extremes.
+
+    None if the columns are alike, unless the size of a row is under `least`.
+    """
     with np.errstate(all="ignore"):
         middles = lowest / 2 + highest / 2
         # Only where that brings every weight nearer to zero, so that no small row suffers.
@@ -46,25 +51,39 @@ def balance_of(sample: OwnArray, lowest: OwnArray, highest: OwnArray) -> Balance
         none = np.zeros_like(middles)
         for centres in [np.where(is_offset, middles, none), none][not is_offset.any() :]:
             peaks = np.maximum(highest - centres, centres - lowest)
-            multipliers = _multipliers(np.abs(sample - centres), peaks)
+            multipliers = _multipliers(np.abs(sample - centres), peaks, least)
             if multipliers is not None:
                 return Balance(multipliers, centres)
     return None
 
 
-def _multipliers(sizes: OwnArray, peaks: OwnArray) -> OwnArray:
-    """None where the columns of `sizes` are alike."""
-    rows = _medians(sizes, 1)
+def _multipliers(sizes: OwnArray, peaks: OwnArray, least: float) -> OwnArray:
+    """None where `sizes` need none."""
+    rows, peaks = _medians(sizes, 1), peaks.astype("float64")
     if not rows.any():
         return None
     has_constant = len(sizes) >= _ENOUGH_ROWS and not peaks.all()
     # Rows have scales of their own, so their sizes say nothing of the columns.
-    sizes = sizes[rows > 0] / rows[rows > 0, None]
+    sizes, rows = sizes[rows > 0] / rows[rows > 0, None], rows[rows > 0].astype("float64")
     columns = _medians(sizes).astype("float64")
     columns /= _medians(columns)
-    if not (has_constant or _are_unlike(sizes, columns)):
-        return None
-    peaks = peaks.astype("float64")
+    is_unlike = has_constant or _are_unlike(sizes, columns)
+    divisors = _divisors(sizes, columns, peaks) if is_unlike else np.ones_like(columns)
+    typical = _medians(rows)
+    shift = typical / np.clip(typical, 1 / _STORED_RANGE, _STORED_RANGE)
+    # Tiny rows are raised, unless the largest weights leave no room for that.
+    room = np.max(peaks[peaks > 0] / divisors[peaks > 0]) / _LARGEST_STORED
+    tiny = rows[(rows < least) & (rows > least * room)]
+    if tiny.size:
+        shift = max(min(shift, tiny.min() / least / _STORED_RANGE), room)
+    wanted = np.maximum(divisors * _power_of_two(shift), peaks / _LARGEST_STORED)
+    multipliers = np.where(peaks > 0, _power_of_two(wanted), 0).astype("float32")
+    is_needed = tiny.size > 0 or (is_unlike and np.ptp(multipliers) > 0)
+    return multipliers if is_needed else None
+
+
+def _divisors(sizes: OwnArray, columns: OwnArray, peaks: OwnArray) -> OwnArray:
+    """What evens out the columns, from their medians as multiples of the typical one."""
     if np.count_nonzero(sizes) < _SPARSE * sizes.size:
         columns = peaks / _medians(peaks)
     elif len(sizes) < _ENOUGH_ROWS:  # whose median may lie far under one of them
@@ -76,12 +95,7 @@ def _multipliers(sizes: OwnArray, peaks: OwnArray) -> OwnArray:
     columns[(columns > 1 / _NEAR) & (columns < _NEAR)] = 1
     # A few large columns may stay above the rest, where they are rounded more finely.
     headroom = np.clip(_FEW / np.mean(columns > 1), 1, _MOST_HEADROOM)
-    columns = np.where(columns > 1, np.maximum(columns / headroom, 1), columns)
-    typical = float(_medians(rows))
-    shift = _power_of_two(typical / np.clip(typical, 1 / _STORED_RANGE, _STORED_RANGE))
-    wanted = np.maximum(columns * shift, peaks / _LARGEST_STORED)
-    multipliers = np.where(peaks > 0, _power_of_two(wanted), 0).astype("float32")
-    return None if np.all(multipliers == shift) else multipliers
+    return np.where(columns > 1, np.maximum(columns / headroom, 1), columns)
 
 
 def _are_unlike(sizes: OwnArray, columns: OwnArray) -> bool:

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from .._core.typing import Array
+from .._dispatch import backend_of
 from .._plan.frozen.plan import FrozenState, arrangement_of, loaded_weights
 from .._plan.inputs import shapes
 from .._plan.inputs.labels import LayerLabels
@@ -11,7 +13,7 @@ from .._plan.linear.layer import checked_arrays
 from .._plan.linear.plan import check_activation
 from . import saved, saved_labels
 
-FORMAT = 4  # which added `per_input` with its vectors, and `axes` and `units`
+FORMAT = 4  # which added `per_input` with its vectors, `axes`, `units` and `as_bits`
 
 _LINEAR_KEYS = ("W", "b", "layout", "attributes")
 _FROZEN_KEYS = ("values", "scales", "storage", "like", "bias")
@@ -20,20 +22,30 @@ _KEYS_SINCE_FORMAT_2 = ("offsets", "in_features", "parameters", "quantize_inputs
 
 def stamped(labels: LayerLabels | None, number: int = 2, /, **state: Any) -> dict[str, Any]:
     """`number` is the lowest format that holds the rest of the state."""
-    number = 4 if saved_labels.has_axes_or_units(labels) else number
+    bits = {
+        key: found.library.reinterpret(value, "uint64")
+        for key, value in state.items()
+        if (found := backend_of(value)) is not None
+        and not found.library.pickles_float64
+        and found.library.dtype_name(value) == "float64"
+    }
+    state |= {**bits, "as_bits": list(bits)} if bits else {}
+    number = 4 if bits or saved_labels.has_axes_or_units(labels) else number
     return {"format": number, **state, **saved_labels.of_labels(labels)}
 
 
-def checked_linear_labels(state: dict[str, Any]) -> LayerLabels | None:
-    """Checks the whole state."""
-    with _loading(state, _LINEAR_KEYS):
+def to_linear(given: dict[str, Any]) -> tuple[dict[str, Any], LayerLabels | None]:
+    """The checked state, and its labels."""
+    with _loading(given, _LINEAR_KEYS) as state:
         shapes.check_layout(state["layout"])
         saved.check_is_array("W", state["W"])
         library, W, _ = checked_arrays(state["W"], state["b"], state["layout"])
         attributes = state["attributes"]
         if not isinstance(attributes, dict) or not all(isinstance(key, str) for key in attributes):
             raise ValueError(f"attributes is {attributes!r}, but must map names to values.")
-        return saved_labels.to_labels(state, *shapes.features(library.shape(W), state["layout"]))
+        return state, saved_labels.to_labels(
+            state, *shapes.features(library.shape(W), state["layout"])
+        )
 
 
 def of_frozen(layer: FrozenState) -> dict[str, Any]:
@@ -55,8 +67,8 @@ def of_frozen(layer: FrozenState) -> dict[str, Any]:
     )
 
 
-def to_frozen(state: dict[str, Any]) -> FrozenState:
-    with _loading(state, _FROZEN_KEYS):
+def to_frozen(given: dict[str, Any]) -> FrozenState:
+    with _loading(given, _FROZEN_KEYS) as state:
         if state["format"] > 1:
             _check_has(state, _KEYS_SINCE_FORMAT_2)
         optional = "scales", "offsets", *saved.PER_INPUT, "bias"
@@ -66,7 +78,7 @@ def to_frozen(state: dict[str, Any]) -> FrozenState:
         if len(shape) != 2 or not all(isinstance(length, int) for length in shape):
             raise ValueError(f"values has shape {shape}, but must have 2 axes of known length.")
         if state["format"] == 1:  # which had a column of values for each input
-            state = state | {"in_features": shape[1], "parameters": (), "quantize_inputs": False}
+            state.update({"in_features": shape[1], "parameters": (), "quantize_inputs": False})
         n = state["in_features"]
         record = saved.saved_format(state["storage"], state["parameters"], n)
         arrangement = arrangement_of(like, record, (shape[0], n), state["quantize_inputs"])
@@ -81,7 +93,7 @@ def to_frozen(state: dict[str, Any]) -> FrozenState:
 
 
 @contextlib.contextmanager
-def _loading(state: Any, own_keys: tuple[str, ...]) -> Iterator[None]:
+def _loading(state: Any, own_keys: tuple[str, ...]) -> Iterator[dict[str, Any]]:
     """Check what both kinds of layer hold, and report any refusal inside as damage."""
     version = state.get("format") if isinstance(state, dict) else None
     if type(version) is int and version > FORMAT:
@@ -94,12 +106,19 @@ def _loading(state: Any, own_keys: tuple[str, ...]) -> Iterator[None]:
             raise ValueError(f"format is {version!r}, but must be a whole number from 1 up.")
         _check_has(state, ("activation", "labels", *own_keys))
         check_activation(state["activation"])
-        yield
+        yield state | {key: _from_bits(key, state.get(key)) for key in state.get("as_bits", ())}
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"The stored layer is damaged. {error} Load an intact copy, or make the layer again "
             "from its weights."
         ) from error
+
+
+def _from_bits(key: str, bits: Any) -> Array:
+    backend = backend_of(bits)
+    if backend is None or backend.library.dtype_name(bits) != "uint64":
+        raise ValueError(f"{key} must hold the bits of float64 numbers, as uint64.")
+    return backend.library.reinterpret(bits, "float64")
 
 
 def _check_has(state: dict[str, Any], keys: tuple[str, ...]) -> None:

@@ -92,7 +92,7 @@ def check_factors(record: Format, library: Library, parts: Parts) -> None:
 def own_per_input(arrangement: Arrangement, names: Any, arrays: Mapping[str, Array]) -> PerInput:
     """Checked copies of the vectors that were saved under `names`."""
     library, record = arrangement.backend.library, arrangement.format
-    valid: list[tuple[str, ...]] = [(), BALANCE] if record.largest_balanced else [()]
+    valid: list[tuple[str, ...]] = [(), BALANCE] if record.balanced_range else [()]
     valid += [ORDER] if record.name in STORED_RANGES else []
     if not isinstance(names, (list, tuple)) or tuple(names) not in valid:
         raise ValueError(f"per_input is {names!r}, which does not fit storage {record.name!r}.")

@@ -1,5 +1,7 @@
 """MLX's transforms, and what its namespace lacks."""
 
+import pickle
+
 import indexed_reference
 import mlx.core as mx
 import numpy as np
@@ -57,3 +59,11 @@ def test_indexed_linear_under_grad_and_compile(xp, tokens):
     expected = indexed_reference.gradients(X, W, index, np.ones((tokens, 2, 11)))
     for result, values in zip(found, expected, strict=True):
         assert_close(xp, result, values, "float32", roundings=16)
+
+
+def test_a_pickled_layer_keeps_float64(xp):
+    W = np.full((2, 1), 1 + 2.0**-40)
+    layer, X = Linear(xp.asarray(W), xp.asarray(W[:, 0])), xp.asarray([1], "float32")
+    for each in (layer, layer.freeze()):
+        Y = xp.to_numpy(pickle.loads(pickle.dumps(each))(X))
+        np.testing.assert_array_equal(Y, 2 * W[:, 0], strict=True)

@@ -38,14 +38,15 @@ def balancing(
 
 def _balance(library: Library, W: Array, held: Arrangement) -> Balance | None:
     """Most matrices are judged by the sample alone, so freezing them takes no further pass."""
-    (m, n), largest = held.shape, held.format.largest_balanced
-    if largest is None or m * n == 0:
+    m, n = held.shape
+    if held.format.balanced_range is None or m * n == 0:
         return None
+    least, largest = held.format.balanced_range
 
     def balance(extremes: OwnArray) -> Balance | None:
         if not np.all(np.abs(extremes) <= largest):  # the encoder may have to refuse it
             return None
-        return balance_of(sample, extremes.min(axis=0), extremes.max(axis=0))
+        return balance_of(sample, extremes.min(axis=0), extremes.max(axis=0), least)
 
     count = min(max(_MOST_WEIGHTS // n, _LEAST_ROWS), _MOST_ROWS)
     step = -(-m // count) | 1  # odd, since rows often come in kinds that alternate

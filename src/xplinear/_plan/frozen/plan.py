@@ -99,9 +99,11 @@ def frozen_weights(
     try:
         W = library.detached(W if record.name is None else library.dequantized(W))
         per_input, stored = balancing(library, W, arrangement)
-        encode = route(arrangement.backend, EncodeCall(arrangement, W)).run
-        blocks = row_blocks(library, W, arrangement.shape)
-        parts = (encode(stored(library.rows(W, rows))) for rows in blocks)
+        encoder = route(arrangement.backend, EncodeCall(arrangement, W))
+        # The kernel's encoders make no temporaries, and need larger blocks to fill many threads.
+        is_lean = encoder.name == "kernel" and not per_input
+        blocks = row_blocks(library, W, arrangement.shape, times=4 if is_lean else 1)
+        parts = (encoder.run(stored(library.rows(W, rows))) for rows in blocks)
         return _held(ArrangeCall(arrangement, W, per_input), parts)
     except NotImplementedError as error:
         raise TypeError(

@@ -11,6 +11,7 @@ from .gguf import BLOCKS, QUANTIZED
 from .int8 import grouped
 
 _SIZE, _BYTES = BLOCKS["q4_0"].weights, BLOCKS["q4_0"].nbytes
+_LEAST = 2.0**-19  # the scale of such weights has four bits left
 _LARGEST = 8 * LARGEST_HALF
 # GGUF puts a block's peak at level -8. These are tried too.
 _OTHER_PEAK_LEVELS = (-7.2, -8.8)
@@ -74,4 +75,4 @@ def _nonzero(xp: Namespace, divisors: Array) -> Array:
     return xp.where(divisors == 0, xp.ones_like(divisors), divisors)
 
 
-INT4 = QUANTIZED["q4_0"]._replace(name="int4", encode=_encode, largest_balanced=_LARGEST)
+INT4 = QUANTIZED["q4_0"]._replace(name="int4", encode=_encode, balanced_range=(_LEAST, _LARGEST))

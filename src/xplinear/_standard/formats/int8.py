@@ -9,7 +9,7 @@ from ..._core.weights import Format, Part, Parts, cannot_hold
 # Inputs that share a scale: an outlier blurs only 31 neighbours, for 1/8 more bytes. Pickles and
 # the kernels depend on this number.
 GROUP = 32
-LARGEST_BALANCED = 2.0**126  # so that no weight overflows on its way back
+BALANCED_RANGE = 0.0, 2.0**126  # so that no weight overflows on its way back
 
 
 def _parts(library: Library, device: Any, dtype: str, n: int) -> dict[str, Part]:
@@ -61,4 +61,4 @@ def _ungrouped(library: Library, groups: Array, n: int) -> Array:
     return library.reshape(groups, (m, count * GROUP))[:, :n]
 
 
-INT8 = Format("int8", "int8", _parts, _decode, _encode, largest_balanced=LARGEST_BALANCED)
+INT8 = Format("int8", "int8", _parts, _decode, _encode, balanced_range=BALANCED_RANGE)

@@ -10,7 +10,7 @@ from typing import Any
 from ..._core.library import Library
 from ..._core.typing import Array
 from ..._core.weights import Format, Part, Parts, cannot_hold
-from .int8 import LARGEST_BALANCED, grouped, shortened
+from .int8 import BALANCED_RANGE, grouped, shortened
 
 BLOCK, RUN = 64, 256
 _LARGEST = 2.0**127
@@ -74,5 +74,5 @@ def _hadamard(library: Library, columns: Array) -> Array:
 
 
 INT8_ROTATED = Format(
-    "int8_rotated", "int8_rotated", _parts, _decode, _encode, largest_balanced=LARGEST_BALANCED
+    "int8_rotated", "int8_rotated", _parts, _decode, _encode, balanced_range=BALANCED_RANGE
 )
