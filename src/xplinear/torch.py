@@ -5,14 +5,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._models import conversion, freeze_config, loading, saved
-from ._models.freeze_config import FreezeConfig
-from ._models.report import Report
+from ._models.convert import conversion
+from ._models.convert.report import Report
+from ._models.convert.targets import check_model, find_targets
+from ._models.huggingface import folders, registration
+from ._models.huggingface.config import FreezeConfig
+from ._models.io import loading, saved
 from ._standard.formats import Storage
 
 __all__ = ["FreezeConfig", "accelerate", "freeze", "load_state_dict", "state_dict", "thaw"]
 
-freeze_config.introduce()
+registration.introduce()
 
 
 def accelerate(model: nn.Module, *, skip: str | Iterable[str] = ()) -> Report:
@@ -40,12 +43,21 @@ def freeze(
     `.weight` can still be read but not written, and the model's own `state_dict` still holds dense
     values. If `storage` cannot hold some weight, nothing is changed.
     """
-    return conversion.freeze(model, storage, quantize_inputs, skip, embeddings)
+    config = FreezeConfig(
+        storage, quantize_inputs=quantize_inputs, skip=skip, embeddings=embeddings
+    )
+    targets = find_targets(model, config.skip)
+    report = conversion.freeze(model, targets, storage, quantize_inputs, embeddings)
+    for each in folders.compact_models(model):
+        each.config.quantization_config = each.hf_quantizer.configured(config)
+    return report
 
 
 def thaw(model: nn.Module) -> Report:
     """Undo `accelerate` or `freeze`. Weights that were frozen keep their rounded values."""
-    return conversion.thaw(model)
+    report = conversion.thaw(model)
+    folders.save_dense(model)
+    return report
 
 
 def state_dict(model: nn.Module) -> dict[str, Tensor]:
@@ -53,7 +65,8 @@ def state_dict(model: nn.Module) -> dict[str, Tensor]:
 
     Tied weights are there once, and nothing is expanded. It is the same on every CPU.
     """
-    return saved.state_dict(model)
+    check_model(model)
+    return saved.compact(model, model.state_dict(keep_vars=True))
 
 
 def load_state_dict(model: nn.Module, tensors: Mapping[str, Any]) -> Report:

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import nn
 
-from xplinear._models.saved import VERSION
+from xplinear._models.io.saved import VERSION
 from xplinear.torch import FreezeConfig, freeze, state_dict
 
 FOLDER = Path(__file__).parent / f"models{VERSION}"

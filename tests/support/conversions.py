@@ -41,8 +41,11 @@ def assert_near(result, expected, most=1e-5):
 def assert_same_state(model, other):
     state, wanted = model.state_dict(), other.state_dict()
     assert list(state) == list(wanted)
-    assert all(type(tensor) is torch.Tensor for tensor in state.values())
-    torch.testing.assert_close(state, wanted, rtol=0, atol=0)
+    plain = torch.load(io.BytesIO(saved(state)), weights_only=True)
+    assert all(type(tensor) is torch.Tensor for tensor in plain.values())
+    for each in (state, plain):
+        assert [T.dtype for T in each.values()] == [T.dtype for T in wanted.values()]
+        assert all(map(torch.equal, each.values(), wanted.values()))
 
 
 def saved(model):

@@ -3,6 +3,9 @@
 A converted torch module keeps its bias as a parameter, which may change between any two calls.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 from .._core.typing import OwnArray as Array
 from .._dispatch import is_dynamo_tracing
 from .._plan import cache
@@ -37,6 +40,20 @@ def call_with(layer: FrozenLinear, X: Array, b: Array, activation: Activation | 
     if cache.find(state.key, X, state.like, b) is plan:
         _FAST_PATH.keep(plan.route, X, weights, b, layer._key, activation, rows=plan.call.rows)
     return plan.route.run(operand, weights, b)
+
+
+def dtype_of(layer: FrozenLinear) -> Any:
+    """That of the weights that were frozen."""
+    return layer._state.like.dtype
+
+
+def memory_of(layers: Sequence[FrozenLinear]) -> tuple[list[Array], str]:
+    """The tensors that hold the weights, and for a lone layer how torch's operators read them."""
+    held: list[Any] = [layer._weights for layer in layers]
+    if not held[0].arrangement.is_packed:
+        return [part for W in held for part in (W.parts() | W.per_input).values()], ""
+    is_for_operators = len(layers) == 1 and layers[0]._state.compiled is not None
+    return [weights.tensor for weights in held], held[0].packing * is_for_operators
 
 
 def _is_one_for_each_output(b: Array, layer: FrozenLinear) -> bool:

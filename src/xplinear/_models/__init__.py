@@ -1,1 +1,5 @@
 """Converting torch models: a client of the public functions and layers."""
+
+from . import migrations
+
+migrations.answer_to_old_names()

@@ -63,10 +63,10 @@ def test_loading_freezes_as_freeze_does_and_saves_compactly(name, tmp_path, monk
 
 
 def test_each_weight_is_frozen_as_it_is_read(tmp_path, monkeypatch):
-    from xplinear._models import freezing
+    from xplinear._models.convert import freezing
 
     build("mixtral").save_pretrained(tmp_path)
-    monkeypatch.setattr(freezing, "_frozen", lambda *_: pytest.fail("it was left to the end"))
+    monkeypatch.setattr(freezing, "frozen", lambda *_: pytest.fail("it was left to the end"))
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert "frozen as int4" in repr(load(tmp_path, quantization_config=FreezeConfig("int4")))
 
@@ -75,11 +75,14 @@ def test_another_process_opens_it_only_with_xplinear(compact):
     model, folder = compact
     program = f"""
 import sys, torch, transformers
-load = lambda: transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})
+load = lambda: transformers.AutoModelForCausalLM.from_pretrained(
+    {str(folder)!r}, ignore_mismatched_sizes=True
+)
 try:
     load()
     sys.exit("it opened")
-except RuntimeError:
+except ValueError as error:
+    assert "import xplinear.torch" in str(error)
     import xplinear.torch
 with torch.no_grad():
     print(load()(torch.tensor([[5, 6, 7]])).logits.sum().item())

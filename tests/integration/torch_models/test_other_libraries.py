@@ -91,17 +91,16 @@ def test_an_adapter_that_saves_the_table_has_its_values(tmp_path):
 def test_dora_says_that_it_expands_the_weights():
     settings = peft.LoraConfig(r=4, target_modules=["q_proj"], use_dora=True)
     model = peft.get_peft_model(converted(build("llama"), "int8"), settings)
-    with pytest.warns(UserWarning, match=r"layers\.0\.self_attn\.q_proj\.weight is") as caught:
-        logits(model, "llama")
-    assert len(caught) == 1
+    with pytest.warns(UserWarning, match=r"layers\.\*\.self_attn\.q_proj' is frozen"):
+        [logits(model, "llama") for _ in range(16)]
 
 
 def test_models_that_read_or_write_their_weights_name_the_module():
     sizes = {"vocab_size": 20, "hidden_size": 32, "num_hidden_layers": 2}
     tokens = torch.tensor([[3, 4, 5]])
     mamba = converted(transformers.MambaModel(transformers.MambaConfig(**sizes)).eval(), "int8")
-    with pytest.warns(UserWarning, match=r"layers\.0\.mixer\.dt_proj\.weight is frozen"):
-        mamba(tokens)
+    with pytest.warns(UserWarning, match=r"layers\.\*\.mixer\.dt_proj' is frozen"):
+        [mamba(tokens) for _ in range(16)]
     mamba(tokens)
     config = transformers.RwkvConfig(**sizes, rescale_every=1)
     rwkv = converted(transformers.RwkvModel(config).eval(), "int8")
@@ -132,6 +131,15 @@ def test_sentence_transformers(tmp_path):
     model.save(str(tmp_path))
     loaded = SentenceTransformer(str(tmp_path), device="cpu")
     assert (loaded.encode(SENTENCES) * before).sum(1).min() > 0.999
+
+
+def test_a_sentence_encoder_with_a_dense_module():
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    model = SentenceTransformer(ENCODER, device="cpu").append(Dense(384, 32))
+    wanted = model.encode(SENTENCES, convert_to_tensor=True)
+    assert freeze(model).left == {}
+    assert_near(model.encode(SENTENCES, convert_to_tensor=True), wanted, 1e-4)
 
 
 def test_a_compact_sentence_encoder(tmp_path):

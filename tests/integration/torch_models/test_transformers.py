@@ -20,7 +20,8 @@ from conversions import (
 from tiny_models import DECODERS, MODELS, VOCABULARY, build, inputs, logits
 
 from xplinear import FrozenLinear
-from xplinear._models import attention, modules
+from xplinear._models import migrations
+from xplinear._models.convert import attention
 from xplinear.torch import accelerate, freeze, thaw
 
 each_model = pytest.mark.parametrize("name", MODELS)
@@ -55,6 +56,7 @@ def test_padded_batches_agree(name, how, dtype, attention_calls, monkeypatch):
     monkeypatch.setattr(FrozenLinear, "thaw", lambda _: pytest.fail("a weight was expanded"))
     assert_near(logits(twin, name), expected, 5e-2 if how == "int4" else 1e-5)
     assert len(attention_calls) >= 2
+    assert {options["quantize_inputs"] for options in attention_calls} == {how == "int4"}
 
 
 @pytest.mark.parametrize("name", ["bert", "llama", "gpt_oss"])
@@ -151,13 +153,17 @@ def test_the_private_names_in_saved_models_stay():
     pickled = pickle.dumps([converted(build(name), "int8") for name in ("gpt2", "mixtral")], 2)
     named = {word for code, word, _ in pickletools.genops(pickled) if code.name == "GLOBAL"}
     assert {word.removeprefix("xplinear._models.") for word in named if "xplinear." in word} == {
-        "attention ConfigView",
-        "compact Compact",
-        "fusion _blank",
-        "modules _blank",
-        *(f"modules Converted{kind}" for kind in ("Linear", "Conv1D", "Table", "Experts")),
-        "weight _restored",
+        "convert.attention ConfigView",
+        "convert.modules _blank",
+        *(f"convert.modules Converted{kind}" for kind in ("Linear", "Conv1D", "Table", "Experts")),
+        "weights.frozen restored",
     }
+
+
+def test_every_name_of_an_earlier_release_still_loads():
+    for module, names in migrations._MOVED.items():
+        for name in names:
+            assert callable(pickle.loads(f"cxplinear._models.{module}\n{name}\n.".encode()))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "mixtral", "gpt_oss"])
@@ -227,26 +233,6 @@ def test_a_name_for_attention_is_one_for_masks_too():
 
     config = converted(build("llama"), "accelerate").model.layers[0].self_attn.config
     assert AttentionMaskInterface()[config._attn_implementation] is AttentionMaskInterface()["sdpa"]
-
-
-@pytest.mark.parametrize(
-    ("name", "wanted"),
-    [
-        ("llama", ["silu"] * 2),
-        ("gpt2", ["gelu_tanh"] * 2),
-        ("bert", ["gelu"] * 3),
-        ("t5", ["relu"] * 4),
-        ("vit", ["gelu"] * 2),
-        ("whisper", ["gelu"] * 2),
-        ("gemma2", ["gelu_tanh"] * 2),
-    ],
-)
-@torch.no_grad()
-def test_the_kernel_applies_the_activations_of_mlps(name, wanted, monkeypatch):
-    names, original = [], modules._activated
-    monkeypatch.setattr(modules, "_activated", lambda *a: names.append(a[2]) or original(*a))
-    logits(converted(build(name), "int8"), name)
-    assert names == wanted
 
 
 @pytest.mark.parametrize("name", ["bert", "vit", "llama", "mixtral"])

@@ -108,7 +108,7 @@ def traced_guard(*tensors: Any) -> str | None:
     for each in tensors:
         if each is None:
             continue
-        if type(each) not in PLAIN or each.is_nested or each.layout != torch.strided:
+        if each.__class__ not in PLAIN or each.is_nested or each.layout != torch.strided:
             return "an operand is not a plain dense tensor"
     return None
 

@@ -14,7 +14,7 @@ from storages import gguf_bytes
 from torch import nn
 
 from xplinear import FrozenLinear, Linear
-from xplinear.torch import freeze, load_state_dict, state_dict
+from xplinear.torch import freeze, load_state_dict, state_dict, thaw
 
 STORED = Path(__file__).parents[3] / "stored"
 TOKENS = torch.tensor([[1, 5, 199], [0, 5, 7]])
@@ -195,14 +195,13 @@ def test_embeddings_and_the_report_of_what_stays_dense():
     wanted = model(TOKENS)
     report = freeze(model, "int8")
     assert report.dense == {"0.words.weight": 51200, "0.places.weight": 51200}
-    assert str(report).splitlines()[-3:] == [
+    assert str(report).splitlines()[-4:-1] == [
         "Still dense: 102.4 kB, 99% of the bytes",
         "  0.words.weight: 51.2 kB, 50%",
         "  0.places.weight: 51.2 kB, 50%",
     ]
     report = freeze(model, "int8", embeddings=True)
-    assert list(report.dense) == ["0.places.weight"]
-    assert "reads its weight" in report.left["0.places"]
+    assert (report.dense, report.left) == ({}, {})
     assert_near(reloaded(model)(TOKENS), wanted, 2e-2)
     assert type(thawed(model)[0].words) is nn.Embedding
     with pytest.raises(TypeError, match="embeddings"):
@@ -212,8 +211,8 @@ def test_embeddings_and_the_report_of_what_stays_dense():
 @pytest.mark.one_graph
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_is_compact_and_runs_on_the_frozen_layers(strict, monkeypatch):
-    model = language_model(words=8000)
-    size = freeze(model, "int8", quantize_inputs=True).bytes_after
+    model = language_model(is_tied=False, words=8000)
+    size = freeze(model, "int8", quantize_inputs=True, embeddings=True).bytes_after
     monkeypatch.setattr(FrozenLinear, "thaw", lambda _: pytest.fail("a weight was expanded"))
     shapes = [{0: torch.export.Dim("batch")}]
     program = torch.export.export(model, (TOKENS,), dynamic_shapes=shapes, strict=strict)
@@ -259,13 +258,12 @@ READINGS = {
 
 
 @pytest.mark.one_graph
-@pytest.mark.filterwarnings("ignore:layer.weight is frozen")
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("reading", READINGS)
 def test_a_model_that_reads_a_weight_is_exported(reading, strict):
     model, X = converted(Reader(READINGS[reading]), "int8"), torch.randn(3, 64)
     program, _ = exported_again(torch.export.export(model, (X,), strict=strict))
-    assert "frozen as int8" in program.state_dict["layer.weight"].compact.description
+    assert "frozen as int8" in program.state_dict["layer.weight"].description
     assert_near(program.module()(-X), model(-X))
     with pytest.raises(RuntimeError, match="thaw"):
         program.run_decompositions()
@@ -275,7 +273,7 @@ def test_a_model_that_reads_a_weight_is_exported(reading, strict):
 @pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")  # torch's own
 def test_an_exported_program_is_unflattened(frozen):
     program = torch.export.export(frozen, (TOKENS,), strict=False)
-    assert_near(torch.export.unflatten(program)(TOKENS), frozen(TOKENS))
+    assert_near(torch.export.unflatten(program)(TOKENS), thawed(frozen)(TOKENS))
 
 
 def test_extra_state_may_have_another_shape():
@@ -294,21 +292,11 @@ def test_extra_state_may_have_another_shape():
     assert other.notes.tolist() == [0, 1, 2]
 
 
-def test_a_table_that_another_method_reads_stays_dense():
-    class Indirect(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.words, self.places = nn.Embedding(200, 64), nn.Embedding(3, 64)
-            nn.init.normal_(self.words.weight)
-
-        def offsets(self):
-            return self.places.weight
-
-        def forward(self, tokens):
-            return self.words(tokens) + self.offsets()
-
-    report = freeze(Indirect(), "int8", embeddings=True)
-    assert (list(report.converted), list(report.left)) == (["words"], ["places"])
+@pytest.mark.one_graph
+def test_an_exported_program_outlives_thaw(frozen):
+    program = torch.export.export(frozen, (TOKENS,), strict=False)
+    thaw(frozen)
+    assert_near(program.module()(TOKENS), frozen(TOKENS))
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("models*/*.safetensors")), ids=lambda p: p.stem)

@@ -1,10 +1,15 @@
 """`accelerate`, `freeze` and `thaw` on models of torch's own modules."""
 
+import abc
 import copy
+import cProfile
+import gc
+import pstats
 import re
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,6 +44,18 @@ def X():
 def test_the_module_exports_these_names():
     names = ["FreezeConfig", "accelerate", "freeze", "load_state_dict", "state_dict", "thaw"]
     assert xplinear.torch.__all__ == names
+
+
+def test_importing_changes_nothing_in_torch():
+    program = """
+import torch
+hooks = torch.nn.modules.module._global_module_registration_hooks
+before = torch._C._dispatch_dump("aten::_has_compatible_shallow_copy_type")
+import xplinear.torch
+xplinear.torch.accelerate(torch.nn.Linear(2, 2))
+assert not hooks and torch._C._dispatch_dump("aten::_has_compatible_shallow_copy_type") == before
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_torch_loads_only_on_request_and_transformers_never():
@@ -168,7 +185,7 @@ def test_conversions_can_be_repeated_and_mixed(model, X):
 
 
 def test_freezing_frees_the_dense_weights_and_reports_it(model):
-    dense = [weakref.ref(weight) for weight in model.parameters() if weight.ndim == 2]
+    dense = [weakref.ref(W.untyped_storage()) for W in model.parameters() if W.ndim == 2]
     weights, biases = 64 * 96 + 96 * 96 + 96 * 7, 96 + 7
     report = freeze(model, "int8", skip=["3"])
     assert [reference() is None for reference in dense] == [True, True, False]
@@ -181,6 +198,7 @@ def test_freezing_frees_the_dense_weights_and_reports_it(model):
         "  2.0",
         "Left 1 module: it is in skip",
         "  3",
+        "For speed on batches, add quantize_inputs=True.",
     ]
 
 
@@ -192,7 +210,7 @@ def test_printing_shows_the_storage(model):
 
 def test_dense_weights_go_while_others_are_still_to_be_frozen(monkeypatch):
     model = nn.Sequential(*(nn.Linear(1024, 1100, bias=False) for _ in range(3)))
-    dense, alive = [weakref.ref(module.weight) for module in model], []
+    dense, alive = [weakref.ref(module.weight.untyped_storage()) for module in model], []
     original = Linear.freeze
 
     def counting(layer, *args, **kwargs):
@@ -249,6 +267,80 @@ def test_what_cannot_be_converted_is_left_and_reported(convert, make, reason):
     assert reason in report.left["odd"]
     assert type(model.odd) is kind
     assert isinstance(model.plain, Renamed)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_torchscript_is_left(model, X):
+    model.append(torch.jit.script(nn.Linear(7, 4)))
+    wanted = model(X)
+    assert freeze(model).left == {"4": "it is TorchScript"}
+    assert_near(model(X), wanted)
+
+
+def test_classes_with_unusual_bases(X):
+    class Parent(abc.ABC, nn.Module):
+        def forward(self, X):
+            return self.act(self.layer(X))
+
+    class Abstract(abc.ABC, nn.Linear):
+        pass
+
+    class Final(nn.Linear):
+        def __init_subclass__(cls):
+            raise RuntimeError("no subclasses")
+
+    parent = Parent()
+    parent.layer, parent.act = nn.Linear(64, 64), nn.ReLU()
+    model = nn.Sequential(parent, Abstract(64, 64), Final(64, 8))
+    wanted, report = model(X), freeze(model)
+    assert "0.layer" in report.converted
+    assert "no subclasses" in report.left["2"]
+    assert type(parent) is Parent
+    assert_near(model(X), wanted)
+
+
+def test_a_class_that_was_made_in_a_function_is_freed():
+    def convert():
+        class Local(nn.Linear):
+            pass
+
+        freeze(Local(4, 4))
+        return weakref.ref(Local)
+
+    reference = convert()
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_layer_whose_hook_was_removed_is_frozen(model, X):
+    model[0].forward = model[0].forward  # as accelerate's `remove_hook_from_module` leaves it
+    assert not freeze(model, "int8").left
+    assert model[0].forward.__func__ is model[3].forward.__func__
+
+
+@pytest.mark.parametrize("work", ["freeze", "load"])
+def test_work_grows_in_proportion_to_the_modules(work):
+    def count_calls(count):
+        layers = (nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)) for _ in range(count))
+        model = nn.Sequential(*layers)
+        tensors = xplinear.torch.state_dict(converted(model, "freeze"))
+        with cProfile.Profile() as profile:
+            freeze(model) if work == "freeze" else xplinear.torch.load_state_dict(model, tensors)
+        return pstats.Stats(profile).total_calls
+
+    assert count_calls(200) < 4.1 * count_calls(50)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_freezing_lets_go_of_a_mapped_checkpoint(model, X, tmp_path):
+    torch.save(model.state_dict(), path := tmp_path / "mapped.pt")
+    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    wanted, bias = model(X).detach(), model[0].bias
+    assert str(path) in Path("/proc/self/maps").read_text()
+    freeze(model, skip="3")
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    assert model[0].bias is bias
+    assert_near(model(X), wanted)
 
 
 def test_a_layer_may_be_parametrized_after_it_is_accelerated(model, X):

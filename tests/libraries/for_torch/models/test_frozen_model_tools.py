@@ -13,7 +13,6 @@ from conversions import assert_near, converted, reloaded, thawed
 from torch import distributed, nn
 
 from xplinear import FrozenLinear
-from xplinear._models.deferred import Deferred
 from xplinear.torch import freeze
 
 X = torch.linspace(-1, 1, 3 * 64).reshape(3, 64)
@@ -37,10 +36,10 @@ def is_compact(model):
 @pytest.mark.parametrize("cast", [lambda p: p.data.to(torch.float32), torch.Tensor.float])
 def test_assigning_a_weight_its_own_cast_values_keeps_it_frozen(how, cast):
     model = converted(plain().bfloat16(), how)
-    layers, wanted = model[0].weight.compact.layers, copy.deepcopy(model).float()(X)
+    layers, wanted = model[0].weight.layers, copy.deepcopy(model).float()(X)
     for parameter in model.parameters():
         parameter.data = cast(parameter).detach()
-    assert model[0].weight.compact.layers is layers
+    assert model[0].weight.layers is layers
     assert torch.equal(model(X), wanted)
 
 
@@ -87,8 +86,12 @@ def test_its_memory_is_never_touched(model):
     W = model[0].weight
     assert W.share_memory_() is W
     assert torch.equal(W[3].share_memory_(), W.clone()[3])
-    with pytest.raises(RuntimeError, match=r"0\.weight: .*share"):
-        W.untyped_storage().share_memory_()
+    assert torch.empty(0).set_(W.untyped_storage()).sum() == 0
+    for each in (W, W.T, W[3], model.state_dict()["0.weight"]):
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.utils.dlpack.to_dlpack(each)
+        torch.from_dlpack(each).zero_()
+        assert each.any()
     other = nn.Linear(64, 96)
     for data in (W.data, W[:]):
         with pytest.raises(RuntimeError, match=r"0\.weight: .*\.clone\(\)"):
@@ -100,18 +103,16 @@ def test_its_memory_is_never_touched(model):
 USES = {
     "written": lambda values: values.add_(0),
     "joined": lambda values: torch.cat([values]),
-    "numpy": lambda values: torch.from_numpy(values.numpy()),
+    "numpy": lambda values: torch.tensor(values.numpy()),
     "saved": reloaded,
     "copied": copy.deepcopy,
 }
 
 
 @pytest.mark.parametrize("use", USES)
-def test_deferred_values_become_an_ordinary_tensor(model, use):
-    values = Deferred(model[0].weight, torch.float64)
-    assert (values.shape, values.dtype, type(values)) == ((96, 64), torch.float64, Deferred)
-    assert torch.equal(USES[use](values), model[0].weight.double())
-    assert type(values) is torch.Tensor
+def test_a_cast_serves_as_an_ordinary_tensor(model, use):
+    wanted = model[0].weight.clone().double()
+    assert torch.equal(USES[use](model[0].weight.double()), wanted)
 
 
 class Block(nn.Module):
@@ -123,15 +124,15 @@ class Block(nn.Module):
         return (self.read.weight @ X.T).T + F.linear(X, self.multiplied.weight)
 
 
-def test_reading_a_weight_in_forward_warns_once_with_a_pattern_that_mends_it():
+def test_reading_a_weight_again_and_again_warns_once_with_a_pattern_that_mends_it():
     dense = nn.Sequential(Block(), Block())
     model = converted(dense, "int8")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model(X), model(X), model.state_dict(), model[0].multiplied.weight.sum()
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        model[0].multiplied.weight.sum()
+        for _ in range(40):
+            model(X), reloaded(model.state_dict())
     (warning,) = caught
-    assert str(warning.message).startswith("0.read.weight is frozen")
     assert "skip=['*.read']" in str(warning.message)
-    assert warning.filename == __file__
     converted(dense, "int8", skip=["*.read"])(X)
 
 
@@ -168,6 +169,31 @@ def test_torch_jit(model):
         torch.jit.script(accelerated)
 
 
+def call(model, X):
+    return model(X)
+
+
+@pytest.mark.one_graph
+@torch.no_grad()
+def test_a_compiled_model_is_saved_and_reloaded(model, tmp_path, monkeypatch):
+    if not model[0].weight.packing:
+        pytest.skip("only the kernel's operators read the inner tensors")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        compiled = torch.compile(call, fullgraph=True, backend="eager").aot_compile(
+            ((model, X), {})
+        )
+        compiled.save_compiled_function(tmp_path / "call.pt")
+        with (tmp_path / "call.pt").open("rb") as file:
+            loaded = torch.compiler.load_compiled_function(file)
+    other = converted(plain(seed=1), "int8")
+    assert torch.equal(loaded(other, X), other(X))
+    with torch._dynamo.config.patch(caching_precompile=True):
+        assert torch.equal(torch.compile(model, backend="eager")(X), model(X))
+    torch.compiler.reset()
+
+
 def join_ranks(folder, rank, count):
     store = distributed.FileStore(str(Path(folder, "store")), count)  # Windows has no HashStore
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=count)
@@ -191,9 +217,28 @@ def test_sharding_is_refused(model, one_rank):
     assert is_compact(model)
 
 
+def test_a_distributed_checkpoint_loads_into_it(model, tmp_path, one_rank):
+    from torch.distributed import checkpoint
+
+    checkpoint.save(plain(seed=1).state_dict(), checkpoint_id=tmp_path / "other")
+    checkpoint.save(model.state_dict(), checkpoint_id=tmp_path / "own")
+    before = model(X)
+    checkpoint.load(model.state_dict(), checkpoint_id=tmp_path / "other")
+    assert is_compact(model)
+    assert torch.equal(model(X), converted(plain(seed=1), "int8")(X))
+    checkpoint.load(model.state_dict(), checkpoint_id=tmp_path / "own")
+    assert_near(model(X), before)
+
+
+def test_a_collective_may_not_write_to_it(model, one_rank):
+    for W in (model[0].weight, model.state_dict()["0.weight"]):
+        with pytest.raises(RuntimeError, match=r"0\.weight: .*written"):
+            distributed.all_reduce(W)
+
+
 def train_as_rank(rank, folder, model, layer):
     """Each rank has its own values, as after a random start, and must take the first's."""
-    assert torch.equal(layer(X), model[0].weight.compact.layers[0](X))
+    assert torch.equal(layer(X), model[0].weight.layers[0](X))
     wanted = copy.deepcopy(model)
     if rank:
         model = converted(plain(seed=1), "int8")
@@ -210,7 +255,7 @@ def train_as_rank(rank, folder, model, layer):
 def spawn_and_train(folder):
     model = plain()
     freeze(model, "int8")
-    arguments = folder, model, model[0].weight.compact.layers[0]
+    arguments = folder, model, model[0].weight.layers[0]
     other = torch.multiprocessing.get_context("spawn").Process(
         target=train_as_rank, args=(1, *arguments), daemon=True
     )

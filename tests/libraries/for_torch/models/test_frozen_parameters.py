@@ -19,7 +19,7 @@ from conversions import (
 from torch import nn
 
 from xplinear import FrozenLinear
-from xplinear.torch import freeze
+from xplinear.torch import freeze, thaw
 
 each_mode = pytest.mark.parametrize(
     "mode", [torch.enable_grad, torch.no_grad, torch.inference_mode]
@@ -62,6 +62,10 @@ READINGS = {
     "numpy": lambda W: torch.tensor(W.detach().cpu().numpy()),
     "list": lambda W: torch.tensor(W[0].tolist()),
     "formatted": lambda W: torch.tensor(float(f"{W[1, 2]:.3f}")),
+    "strided": lambda W: W.T.as_strided((5, 3), (2, 70), 1) * 1,
+    "strided slice": lambda W: W[2:, 1::2].as_strided((4, 4), (1, 64)) * 1,
+    "strides": lambda W: torch.tensor([W.T.stride(), W.T[1:].stride(), (W.T * 2).stride()]),
+    "indexed": lambda W: torch.cat([W[-TOKENS][0], W[W[:, 0] > 0], W[:, TOKENS[1]][:64].T]),
     "like": torch.zeros_like,
     "product": lambda W: W @ torch.ones(64, 2),
     "product from the left": lambda W: torch.ones(2, 200) @ W,
@@ -196,10 +200,111 @@ def test_loading_reports_bad_tensors_as_torch_does(frozen):
     assert frozen.load_state_dict(state, strict=False).missing_keys == ["1.weight"]
 
 
-def test_a_state_dict_is_a_copy(frozen):
-    first = frozen.state_dict()
-    first["0.weight"].zero_()
-    assert frozen.state_dict()["0.weight"].any()
+STATE_WRITINGS = {
+    "copy": lambda T, new: T.copy_(new),
+    "average": lambda T, new: T.mul_(0.5).add_(new, alpha=0.5),
+    "data": lambda T, new: T.data.lerp_(new, 0.25),
+    "rows": lambda T, new: [T[:9].copy_(new[:9]), T.__setitem__(slice(20, 30), 0.1)],
+    "out": lambda T, new: torch.add(T, new, out=T),
+    "foreach": lambda T, new: torch._foreach_add_([T], [new]),
+}
+
+
+@each_mode
+@pytest.mark.parametrize("writing", STATE_WRITINGS)
+def test_writing_to_a_state_dict_changes_the_model(frozen, writing, mode):
+    dense, other, untouched = thawed(frozen), language_model(seed=1), copy.deepcopy(frozen)
+    before = frozen(TOKENS)
+    for model in (frozen, dense):
+        with mode():
+            for key, tensor in model.state_dict().items():
+                STATE_WRITINGS[writing](tensor, other.state_dict()[key])
+    assert_same_state(frozen, converted(dense, "int8"))
+    assert torch.equal(untouched(TOKENS), before)
+
+
+def test_a_state_dict_keeps_its_values_and_its_writes_start_from_the_present_ones(frozen):
+    state, wanted = frozen.state_dict(), frozen[1].weight.clone()
+    frozen.load_state_dict(language_model(seed=1).state_dict())
+    assert torch.equal(state["1.weight"], wanted)
+    wanted = frozen[1].weight * 2
+    state["1.weight"].mul_(2)
+    assert_near(frozen[1].weight, wanted)
+
+
+def test_a_write_to_a_state_dict_that_cannot_arrive_is_refused(frozen):
+    W, before = frozen.state_dict()["1.weight"], frozen[1].weight.clone()
+    with pytest.raises(ValueError, match="NaN"):
+        W[0, 0] = torch.nan
+    for write in (W.t_, lambda: setattr(W, "data", before * 2), lambda: [thaw(frozen), W.zero_()]):
+        with pytest.raises(RuntimeError, match=r"1\.weight: .*cannot"):
+            write()
+    assert torch.equal(W, before)
+    assert torch.equal(frozen[1].weight, before)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_state_dict_may_be_assigned(frozen, is_frozen):
+    model = converted(language_model(seed=1), "int8") if is_frozen else language_model(seed=1)
+    model.load_state_dict(frozen.state_dict(), assign=True)
+    assert_near(model(TOKENS), frozen(TOKENS))
+    assert type(copy.deepcopy(model)[1].weight) is nn.Parameter
+    layer = nn.Linear(64, 64)
+    layer.weight.data = frozen.state_dict()["1.weight"]
+    assert torch.equal(layer.weight, frozen[1].weight)
+
+
+@pytest.mark.parametrize("is_made_first", [False, True])
+def test_an_optimizer_from_before_thaw_trains_the_thawed_weights(is_made_first):
+    model = language_model()
+    held = model(TOKENS), model[1].weight.T  # a graph and a view hold on to the parameters
+    first = torch.optim.SGD(model.parameters(), 0.1)
+    freeze(model, "int8")
+    optimizer = first if is_made_first else torch.optim.SGD(model.parameters(), 0.1)
+    twin = thawed(model)
+    thaw(model)
+    for each, stepper in ((model, optimizer), (twin, torch.optim.SGD(twin.parameters(), 0.1))):
+        each(TOKENS).square().mean().backward()
+        stepper.step()
+    assert_same_state(model, twin)
+    assert not torch.equal(model[1].weight.T, held[1])
+
+
+@pytest.mark.parametrize("view", [lambda W: W.T, lambda W: W[8:]], ids=["transposed", "sliced"])
+def test_weights_that_share_memory_in_other_shapes_stay_dense(view):
+    model = nn.ModuleList([nn.Linear(64, 32), nn.Linear(32, 64), nn.Linear(64, 8)])
+    model[1].weight = nn.Parameter(view(model[0].weight.data))
+    assert list(freeze(model, "int8").left) == ["0", "1"]
+    model[0].weight.data.zero_()
+    assert not model[1].weight.any()
+
+
+def test_a_tie_through_a_transpose_that_was_made_while_frozen():
+    model = converted(nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 64)), "int8")
+    model[1].weight = nn.Parameter(model[0].weight.T, requires_grad=False)
+    X = torch.randn(3, 64)
+    assert_near(model(X), thawed(model)(X))
+    thaw(model)
+    model[0].weight.data.zero_()
+    assert not model[1].weight.any()
+
+
+BIASES = {
+    "written": lambda layer: layer.bias.add_(1),
+    "assigned data": lambda layer: setattr(layer.bias, "data", torch.randn(128)[::2]),
+    "one for all": lambda layer: setattr(layer, "bias", nn.Parameter(torch.ones(1))),
+    "removed": lambda layer: setattr(layer, "bias", None),
+    "shared": lambda layer: layer.share_memory().bias.mul_(3),
+}
+
+
+@pytest.mark.parametrize("change", BIASES)
+@torch.no_grad()
+def test_the_bias_is_the_one_that_is_there_now(frozen, change):
+    twin, before = copy.deepcopy(frozen), frozen(TOKENS)
+    BIASES[change](frozen[1])
+    assert_near(frozen(TOKENS), thawed(frozen)(TOKENS))
+    assert torch.equal(twin(TOKENS), before)
 
 
 @pytest.mark.parametrize("how", ["accelerate", "freeze", "int8"])
@@ -250,11 +355,19 @@ class ReadsItsWeights(nn.Module):
 
 @pytest.mark.one_graph
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch's own, at any break in a graph
-@pytest.mark.filterwarnings("ignore:second.weight is frozen")
 def test_compiled_code_may_read_a_frozen_weight():
     torch.compiler.reset()
     model, X = converted(ReadsItsWeights(), "int8"), torch.randn(3, 64)
     assert_near(torch.compile(model, backend="aot_eager")(X), thawed(model)(X))
+
+
+@pytest.mark.one_graph
+def test_a_compiled_table_checks_its_indices(frozen):
+    compiled = torch.compile(frozen[0], fullgraph=True, backend="eager")
+    assert torch.equal(compiled(TOKENS.int()), frozen[0](TOKENS))
+    if frozen[0].weight.packing:
+        with pytest.raises(ValueError, match="rows lie outside"):
+            compiled(TOKENS.int() + 1)
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/*.pt")), ids=lambda path: path.stem)

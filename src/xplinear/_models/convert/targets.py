@@ -11,28 +11,26 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from .. import private
+from ..weights.frozen import DTYPES, FrozenWeight
 from . import attention, modules
 from .modules import Converted, ConvertedConv1D, ConvertedExperts, ConvertedLinear, ConvertedTable
-from .weight import DTYPES, FrozenWeight
 
 
 @dataclass
-class Site:
+class Target:
     """A module that is of interest, under its first name."""
 
     name: str
     module: nn.Module
     kind: type[Converted] | None  # None for attention, and for what is only reported
-    obstacle: str = ""
+    why_left: str = ""
     is_adapter: bool = False
     weights: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         is_stack = self.kind is ConvertedExperts
         self.weights = modules.expert_weights(self.module) if is_stack else ("weight",)
-
-    def key(self, attribute: str) -> str:
-        return f"{self.name}.{attribute}".lstrip(".")
 
     @property
     def is_in_out(self) -> bool:
@@ -47,21 +45,23 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.{mend}")
 
 
-def survey(model: nn.Module, skip: str | Iterable[str], allows_meta: bool = False) -> list[Site]:
+def find_targets(
+    model: nn.Module, skip: str | Iterable[str], allows_meta: bool = False
+) -> list[Target]:
     """`allows_meta` is for a model whose weights are still to be loaded."""
     check_model(model)
     named = dict(model.named_modules(remove_duplicate=False))
     skipped = {id(inner) for name in _matches(skip, named) for inner in named[name].modules()}
     adapters = {id(inner) for module in named.values() for inner in _adapters(module)}
-    sites = []
+    targets = []
     for name, module in model.named_modules():
-        if site := _site(name, module, [named[outer] for outer in _outer_names(name)]):
-            site.obstacle = site.obstacle or _off_the_cpu(module, allows_meta)
-            site.is_adapter = id(module) in adapters
+        if target := _target(name, module, [named[outer] for outer in _outer_names(name)]):
+            target.why_left = target.why_left or _off_the_cpu(module, allows_meta)
+            target.is_adapter = id(module) in adapters
             if id(module) in skipped:
-                site.obstacle = "it is in skip"
-            sites.append(site)
-    return sites
+                target.why_left = "it is in skip"
+            targets.append(target)
+    return targets
 
 
 def patterns(skip: Any) -> list[str]:
@@ -102,18 +102,18 @@ def _adapters(module: nn.Module) -> Iterator[nn.Module]:
             yield from held.modules()
 
 
-def _site(name: str, module: nn.Module, outer: list[nn.Module]) -> Site | None:
+def _target(name: str, module: nn.Module, outer: list[nn.Module]) -> Target | None:
     if kind := modules.kind_of(module) or _kind(module):
-        site = Site(name, module, kind)
-        site.obstacle = _obstacle(site, outer[0] if outer else None)
-        return site
+        target = Target(name, module, kind)
+        target.why_left = _why_left(target, outer[0] if outer else None)
+        return target
     if attention.is_converted(module):
-        return Site(name, module, None)
+        return Target(name, module, None)
     if attention.uses_the_interface(module):
-        owner = next((each for each in outer if hasattr(each, "_supports_sdpa")), None)
-        return Site(name, module, None, attention.why_not(module, owner))
+        owner = next((each for each in outer if private.has_sdpa(each) is not None), None)
+        return Target(name, module, None, attention.why_not(module, owner))
     reason = _why_only_reported(module)
-    return Site(name, module, None, reason) if reason else None
+    return Target(name, module, None, reason) if reason else None
 
 
 def _conv1d() -> Any:
@@ -132,18 +132,19 @@ def _kind(module: nn.Module) -> type[Converted] | None:
     return ConvertedExperts if flags <= vars(module).keys() else None
 
 
-def _obstacle(site: Site, parent: nn.Module | None) -> str:
-    module = site.module
+def _why_left(target: Target, parent: nn.Module | None) -> str:
+    module = target.module
     if isinstance(parent, nn.MultiheadAttention):
         return "nn.MultiheadAttention reads its weight and never calls it"
-    if "forward" in vars(module) or not (isinstance(module, Converted) or _is_standard(site)):
+    is_converted = isinstance(module, Converted)
+    if modules.has_wrapped_forward(module) or not (is_converted or _is_standard(target)):
         return "it has a forward of its own"
-    held = [module._parameters.get(name) for name in site.weights]
+    held: list[Any] = [private.parameters(module).get(name) for name in target.weights]
     if parametrize.is_parametrized(module) or any(weight is None for weight in held):
         return "its weight is parametrized"
     if getattr(module, "max_norm", None) is not None:
         return "max_norm makes it write to its weight"
-    if getattr(module, "_is_expert_parallel", False):
+    if private.are_spread(module):
         return "its experts are spread over processes"
     for weight in held:
         if nn.parameter.is_lazy(weight):
@@ -152,18 +153,25 @@ def _obstacle(site: Site, parent: nn.Module | None) -> str:
             return "its weight is not a plain dense tensor"
         if weight.dtype not in DTYPES:
             return f"its weight has dtype {weight.dtype}"
-        if weight.ndim != (3 if site.kind is ConvertedExperts else 2) or not weight.numel():
+        if weight.ndim != (3 if target.kind is ConvertedExperts else 2) or not weight.numel():
             return "its weight is empty or has an unusual shape"
+    try:
+        if not is_converted:
+            modules.converted_class(target.kind, type(module))
+    except Exception as error:  # from a metaclass or `__init_subclass__`, which may raise anything
+        return f"its class cannot be extended ({error})"
     return ""
 
 
-def _is_standard(site: Site) -> bool:
-    forward = type(site.module).forward
-    if site.kind is ConvertedExperts:  # the wrapper that `use_experts_implementation` makes
-        return "experts_interface" in getattr(getattr(forward, "__code__", 0), "co_freevars", ())
-    if site.kind is ConvertedTable:  # a subclass keeps its `forward`
+def _is_standard(target: Target) -> bool:
+    forward = type(target.module).forward
+    if target.kind is ConvertedExperts:  # the wrapper that `use_experts_implementation` makes
+        return (
+            getattr(forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+        )
+    if target.kind is ConvertedTable:  # a subclass keeps its `forward`
         return True
-    return forward is (nn.Linear if site.kind is ConvertedLinear else _conv1d()).forward
+    return forward is (nn.Linear if target.kind is ConvertedLinear else _conv1d()).forward
 
 
 def _off_the_cpu(module: nn.Module, allows_meta: bool) -> str:
@@ -175,12 +183,12 @@ def _off_the_cpu(module: nn.Module, allows_meta: bool) -> str:
 def _why_only_reported(module: nn.Module) -> str:
     """For modules that a user would expect to be converted."""
     if isinstance(module, torch.jit.ScriptModule):
-        return "it is TorchScript" if module._parameters.items() else ""
+        return "it is TorchScript" if private.parameters(module).items() else ""
     if isinstance(module, nn.MultiheadAttention):
         return "nn.MultiheadAttention is one operation of torch's"
     if not type(module).__module__.startswith("transformers"):
         return ""
-    if type(module).__name__.endswith("Experts") and module._parameters:
+    if type(module).__name__.endswith("Experts") and private.parameters(module):
         return "it does not use transformers' ExpertsInterface"
     attending = [each for each in module.modules() if type(each).__name__.endswith("Attention")]
     return "it does not use transformers' AttentionInterface" if attending == [module] else ""

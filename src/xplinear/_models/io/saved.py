@@ -3,7 +3,8 @@
 A dense tensor has its ordinary key. A frozen weight has there a header, and its layer's own state
 dict under "KEY.", or each expert's under "KEY.0." and so on. No weight has the header's one axis,
 so a loader that knows nothing of this raises, and does not take the weight for missing. The
-manifest lists every tensor, the keys that are tied to others, and the converted modules.
+manifest lists every tensor, the keys that are tied to others, and the converted modules. In a
+folder of transformers it also has the keys that a dense checkpoint would spell otherwise.
 """
 
 import json
@@ -13,12 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import FrozenLinear
-from . import attention, freezing
-from .compact import Compact
-from .modules import Converted
-from .survey import check_model
-from .weight import DTYPES, FrozenWeight
+from ... import FrozenLinear
+from ..._api.external_bias import dtype_of
+from ..convert.conversion import is_converted
+from ..convert.ties import identity
+from ..weights.frozen import DTYPES, FrozenWeight, frozen_source
+from ..weights.wrapper import DenseView
 
 VERSION = 1
 MANIFEST = "_xplinear"
@@ -26,31 +27,29 @@ MANIFEST = "_xplinear"
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 
 
-def state_dict(model: nn.Module, without: Collection[str] = ()) -> dict[str, torch.Tensor]:
-    check_model(model)
+def compact(model: nn.Module, values: Mapping[str, Any], **notes: Any) -> dict[str, torch.Tensor]:
+    """`values` are those of a state dict of `model`. `notes` go into the manifest."""
     tensors: dict[str, torch.Tensor] = {}
     ties: dict[str, str] = {}
     first_keys: dict[Hashable, str] = {}
-    for key, value in model.state_dict(keep_vars=True).items():
-        if key in without:
-            continue
+    for key, given in values.items():
+        value = given
+        if type(given) is DenseView:
+            source = frozen_source(given)
+            value = source if source is not None and source.dtype == given.dtype else given.dense()
         _check_can_be_saved(key, value)
-        if (first := first_keys.setdefault(freezing.identity(value), key)) != key:
+        if (first := first_keys.setdefault(identity(value), key)) != key:
             ties[key] = first
         elif type(value) is FrozenWeight:
             tensors.update(_of_weight(key, value))
         else:  # savers refuse a view of a larger tensor, or write all of that
             is_whole = value.is_contiguous() and value.untyped_storage().nbytes() == value.nbytes
-            value = value.detach()  # noqa: PLW2901
+            value = value.detach()
             tensors[key] = value if is_whole else value.clone(memory_format=torch.contiguous_format)
-    converted = [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, Converted) or attention.is_converted(module)
-    ]
+    converted = [name for name, module in model.named_modules() if is_converted(module)]
     listed = {key: _described(tensor) for key, tensor in tensors.items()}
     manifest = {"version": VERSION, "tensors": listed, "ties": ties, "converted": converted}
-    return tensors | {MANIFEST: _encoded(manifest)}
+    return tensors | {MANIFEST: _encoded(manifest | notes)}
 
 
 def _check_can_be_saved(key: str, value: Any) -> None:
@@ -67,10 +66,10 @@ def _of_weight(key: str, weight: FrozenWeight) -> Iterator[tuple[str, torch.Tens
         "shape": list(weight.shape),
         "dtype": _described(weight)[0],
         "in_out": weight.is_in_out,
-        "quantize_inputs": weight.compact.options[1],
+        "quantize_inputs": weight.options[1],
     }
     yield key, _encoded(header)
-    for prefix, layer in zip(_prefixes(key, weight.shape), weight.compact.layers, strict=True):
+    for prefix, layer in zip(_prefixes(key, weight.shape), weight.layers, strict=True):
         yield from layer.state_dict(prefix).items()
 
 
@@ -88,7 +87,7 @@ class Saved:
         self.converted: set[str] | None = None  # unknown without a manifest
         self.headers: set[str] = set()
         self.parts: set[str] = set()  # the keys under a frozen weight's
-        self._read_headers: dict[str, dict[str, Any]] = {}
+        self.checkpoint_keys: dict[str, str] | None = None
         for key, value in self.tensors.items():
             if not isinstance(key, str) or not (isinstance(value, torch.Tensor) or layers(value)):
                 raise damaged(key, f"is a {type(value).__name__}, not a tensor or a FrozenLinear")
@@ -109,8 +108,11 @@ class Saved:
     def shape(self, source: str) -> Any:
         return tuple(self._header(source)["shape"])
 
+    def is_in_out(self, source: str) -> bool:
+        return bool(self._header(source)["in_out"])
+
     def weight(self, source: str, like: torch.Tensor, is_in_out: bool) -> FrozenWeight:
-        """The frozen parameter that takes the place of `like`."""
+        """The frozen weight that takes the place of `like`."""
         found, dtype = layers(self.tensors[source]), like.dtype
         if found:
             found = [_for_torch(source, layer) for layer in found]
@@ -130,10 +132,10 @@ class Saved:
                     f"{source!r} holds a layer with a bias or an activation. Make it without, and "
                     "give the bias under its own key."
                 )
-        kinds = {(layer.storage, layer.quantize_inputs, layer._state.like.dtype) for layer in found}
-        if len(kinds) > 1 or found[0]._state.like.dtype not in DTYPES:
+        kinds = {(layer.storage, layer.quantize_inputs, dtype_of(layer)) for layer in found}
+        if len(kinds) > 1 or dtype_of(found[0]) not in DTYPES:
             raise ValueError(f"The layers of {source!r} must be real, and all frozen alike.")
-        weight = FrozenWeight.in_place_of(like, Compact(tuple(found), kinds.pop()[2]), is_in_out)
+        weight = FrozenWeight.over(tuple(found), like.shape, is_in_out)
         weight.move(weight.device, dtype)
         return weight
 
@@ -148,11 +150,13 @@ class Saved:
                 f"of xplinear reads versions up to {VERSION}. Upgrade xplinear."
             )
         listed, ties, converted = map(manifest.get, ("tensors", "ties", "converted"))
+        self.checkpoint_keys = manifest.get("checkpoint_keys")
         if not (
             version == VERSION
             and isinstance(listed, dict)
             and isinstance(ties, dict)
             and isinstance(converted, list)
+            and isinstance(self.checkpoint_keys or {}, dict)
             and all(isinstance(name, str) for name in (*ties.values(), *converted))
             and all(first in listed for first in ties.values())
         ):
@@ -179,14 +183,12 @@ class Saved:
             raise damaged(key, "has fewer values than its shape says")
 
     def _header(self, key: str) -> dict[str, Any]:
-        if key in self._read_headers:
-            return self._read_headers[key]
         header = _decoded(key, self.tensors[key])
         kinds = {"shape": list, "dtype": str, "in_out": bool, "quantize_inputs": bool}
         is_whole = all(type(header.get(name)) is kind for name, kind in kinds.items())
         if not is_whole or header["dtype"] not in _DTYPES:
             raise damaged(key, "is no header of a frozen weight")
-        return self._read_headers.setdefault(key, header)
+        return header
 
     def _layer(self, prefix: str, quantize_inputs: bool) -> FrozenLinear:
         try:

@@ -5,16 +5,17 @@ generation all depend on that name. Only the attention modules are shown another
 """
 
 import functools
-import inspect
 import sys
 from typing import Any
 
 import torch
 from torch import nn
 
-from .. import attention
-from . import exporting
-from .weight import FrozenWeight
+from ... import attention
+from ..._backends.torch import tracing
+from .. import private
+from ..weights import operators
+from ..weights.frozen import FrozenWeight
 
 _NAMES = {"sdpa": "xplinear_sdpa", "eager": "xplinear_eager"}
 # Keywords with which a model's eager function chooses keys by itself.
@@ -26,13 +27,13 @@ _LEAST_SCORES_TO_SKIP = 1 << 16
 class ConfigView:
     """A model's config, but for the name of the implementation that xplinear replaces."""
 
-    def __init__(self, config: Any, replaced: str) -> None:
+    def __init__(self, config: Any, replaced: str, rounds_inputs: bool = False) -> None:
         _register()
-        vars(self).update(viewed=config, replaced=replaced)
+        vars(self).update(viewed=config, replaced=replaced, rounds_inputs=rounds_inputs)
 
     @property
     def _attn_implementation(self) -> Any:
-        chosen = self.viewed._attn_implementation
+        chosen = private.attention_implementation(self.viewed)
         return _NAMES[chosen] if chosen == self.replaced else chosen
 
     def __getattr__(self, name: str) -> Any:
@@ -44,13 +45,18 @@ class ConfigView:
         setattr(self.viewed, name, value)
 
     def __reduce__(self) -> Any:
-        return ConfigView, (self.viewed, self.replaced)
+        return ConfigView, (self.viewed, self.replaced, self.rounds_inputs)
 
 
 def uses_the_interface(module: nn.Module) -> bool:
-    forward: Any = getattr(type(module), "forward", None)  # TorchScript's classes have none
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    """By transformers' conventions. A module that only looks so ignores the name that it gets."""
+    held = vars(module)
+    is_attention = "is_causal" in held or "Attention" in type(module).__name__
+    if "config" not in held or not is_attention:
+        return False
+    home = sys.modules.get(getattr(type(module).forward, "__module__", ""))
+    is_outer = any(map(uses_the_interface, module.children()))
+    return hasattr(home, "ALL_ATTENTION_FUNCTIONS") and ("is_causal" in held or not is_outer)
 
 
 def is_converted(module: nn.Module) -> bool:
@@ -62,25 +68,24 @@ def why_not(module: nn.Module, owner: nn.Module | None) -> str:
     if not hasattr(sys.modules.get("transformers"), "AttentionMaskInterface"):
         return "this transformers has no AttentionMaskInterface"
     config = vars(module).get("config")
-    chosen = getattr(config, "_attn_implementation", None)
+    chosen = private.attention_implementation(config)
     if chosen not in _NAMES:
         return f"its attention implementation is {chosen!r}"
     if chosen == "sdpa":
         return ""
-    if getattr(owner, "_supports_sdpa", True) or getattr(config, "output_attentions", False):
+    if owner is None or private.has_sdpa(owner) or getattr(config, "output_attentions", False):
         return "eager attention was chosen, which returns the attention weights"
     # Only a model that runs on other kernels has put all that its attention does into keywords.
-    runs_elsewhere = any(
-        getattr(owner, f"_supports_{kernel}_attn", False) for kernel in ("flash", "flex")
-    )
-    if not runs_elsewhere or _eager_function(module) is None:
+    if not private.has_other_attention_kernels(owner) or _eager_function(module) is None:
         return "its attention has a formula of its own"
     return ""
 
 
 def convert(module: nn.Module) -> None:
     if not is_converted(module):
-        module.config = ConfigView(module.config, module.config._attn_implementation)
+        module.config = ConfigView(module.config, private.attention_implementation(module.config))
+    weights = (W for W in module.parameters() if type(W) is FrozenWeight)
+    vars(module.config)["rounds_inputs"] = any(W.options[1] for W in weights)
 
 
 def restore(module: nn.Module) -> None:
@@ -172,9 +177,10 @@ def _attend(
     if mask is not None and mask.dtype != torch.bool:
         mask, bias = _keys_with_weight(Q, mask), mask if bias is None else bias + mask
     scale, grouped = options.get("scaling"), Q.shape[1] != K.shape[1]
-    if exporting.is_exporting() and any(type(W) is FrozenWeight for W in module.parameters()):
+    rounds = more["quantize_inputs"] = getattr(module.config, "rounds_inputs", False)
+    if tracing.is_exporting() and any(type(W) is FrozenWeight for W in module.parameters()):
         sinks, causal, softcap = more.get("sinks"), bool(more.get("causal")), more.get("softcap")
-        Y = exporting.ATTENTION(Q, K, V, mask, bias, sinks, causal, scale, softcap)
+        Y = operators.ATTENTION(Q, K, V, mask, bias, sinks, causal, scale, softcap, rounds)
     else:
         Y = attention(Q, K, V, mask=mask, bias=bias, scale=scale, grouped=grouped, **more)
     return Y.transpose(1, 2).contiguous(), None
@@ -185,7 +191,7 @@ def _keys_with_weight(Q: torch.Tensor, added: torch.Tensor) -> torch.Tensor | No
 
     A row that has nothing higher keeps all its keys, as it does in the model's own attention.
     """
-    if torch.compiler.is_compiling() or not added.is_floating_point():
+    if tracing.is_compiling() or not added.is_floating_point():
         return None
     if Q.shape[:-1].numel() * added.shape[-1] < _LEAST_SCORES_TO_SKIP:
         return None

@@ -1,18 +1,13 @@
-"""`FreezeConfig`, and telling transformers of it without importing transformers."""
+"""`FreezeConfig`, which needs no import of transformers."""
 
-import importlib
-import importlib.util
 import json
-import sys
 from collections.abc import Iterable, Iterator, Mapping
-from importlib.machinery import ModuleSpec
 from typing import Any, Self
 
-from .._standard.formats import Storage
-from . import freezing, survey
+from ..._standard.formats import Storage
+from ..convert import freezing, targets
 
 METHOD = "xplinear"
-_REGISTRY = "transformers.quantizers.auto"
 
 
 class FreezeConfig:
@@ -35,7 +30,7 @@ class FreezeConfig:
         self.quant_method = METHOD
         self.storage = storage
         self.quantize_inputs = bool(quantize_inputs)
-        self.skip = survey.patterns(skip)
+        self.skip = targets.patterns(skip)
         self.embeddings = bool(embeddings)
 
     @classmethod
@@ -59,43 +54,3 @@ class FreezeConfig:
             f"FreezeConfig({self.storage!r}, quantize_inputs={self.quantize_inputs}, "
             f"skip={json.dumps(self.skip)}, embeddings={self.embeddings})"
         )
-
-
-def introduce() -> None:
-    """Now, or else when transformers first loads its quantizers, which takes seconds."""
-    if _REGISTRY in sys.modules:
-        _register()
-    else:
-        sys.meta_path.insert(0, _Waiting())
-
-
-def _register() -> None:
-    if hasattr(sys.modules[_REGISTRY], "register_quantizer"):
-        importlib.import_module(".quantizer", __package__)
-
-
-class _Waiting:
-    """A finder that finds nothing itself, and leaves once the registry has been loaded."""
-
-    _is_asking = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _REGISTRY or self._is_asking:
-            return None
-        self._is_asking = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_asking = False
-        if spec is not None and spec.loader is not None:
-            self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
-        return spec
-
-    def create_module(self, spec: ModuleSpec) -> Any:
-        return self._loader.create_module(spec)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        _register()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 _MOST_PATTERNS = 12
 
@@ -17,6 +18,7 @@ class Report:
     bytes_before: int  # of the parameters and buffers, tied ones counted once
     bytes_after: int
     dense: dict[str, int] = field(default_factory=dict)  # a large weight's key → its bytes
+    hint: str = ""  # the option that would gain most
 
     def __repr__(self) -> str:
         verb = "restored" if self.action == "thaw" else "converted"
@@ -26,7 +28,13 @@ class Report:
         ]
         lines += _groups(self.converted, verb.capitalize() + " {count}: {what}")
         lines += _groups(self.left, "Left {count}: {what}")
-        return "\n".join([*lines, *self._dense_lines()])
+        return "\n".join([*lines, *self._dense_lines(), *filter(None, [self.hint])])
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            f"This is the report of xplinear.torch.{self.action}, not the model, which it changes "
+            f"in place. Write `{self.action}(model, ...)` without `model =`."
+        )
 
     def _dense_lines(self) -> Iterator[str]:
         def amount(keys: Iterable[str]) -> str:

@@ -1,0 +1,1 @@
+"""Changing the modules of a model in place, and changing them back."""

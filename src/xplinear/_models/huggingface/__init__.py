@@ -1,0 +1,1 @@
+"""Freezing behind transformers' `from_pretrained` and `save_pretrained`."""

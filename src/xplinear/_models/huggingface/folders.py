@@ -1,0 +1,72 @@
+"""Which models of transformers save compact folders, and what the configs in those say."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from .. import private
+from .config import METHOD
+
+# Without its quantizer, transformers only warns, and `ignore_mismatched_sizes` then gives random
+# weights. So each config names this for its file of weights, which is an error that shows the name.
+# The quantizer takes it out again.
+_FILE_KEY, _NO_FILE = "transformers_weights", "<import xplinear.torch to open this folder>"
+
+
+def compact_models(model: nn.Module) -> list[Any]:
+    quantizers = ((module, vars(module).get("hf_quantizer")) for module in model.modules())
+    return [module for module, quantizer in quantizers if getattr(quantizer, "method", 0) == METHOD]
+
+
+def save_dense(model: nn.Module) -> None:
+    """After `thaw` the model is an ordinary one, and is saved as one."""
+    for each in compact_models(model):
+        each.hf_quantizer.remove_quantization_config(each)
+        vars(each).pop("save_pretrained", None)
+        for config in configs(each.config):
+            private.forget_quantization(config)
+
+
+def save_pretrained(
+    model: Any,
+    save_directory: Any,
+    is_main_process: bool = True,
+    state_dict: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """It stands in front of the model's method, which hides `state_dict` from a quantizer."""
+    model.hf_quantizer.given = state_dict
+    try:
+        result = type(model).save_pretrained(
+            model, save_directory, is_main_process, None, *args, **kwargs
+        )
+    finally:
+        model.hf_quantizer.given = None
+    path = Path(save_directory, "config.json")
+    if is_main_process and path.is_file() and not private.saves_only_adapters(model):
+        fields = json.loads(path.read_text("utf-8"), object_hook=_locked)
+        path.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", "utf-8")
+    return result
+
+
+def _locked(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {_FILE_KEY: _NO_FILE} if fields.get("quantization_config") else fields
+
+
+def unlock(config: Any) -> Any:
+    for each in configs(config):
+        if vars(each).get(_FILE_KEY) == _NO_FILE:
+            delattr(each, _FILE_KEY)
+    return config
+
+
+def configs(config: Any) -> Iterator[Any]:
+    """With those of its parts, since a tower of a multimodal model is opened with its own."""
+    yield config
+    for name in config.sub_configs:
+        if hasattr(inner := getattr(config, name, None), "sub_configs"):
+            yield from configs(inner)

@@ -1,0 +1,1 @@
+"""The compact state dict of a model."""
