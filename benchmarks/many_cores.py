@@ -20,8 +20,8 @@ from threadpoolctl import ThreadpoolController
 from xplinear import Linear, attention
 from xplinear._kernel import native
 
-# What starting and ending a job costs on two cores, rounded up.
-_HAND_OVER_SECONDS = 1e-6
+# What starting and ending a job costs on two cores of an AMD EPYC.
+_HAND_OVER_SECONDS = 1.5e-6
 _STORAGES = {
     "float32": (None, False),
     "bfloat16": ("bfloat16", False),
@@ -71,6 +71,10 @@ class Model(NamedTuple):
     @property
     def seconds(self) -> float:
         return self.serial + sum(max(_shares(job)) + _HAND_OVER_SECONDS for job in self.jobs)
+
+    @property
+    def work(self) -> float:
+        return self.serial + sum(task.seconds for job in self.jobs for task in job)
 
     def __str__(self) -> str:
         jobs = (
@@ -146,6 +150,8 @@ def main() -> None:
             labels, counts, calls = zip(*_steps(_BLOCKS[name], storage), strict=True)
             models = modelled(list(calls), [1, *options.threads], options.rounds)
             seconds = np.array([[model.seconds for model in row] for row in models])
+            # A whole call meets more of the machine's noise than its tasks' best rounds do.
+            seconds[:, 0] = [min(model.work for model in row) for row in models]
             _print_row(f"{name}, {storage}", options.threads, counts @ seconds)
             for label, row, own in zip(labels, models, seconds, strict=True):
                 _print_row(f"  {label}", options.threads, own)

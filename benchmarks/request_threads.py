@@ -39,17 +39,23 @@ def _torch() -> Cases:
 
 
 def _minilm() -> Cases:
-    """A model of MiniLM's shape, and the operation of torch's own that it runs on threads."""
+    """A model of MiniLM's shape on 12 tokens, and what is left of it without its layers."""
     import torch
     from transformers import BertConfig, BertModel
 
     from xplinear.torch import freeze
 
     sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
-    model = BertModel(BertConfig(vocab_size=1000, **sizes)).eval().requires_grad_(False)
-    freeze(model, "int8_rotated", quantize_inputs=True)
-    yield "12 tokens", torch.inference_mode()(partial(model, torch.arange(12)[None]))
-    yield "torch's layer_norm", partial(torch.layer_norm, torch.ones(12, 384), (384,))
+    config = BertConfig(vocab_size=1000, **sizes)
+    frozen, hollow = (BertModel(config).eval().requires_grad_(False) for _ in range(2))
+    freeze(frozen, "int8_rotated", quantize_inputs=True)
+    for module in hollow.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.forward = partial(lambda Y, _: Y, torch.zeros(1, 12, module.out_features))
+        if hasattr(module, "intermediate_act_fn"):
+            module.intermediate_act_fn = torch.nn.Identity()
+    for label, model in ("frozen", frozen), ("torch's part alone", hollow):
+        yield label, torch.inference_mode()(partial(model, torch.arange(12)[None]))
 
 
 _SUITES = {"numpy": _numpy, "torch": _torch, "minilm": _minilm}

@@ -205,8 +205,17 @@ void prepare_pages(char* data, std::int64_t bytes, bool has_asked_for_huge_pages
     return;
   }
   // Memory that the allocator has used before is in place, and its end is the likeliest to be new.
+  // Asking takes 2 µs in which no worker works, so a yes is trusted for the next few times.
+  thread_local struct {
+    const char* page;
+    int trust;
+  } answers[16];
+  char* last = data + bytes - kPage;
+  auto& answer = answers[reinterpret_cast<std::uintptr_t>(last) / kPage % 16];
+  if (answer.page == last && answer.trust-- > 0) return;
   unsigned char is_resident = 1;
-  mincore(data + bytes - kPage, 1, &is_resident);
+  mincore(last, 1, &is_resident);
+  answer = {last, is_resident & 1 ? 15 : 0};
   if (!(is_resident & 1)) madvise(data, bytes, kPopulateWrite);
 }
 

@@ -34,9 +34,10 @@ double most_work_with_gil(const Call&, int cpus) {
   return smaller(cpus, 16) * (1 << 20);
 }
 
-// With few rows, turns also let each core keep its own part of W in its caches.
+// With few rows, turns also let each core keep its own part of W in its caches. Integers get
+// through four times the work in that time.
 double most_work_with_gil(const Product& call, int cpus) {
-  return smaller(cpus * (call.rows <= 4 ? 4 : 1), 16) * (1 << 20);
+  return smaller(cpus * (call.rows <= 4 || call.integer_tiles ? 4 : 1), 16) * (1 << 20);
 }
 
 bool has_pending_interrupt(void* context) {
@@ -109,7 +110,7 @@ PyObject* limit_this_thread(PyObject*, PyObject* count) {
 PyObject* rehearse(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (!has_arguments(count, 2, 2)) return nullptr;
   Rehearsal rehearsal{args[1] == Py_True, {}};
-  rehearsal.tasks.reserve(1 << 10);  // or growing it would count as the call's serial part
+  rehearsal.tasks.resize(1 << 10), rehearsal.tasks.clear();  // so that no task waits for a page
   rehearse_into(&rehearsal);
   const auto start = std::chrono::steady_clock::now();
   PyObject* result = PyObject_CallNoArgs(args[0]);

@@ -8,8 +8,9 @@
 
 namespace xplinear {
 
-struct Run {
-  const Job& job;
+// What a worker reads of it is one cache line.
+struct alignas(64) Run {
+  const Job job;
   const Control& control;
   const bool is_outer;
   std::atomic<Status> status{Status::done};
@@ -76,15 +77,18 @@ void work_alone(Run& run) {
 // A job on several threads. It lies on the caller's stack.
 class SharedRun {
  public:
-  SharedRun(Run& run, Index wanted)
-      : run_(run), crew_(wanted, run.control.threads), stretches_(run.job.tasks, wanted) {
+  SharedRun(const Run& run, Index wanted)
+      : run_{run.job, run.control, run.is_outer, Status::done, run.next_check},
+        crew_(wanted, run.control.threads),
+        stretches_(run.job.tasks, wanted) {
     std::fegetenv(&environment_);
   }
 
-  void complete() {
+  Status complete() {
     const bool is_alone = roster.enter(crew_, run_.control.uses_team);
     is_alone&& run_.control.uses_team ? work_with_team() : work_with_crew();
     roster.leave(crew_);
+    return run_.status;
   }
 
  private:
@@ -140,6 +144,8 @@ class SharedRun {
 
   static void help(void* context, Index member) {
     SharedRun& self = *static_cast<SharedRun*>(context);
+    // Each line is in the caller's cache, and would otherwise be asked for after the last has come.
+    __builtin_prefetch(&self.run_), __builtin_prefetch(&self.crew_);
     while (self.wake_next()) continue;
     // The caller's rounding and flush-to-zero modes, or bits would depend on the thread.
     std::fesetenv(&self.environment_);
@@ -171,7 +177,7 @@ class SharedRun {
       seat(member).offer({help, this, member}), seat(member).wake();
   }
 
-  Run& run_;
+  Run run_;
   std::fenv_t environment_;
   Index first_size_ = 1;     // the members that the stretches were dealt to
   std::atomic<Index> kept_;  // members from here on leave
@@ -184,7 +190,9 @@ class SharedRun {
 };
 
 // Not inlined, so that other jobs need no such room on the stack.
-XPLINEAR_ONE_COPY void work_together(Run& run, Index wanted) { SharedRun(run, wanted).complete(); }
+XPLINEAR_ONE_COPY void work_together(Run& run, Index wanted) {
+  run.status = SharedRun(run, wanted).complete();
+}
 
 thread_local Rehearsal* rehearsal = nullptr;
 
@@ -192,14 +200,15 @@ XPLINEAR_ONE_COPY void rehearse(Run& run, Index threads) {
   Rehearsal& record = *std::exchange(rehearsal, nullptr);  // a task's own jobs count as that task
   const Index number = record.tasks.empty() ? 0 : record.tasks.back().job + 1;
   const Job& job = run.job;
+  auto now = Clock::now();
   for (Index stretch = 0, task = 0; stretch < threads; ++stretch) {
     as_worker(run, true, [&](Worker& worker) {
       for (; task < Stretches::start(job.tasks, threads, stretch + 1); ++task) {
         if (is_cancelled(worker)) return;
         if (record.starts_afresh) worker.staged = -1;
-        const auto start = Clock::now();
         job.perform(job.plan, task, worker);
-        const std::chrono::duration<double> taken = Clock::now() - start;
+        const auto start = std::exchange(now, Clock::now());
+        const std::chrono::duration<double> taken = now - start;
         record.tasks.push_back({number, stretch, taken.count()});
       }
     });

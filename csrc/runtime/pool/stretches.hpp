@@ -28,10 +28,11 @@ class Stretches {
   void take(Index own, bool backwards, GoesOn goes_on, Perform perform) {
     for (Index at = own; at >= 0; at = close(at)) {
       Stretch& stretch = stretches_[at];
-      while (stretch.next.load(std::memory_order_relaxed) < stretch.end) {
+      for (;;) {
         if (!goes_on()) return;
         const Index task = stretch.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < stretch.end) perform(backwards ? stretch.first + stretch.end - 1 - task : task);
+        if (task >= stretch.end) break;
+        perform(backwards ? stretch.first + stretch.end - 1 - task : task);
       }
     }
   }
