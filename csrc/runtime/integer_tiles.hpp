@@ -18,7 +18,7 @@ constexpr Index kMostRoundedRows = 12;
 // Memory to fetch during a product, at an even pace.
 struct Fetch {
   std::uintptr_t address;
-  Index bytes;
+  Index bytes, stride;  // for a pair of bands, and from there to the next pair's
 };
 
 // A row's sums start from `start`, and are still to be multiplied by `factor`, which is mostly 1.
@@ -45,9 +45,10 @@ struct BandProduct {
   // The part of the result that is written next, which is too narrow for the CPU to foresee.
   std::uintptr_t result = 0;
   Index result_stride = 0;
-  // If `y` is set, it gets the sums plus a row of bias, through the GELU if there is one.
+  // If `y` is set, it gets the sums plus a row of bias, through the GELU if there is one, and there
+  // may be several whole pairs.
   float* y = nullptr;
-  Index y_stride = 0;
+  Index y_stride = 0, pairs = 1;
   const float* bias = nullptr;
   const GeluFit* gelu = nullptr;
 };

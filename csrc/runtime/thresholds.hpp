@@ -76,7 +76,10 @@ static inline Index integer_block_bytes() { return l2_bytes() / 6; }
 // A thread with rows of its own reads all the weights, and one without rounds all the rows, which
 // takes as long as about 100 outputs do.
 static inline Index least_own_rows(Index outputs) { return clamped(outputs / 16, 12, 96); }
-// From this many inputs in all, rounding them once repays a wait for the other threads.
+// Rounding X once for all threads costs a wait, and reading from other cores' caches. That is
+// repaid from so many inputs in all, where a thread would have fewer outputs for the rows that it
+// rounds.
+constexpr Index kLeastOwnOutputs = 384;
 constexpr Index kLeastSharedInputs = 16 << 10;
 // What a calling thread may keep for X that is rounded or rewritten for all the threads.
 constexpr Index kMostSharedBytes = 8 << 20;

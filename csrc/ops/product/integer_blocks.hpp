@@ -39,8 +39,9 @@ class IntegerBlocks {
       outputs += p->m, widest = larger(widest, p->m);
     const Index owners =
         clamped(first.rows / least_own_rows(outputs * weights_of_a_task), 1, threads);
-    shares_rounding = owners < threads && first.rows * first.n >= kLeastSharedInputs &&
-                      rounded_bytes(first.rows) <= kMostSharedBytes;
+    shares_rounding =
+        owners < threads && outputs * weights_of_a_task * owners < kLeastOwnOutputs * threads &&
+        first.rows * first.n >= kLeastSharedInputs && rounded_bytes(first.rows) <= kMostSharedBytes;
     rows = shares_rounding ? shared_rows(outputs, threads) : own_rows(owners);
     row_blocks = ceil_div(first.rows, rows);
     columns = even_block(widest, most_columns(outputs, threads), kPair);
@@ -85,10 +86,11 @@ class IntegerBlocks {
   }
 
  private:
-  // Whole tiles, where there are enough rows for that to leave the blocks even.
+  // Whole tiles, if that leaves the blocks nearly even.
   Index rows_for(Index blocks) const {
-    const Index even = ceil_div(first.rows, blocks);
-    return smaller(round_up(even, even >= 48 || even % 6 == 5 ? 6 : even > 1 ? 2 : 1), first.rows);
+    const Index even = ceil_div(first.rows, blocks), tiles = round_up(even, 6);
+    return smaller((tiles - even) * 48 <= even ? tiles : round_up(even, even > 1 ? 2 : 1),
+                   first.rows);
   }
 
   Index least_row_blocks() const {
@@ -101,7 +103,9 @@ class IntegerBlocks {
   Index shared_rows(Index outputs, Index threads) const {
     const Index wanted = ceil_div(kTasksEach * threads, ceil_div(outputs, kPair));
     const Index affordable = larger(first.rows / method.least_strip, 1);
-    return rows_for(larger(least_row_blocks(), smaller(wanted, affordable)));
+    const Index even =
+        ceil_div(first.rows, larger(least_row_blocks(), smaller(wanted, affordable)));
+    return smaller(round_up(even, 6), first.rows);
   }
 
   Index most_columns(Index outputs, Index threads) const {

@@ -38,11 +38,27 @@ constexpr int next_integer_height(Index left, Index most) {
                                           : smaller(left & ~1, most));
 }
 
+// Whether every tile has registers for the totals of a whole band.
+constexpr bool kTilesKeepBands = kRegisters > 16 && kDotsQuads&& kBandVectors == 2;
+
+// The offsets' share is a small product of its own, before those of the levels.
+template <int R>
+XPLINEAR_INLINE void add_offsets(const IntegerTile& tile, const RoundedChunk* x, F32* totals) {
+  constexpr int V = kBandVectors;
+  const Index stride = group_of(tile.q) / kStep;
+  _Pragma("GCC unroll 1") for (Index step = 0; step < tile.steps; step += stride) {
+    XPLINEAR_UNROLL
+    for (int i = 0; i < R * V; ++i)
+      accumulate(totals[i], splat(x[i / V].sums[step]),
+                 load<float>(tile.factors.offsets[step] + i % V * kLanes<float>));
+  }
+}
+
 template <Coding C, int R>
 void integer_tile(IntegerTile& tile) {
   using U = UnitOf<C>;
   constexpr int lanes = kLanes<float>, V = integer_vectors(R);
-  constexpr bool keeps_totals = R == 1 || (kRegisters > 16 && kDotsQuads && V == 2);
+  constexpr bool keeps_totals = R == 1 || kTilesKeepBands;
   const U32 table = load_table<C>(tile.q);
   const Index steps = tile.steps, within_group = group_of(tile.q) / kStep - 1;
   const RoundedChunk* const x = tile.x;
@@ -55,6 +71,8 @@ void integer_tile(IntegerTile& tile) {
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i)
       if constexpr (keeps_totals) kept[i] = load<float>(totals + i / V * kPair + i % V * lanes);
+    if constexpr (kTilesKeepBands)
+      if (tile.q.has_offsets) add_offsets<R>(tile, x, kept);
     for (Index step = 0; step < steps;) {
       ahead.advance();
       const Index first = step;
@@ -117,27 +135,20 @@ inline const IntegerTileFunction* integer_tiles_for(Coding coding) {
   return tiles;
 }
 
-// The offsets' share is a small product of its own, which keeps it out of every tile.
+// For tiles that leave the offsets out.
 template <int R = 8 / kBandVectors>
-void add_offsets(const IntegerTile& tile, Index row, Index end) {
+void add_offsets_to_rows(const IntegerTile& tile, Index row, Index end) {
   constexpr int lanes = kLanes<float>, V = kBandVectors;
-  const Index stride = group_of(tile.q) / kStep;
   for (; row + R <= end; row += R) {
     float* totals = tile.sums + row * kPair;
-    const RoundedChunk* x = tile.x + row;
     F32 sums[R * V];
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i) sums[i] = load<float>(totals + i / V * kPair + i % V * lanes);
-    for (Index step = 0; step < tile.steps; step += stride) {
-      XPLINEAR_UNROLL
-      for (int i = 0; i < R * V; ++i)
-        sums[i] = fma(splat(x[i / V].sums[step]),
-                      load<float>(tile.factors.offsets[step] + i % V * lanes), sums[i]);
-    }
+    add_offsets<R>(tile, tile.x + row, sums);
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i) write(totals + i / V * kPair + i % V * lanes, sums[i]);
   }
-  if constexpr (R > 1) add_offsets<1>(tile, row, end);
+  if constexpr (R > 1) add_offsets_to_rows<1>(tile, row, end);
 }
 
 // The band at `header`, whose sums start at `sums`.
@@ -171,7 +182,7 @@ XPLINEAR_INLINE void multiply_band(const BandProduct& p, const char* header, flo
     IntegerTile tile{q,       factors, header + header_bytes(q, inputs),        inputs / kStep,
                      rounded, sums,    {address_of(header) + whole_chunk, pace}};
     expand_factors(q, header, 0, inputs, factors);
-    if (q.has_offsets) add_offsets(tile, 0, rows);
+    if (!kTilesKeepBands && q.has_offsets) add_offsets_to_rows(tile, 0, rows);
     if (widens) tile.words = widen_levels(q, tile.words, inputs, wide);
     for (Index left = rows, height; left > 0; left -= height) {
       height = next_integer_height(left, most);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tiles/integer/rounding.hpp"
+#include "tiles/tile.hpp"
 
 namespace xplinear {
 namespace {
@@ -26,7 +27,10 @@ XPLINEAR_INLINE void round_steps(const Quantization& q, const float* x, Index fi
   x += first * kStep;
 
   I32 each[lanes] = {};
-  for (Index step = 0; step < steps; ++step) {
+  XPLINEAR_UNROLL
+  for (Index step = 0; step < lanes; ++step) {
+    if (step == steps) break;
+    prefetch(address_of(x + step * kStep) + 8 * kChunk);
     I32 peak{};
     XPLINEAR_UNROLL
     for (int i = 0; i < kStep; i += lanes)
@@ -34,13 +38,17 @@ XPLINEAR_INLINE void round_steps(const Quantization& q, const float* x, Index fi
     each[step] = peak;
   }
   const Scales scales(combine_pairs(combine_across(each, larger), larger));
+  XPLINEAR_UNROLL
+  for (int step = 0; step < lanes; ++step) each[step] = I32{};
 
   // A 16-bit sum takes the first two inputs of each quad, or the last two, in the order of the
   // levels. Their totals are kept in the two halves of one integer.
   U32 is_high{};
-  for (int i = 0; i < lanes; ++i)
-    is_high[i] = in_halves && (i & (q.coding == Coding::nibbles ? 4 : 2)) ? ~0u : 0;
-  for (Index step = 0; step < steps; ++step) {
+  for (int i = 0; in_halves && i < lanes; ++i)
+    is_high[i] = i & (q.coding == Coding::nibbles ? 4 : 2) ? ~0u : 0;
+  XPLINEAR_UNROLL
+  for (Index step = 0; step < lanes; ++step) {
+    if (step == steps) break;
     U32 total{};
     XPLINEAR_UNROLL
     for (int i = 0; i < kStep; i += lanes)
@@ -48,7 +56,6 @@ XPLINEAR_INLINE void round_steps(const Quantization& q, const float* x, Index fi
                           splat(scales.inverses[step]));
     each[step] = (I32)((total & ~is_high) | (total << 16 & is_high));
   }
-  for (Index step = steps; step < lanes; ++step) each[step] = I32{};
   I32 totals = combine_across(each, add);
   if (group_of(q) > kStep) totals = combine_pairs(totals, add);
 

@@ -24,6 +24,8 @@ class Pace {
   XPLINEAR_INLINE Pace(const Fetch& fetch, Index advances)
       : next_(fetch.address), due_(next_), step_(ceil_div(fetch.bytes, advances)) {}
 
+  XPLINEAR_INLINE void move_to(std::uintptr_t address) { next_ = due_ = address; }
+
   XPLINEAR_INLINE void advance() {
     due_ += step_;
     _Pragma("GCC unroll 1") for (; next_ < due_; next_ += kCacheLine) fetch_to_l2(next_);

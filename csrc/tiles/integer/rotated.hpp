@@ -77,79 +77,103 @@ constexpr Index kHeaderBytes = 4 * kBand, kChunkBytes = kHeaderBytes + kChunk * 
 // A tile that is narrower than a pair of bands passes over each chunk several times.
 constexpr Index kRotatedLead = rotated_vectors(2) * kLanes<float> < kPair ? kChunkBytes : 1024;
 
-// Adds a chunk's sums to those before it. After the last, they may go straight to the result.
-template <int R, int V>
-XPLINEAR_INLINE void add_scaled(const U32 (&sums)[R][V], const BandProduct& p, Index column,
-                                const char* scales, const RotatedChunk* x, bool is_first,
-                                bool is_last) {
+// What becomes of the totals after a chunk.
+enum class Ending { kept, biased, gelu };
+
+// The totals that a chunk adds to, and where they go.
+struct Totals {
+  const float* earlier;  // (rows, kPair)
+  float* to;
+  Index stride;
+  const float* bias;
+};
+
+template <Ending E, int R, int V>
+XPLINEAR_INLINE void add_scaled(const U32 (&sums)[R][V], const BandProduct& p, const char* scales,
+                                const RotatedChunk* x, Totals totals, Index column) {
   constexpr int lanes = kLanes<float>;
-  float* totals = p.sums + column;
-  // Or GCC keeps the totals in registers that the sums need.
-  asm("" : "+r"(totals));
+  const float *earlier = totals.earlier + column, *bias = totals.bias + column;
+  float* to = totals.to + column;
+  const GeluFit* fit = p.gelu;
   F32 scale[V];
   XPLINEAR_UNROLL
   for (int v = 0; v < V; ++v) scale[v] = load<float>(scales + offset_in_pair(v, p.next_band));
-  const auto write_out = [&](auto earlier, float* to, Index stride,
-                             auto finished) __attribute__((always_inline)) {
+  XPLINEAR_UNROLL
+  for (int r = 0; r < R; ++r, to += totals.stride) {
+    // Or GCC keeps what these point to in registers that the sums need.
+    asm volatile("" : "+r"(earlier), "+r"(to));
+    if constexpr (E != Ending::kept) asm volatile("" : "+r"(bias), "+r"(fit));
+    const F32 x_scale = splat(x[r].scale);
+    F32 z[V];
     XPLINEAR_UNROLL
-    for (int r = 0; r < R; ++r, to += stride) {
-      asm("" : "+r"(to));
-      const F32 x_scale = splat(x[r].scale);
-      XPLINEAR_UNROLL
-      for (int v = 0; v < V; ++v) {
-        const F32 sum = __builtin_convertvector((I32)sums[r][v], F32);
-        write(to + v * lanes, finished(fma(sum, scale[v] * x_scale, earlier(r, v)), v));
-      }
+    for (int v = 0; v < V; ++v) {
+      z[v] = fma(__builtin_convertvector((I32)sums[r][v], F32), scale[v] * x_scale,
+                 load<float>(earlier + r * kPair + v * lanes));
+      if constexpr (E != Ending::kept) z[v] += load<float>(bias + v * lanes);
     }
-  };
-  const auto start = [&](int r, int) { return splat(p.terms[r].start); };
-  const auto total = [&](int r, int v) { return load<float>(totals + r * kPair + v * lanes); };
-  const auto unfinished = [](F32 z, int) { return z; };
-  const bool is_direct = is_last && p.y;
-  if (is_first && !is_direct) return write_out(start, totals, kPair, unfinished);
-  if (!is_direct) return write_out(total, totals, kPair, unfinished);
-  for (int i = 0; is_first && i < R * V; ++i)
-    write(totals + i / V * kPair + i % V * lanes, start(i / V, 0));
-  const float* bias = p.bias + column;
-  const auto biased = [=](F32 z, int v) { return z + load<float>(bias + v * lanes); };
-  if (!p.gelu) return write_out(total, p.y + column, p.y_stride, biased);
-  const GeluFit& fit = *p.gelu;
-  write_out(total, p.y + column, p.y_stride, [&](F32 z, int v) __attribute__((always_inline)) {
-    return fitted_gelu(fit, biased(z, v));
-  });
+    if constexpr (E == Ending::gelu) apply_gelu<V>(*fit, z);
+    XPLINEAR_UNROLL
+    for (int v = 0; v < V; ++v) write(to + v * lanes, z[v]);
+  }
 }
 
-template <int R>
-XPLINEAR_ONE_COPY void rotated_tile(const BandProduct& p) {
+// The memory that a tile fetches, a little for each block of inputs.
+struct TileFetches {
+  Pace first, second;
+  std::uintptr_t result, end_of_result;
+
+  XPLINEAR_INLINE void advance(Index result_stride) {
+    first.advance(), second.advance();
+    if (result < end_of_result) fetch_row(result), result += result_stride;
+  }
+};
+
+template <Ending E, int R>
+XPLINEAR_INLINE void add_chunk(const BandProduct& p, const char* chunk, const RotatedChunk* x,
+                               Index steps, Totals totals, TileFetches& fetches) {
   constexpr int lanes = kLanes<float>, V = rotated_vectors(R), Q = quads_at_once(Coding::bytes);
-  const Index n = round_up(p.n, kRotated), next_band = p.next_band;
-  const Index turns = larger(n / kRotated * (kPair / (V * lanes)), 1);
-  Pace first(p.first, turns), second(p.second, turns);
-  std::uintptr_t result = p.result;
-  const std::uintptr_t end_of_result = result + R * p.result_stride;
-  const auto* x = reinterpret_cast<const RotatedChunk*>(p.x);
-  const char* chunk = p.band;
-  for (Index k = 0; k < n; k += kChunk, x += R, chunk += kChunkBytes) {
-    const Index steps = smaller(kChunk, n - k) / kStep;
-    for (Index column = 0; column < (next_band ? kPair : kBand); column += V * lanes) {
-      const char* const scales = chunk + column / kBand * next_band + column % kBand * 4;
-      const char* words = scales + kHeaderBytes;
-      U32 sums[R][V];
-      XPLINEAR_UNROLL
-      for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = splat<std::uint32_t>(x[i / V].start);
-      Index step = 0;
-      do {
-        if (step % (kRotated / kStep) == 0) {
-          first.advance(), second.advance();
-          if (result < end_of_result) fetch_row(result), result += p.result_stride;
-        }
-        unrolled<kStep / 4 / Q>([&](auto turn) __attribute__((always_inline)) {
-          add_quads<Coding::bytes, R, V, turn * Q>(sums, words, next_band, U32{}, x, step);
-        });
-        words += kStep / 4 * kWordRowBytes;
-      } while (++step < steps);
-      add_scaled(sums, p, column, scales, x, k == 0, k + kChunk >= n);
-    }
+  const Index next_band = p.next_band, columns = V * lanes < kPair && next_band ? kPair : kBand;
+  for (Index column = 0; column < columns; column += V * lanes) {
+    const char* const scales = chunk + column / kBand * next_band + column % kBand * 4;
+    const char* words = scales + kHeaderBytes;
+    U32 sums[R][V];
+    XPLINEAR_UNROLL
+    for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = splat<std::uint32_t>(x[i / V].start);
+    Index step = 0;
+    do {
+      if (step % (kRotated / kStep) == 0) fetches.advance(p.result_stride);
+      unrolled<kStep / 4 / Q>([&](auto turn) __attribute__((always_inline)) {
+        add_quads<Coding::bytes, R, V, turn * Q>(sums, words, next_band, U32{}, x, step);
+      });
+      words += kStep / 4 * kWordRowBytes;
+    } while (++step < steps);
+    add_scaled<E>(sums, p, scales, x, totals, column);
+  }
+}
+
+// It takes one pair after another itself: beside a few hundred inputs, a call for each would show.
+template <Ending E, int R>
+XPLINEAR_ONE_COPY void rotated_tile(const BandProduct& p, const float* starts) {
+  const Index n = round_up(p.n, kRotated), last = E == Ending::kept ? n : (n - 1) / kChunk * kChunk;
+  const Index turns = n / kRotated * (kPair / (rotated_vectors(R) * kLanes<float>));
+  TileFetches fetches{{p.first, turns}, {p.second, turns}, 0, 0};
+  for (Index pair = 0; pair < p.pairs; ++pair) {
+    fetches.first.move_to(p.first.address + pair * p.first.stride);
+    fetches.second.move_to(p.second.address + pair * p.second.stride);
+    fetches.result = pair + 1 < p.pairs ? address_of(p.y + (pair + 1) * kPair) : p.result;
+    fetches.end_of_result = fetches.result + R * p.result_stride;
+    const auto* x = reinterpret_cast<const RotatedChunk*>(p.x);
+    const char* chunk = p.band + 2 * pair * p.next_band;
+    const float* earlier = starts;
+    for (Index k = 0; k < last; k += kChunk, x += R, chunk += kChunkBytes, earlier = p.sums)
+      add_chunk<Ending::kept, R>(p, chunk, x, smaller(kChunk, n - k) / kStep,
+                                 {earlier, p.sums, kPair, p.sums}, fetches);
+    for (int r = 0; E != Ending::kept && r < R; ++r)
+      for (int i = 0; i < 4 * kPair; i += kCacheLine)
+        prefetch(address_of(p.y + pair * kPair + r * p.y_stride) + i);
+    if constexpr (E != Ending::kept)
+      add_chunk<E, R>(p, chunk, x, (n - last) / kStep,
+                      {earlier, p.y + pair * kPair, p.y_stride, p.bias + pair * kPair}, fetches);
   }
 }
 
@@ -158,8 +182,17 @@ void multiply_rotated(const BandProduct& p) {
   if constexpr (R > 1) {
     if (p.rows < R) return multiply_rotated<R - 1>(p);
   }
-  if (p.n == 0) std::memset(p.sums, 0, R * kPair * sizeof(float));
-  rotated_tile<R>(p);
+  if (p.n == 0) return void(std::memset(p.sums, 0, R * kPair * sizeof(float)));
+  alignas(64) static constexpr float kZeros[kMostRotatedRows * kPair] = {};
+  alignas(64) float filled[R * kPair];
+  std::uint32_t any_start = 0;
+  for (int r = 0; r < R; ++r) any_start |= read<std::uint32_t>(&p.terms[r].start);
+  for (int r = 0; any_start && r < R; ++r)
+    for (int i = 0; i < kPair; i += kLanes<float>)
+      write(filled + r * kPair + i, splat(p.terms[r].start));
+  const float* starts = any_start ? filled : kZeros;
+  if (!p.y) return rotated_tile<Ending::kept, R>(p, starts);
+  (p.gelu ? rotated_tile<Ending::gelu, R> : rotated_tile<Ending::biased, R>)(p, starts);
 }
 
 }  // namespace

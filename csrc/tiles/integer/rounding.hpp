@@ -43,12 +43,12 @@ XPLINEAR_INLINE I32 combine_pairs(I32 v, Combine combine) {
                  (I32)interleave<float, Run, true>((F32)v, (F32)v));
 }
 
-// For each lane, a scale under which its input fits the coding's limits. As integers, these keep
-// their order, and NaN is the largest.
+// For each lane, a scale under which its input fits the coding's limits; with a dot product of
+// quads, 127 times that. As integers, these keep their order, and NaN is the largest.
 XPLINEAR_INLINE I32 least_scales(Coding coding, F32 x) {
   constexpr auto magnitude = [](I32 v) { return v & 0x7fffffff; };
   constexpr auto add = [](I32 a, I32 b) { return (I32)((F32)a + (F32)b); };
-  const I32 v = (I32)(x * (1.0f / 127));
+  const I32 v = (I32)(kDotsQuads ? x : x * (1.0f / 127));
   I32 least = magnitude(v);
   if (limits_pairs(coding)) least = larger_of(least, magnitude(combine_pairs(v, add)));
   if constexpr (!kDotsQuads) {
@@ -65,6 +65,7 @@ struct Scales {
   float inverses[kLanes<float>];
 
   XPLINEAR_INLINE explicit Scales(I32 peaks) {
+    if (kDotsQuads) peaks = (I32)((F32)peaks * (1.0f / 127));
     const F32 divisors = (F32)larger_of(peaks, (I32)splat(FLT_MIN));
     // Zeros are common, and their scale must not make products subnormal, which is slow.
     values = peaks == 0 ? F32{} : peaks < 0x7f800000 ? divisors : splat(__builtin_nanf(""));
