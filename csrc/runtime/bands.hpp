@@ -114,8 +114,26 @@ static constexpr Index chunk_bytes(const Quantization& q, Index inputs) {
 static constexpr Index band_bytes(const Quantization& q, Index n) {
   return n / kChunk * chunk_bytes(q, kChunk) + (n % kChunk ? chunk_bytes(q, n % kChunk) : 0);
 }
+
+// So few outputs would leave most of a band empty, and lie row by row instead. A row's chunk has
+// any float16 of the whole chunk, its scales, its offsets, and then its levels: bytes less 128, or
+// nibbles with the first half of the inputs in the low ones.
+static constexpr bool lies_in_rows(Index m) { return m <= kBand / 2; }
+static constexpr Index row_header_bytes(const Quantization& q, Index inputs) {
+  return (outer_bytes(q) + spans_in(q, inputs) * span_bytes(q)) / kBand;
+}
+static constexpr Index row_chunk_bytes(const Quantization& q, Index inputs) {
+  return row_header_bytes(q, inputs) + (whole_blocks(q, inputs) >> (bits_of(q.coding) == 4));
+}
+static constexpr Index row_chunk_offset(const Quantization& q, Index n, Index output, Index k) {
+  const Index whole = row_chunk_bytes(q, kChunk);
+  return output * (n / kChunk * whole + (n % kChunk ? row_chunk_bytes(q, n % kChunk) : 0)) +
+         k / kChunk * whole;
+}
+
 // Tiles may load words from a few bytes further on.
 static constexpr Index packed_bytes(const Quantization& q, Index m, Index n) {
+  if (lies_in_rows(m)) return round_up(row_chunk_offset(q, n, m, 0), kCacheLine) + kCacheLine;
   return ceil_div(m, kBand) * band_bytes(q, n) + kCacheLine;
 }
 

@@ -126,7 +126,7 @@ struct Attention {
   Index batches, queries, keys, depth, value_depth;
   Operand q, k, v, mask, bias, sinks;
   Output y;
-  Operand y_strides;  // only the elements of each row of y need adjoin
+  Operand y_strides;      // only the elements of each row of y need adjoin
   double scale, softcap;  // 0 for no cap
   Index lowest, highest;  // from -queries to keys, in this order
   // If set, what the backward pass needs, in the sums' type. A query's row holds its result, and
@@ -162,8 +162,8 @@ struct Control {
 struct PathInfo {
   const char* name;
 };
-constexpr PathInfo kFloatPaths[] = {{"paired"}, {"levels"}, {"streamed"}, {"short"},
-                                    {"narrow"}, {"dot"},    {"in_place"}, {"staged"}};
+constexpr PathInfo kFloatPaths[] = {{"paired"},     {"levels"}, {"streamed"}, {"short"}, {"narrow"},
+                                    {"by_columns"}, {"dot"},    {"in_place"}, {"staged"}};
 
 struct Outcome {
   Status status;

@@ -66,8 +66,10 @@ struct IntegerMethod {
   void (*multiply)(const BandProduct&);
 };
 
+// With few outputs, rounding X would take longer than multiplying floats.
 static inline bool takes_integers(const Product& p) {
-  return p.integer_tiles && p.quantization && !p.is_transposed && p.y.type != Type::f64;
+  return p.integer_tiles && !lies_in_rows(p.m) && p.quantization && !p.is_transposed &&
+         p.y.type != Type::f64;
 }
 
 // Whether two products of one x, neither of them empty, may be JoinedProducts.

@@ -104,6 +104,10 @@ constexpr Index kMostShortInputs = 16;
 // By the outputs, up to 4: the inputs from which full lanes repay the sums across them.
 // One output with fewer gets the bits of short tiles.
 constexpr Index kLeastNarrowInputs[] = {0, kMostShortInputs + 1, 4, 12, 16};
+// The same for more outputs, whose quantized weights lie in rows.
+constexpr Index kLeastInputsOfRows = 64;
+// From here, the rows of an X that lies column by column fill enough lanes.
+constexpr Index kLeastRowsByColumns = 16;
 // Up to here, copying so many outputs' weights costs more than streaming X past them gains.
 static constexpr Index most_rows_without_copy(Index m) { return larger(6, 2 * m * m); }
 
@@ -112,9 +116,11 @@ static inline bool gains_from_pairs() { return !__builtin_strcmp(kMachine.vendor
 // From here, multiplying pairs repays staging the weights as such. Dot tiles are the alternative
 // for weights that must be transposed, and may take pairs themselves.
 static constexpr Index least_paired_rows(bool transposes, bool dots_pairs) {
-  return !transposes ? 8 : dots_pairs ? 48 : 16;
+  return !transposes ? 10 : dots_pairs ? 48 : 16;
 }
+// Nor do few inputs, or fewer multiplications in all, repay laying out X.
 constexpr Index kLeastPairedInputs = 32;
+constexpr double kLeastPairedProducts = 4e6;
 
 // From here, giving X the weights' rotation and balance costs little beside the product.
 constexpr Index kLeastOutputsToAdaptInputs = 32;

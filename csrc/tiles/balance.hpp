@@ -33,6 +33,13 @@ struct Balance {
     return sums[0] + sums[1];
   }
 
+  // For whole vectors of one output's weights, from input k on.
+  XPLINEAR_INLINE void apply_to_row(Index k, Index count, float* row) const {
+    for (Index i = 0; i < count; i += kLanes<float>)
+      write(row + i,
+            load<float>(row + i) * load<float>(multipliers + k + i) + load<float>(centres + k + i));
+  }
+
   // For a row of outputs for each input from k on. It rounds in float, whatever T is.
   template <class T>
   void apply_to_weights(Index k, Index depth, T* rows, Index stride) const {

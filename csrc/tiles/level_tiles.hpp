@@ -11,7 +11,11 @@ namespace {
 // Beyond, decoding once into scratch is faster.
 constexpr int kMostLevelRows = 4;
 
-// One chain of a band: inputs `begin` to `end` of a chunk, in whole blocks.
+// Where a band is two vectors, one row's FMAs would wait for each other, so a tile takes both
+// chains of a whole chunk side by side.
+constexpr bool kTakesTwoChains = kBand / kLanes<float> == 2;
+
+// One chain of a band, or those two: inputs `begin` to `end` of a chunk, in whole blocks.
 struct LevelTile {
   const Quantization& q;
   const Factors& factors;
@@ -31,27 +35,27 @@ inline bool can_fold_excess(const Quantization& q) {
   return q.scaling == Scaling::half && !q.has_offsets;
 }
 
-template <int Bits, bool FoldsExcess, int R>
+template <int Bits, bool FoldsExcess, int R, int Chains = 1>
 void level_tile(const LevelTile& tile) {
   constexpr int lanes = kLanes<float>;
-  constexpr int V = smaller(R == 1 || kRegisters > 16 ? 4 : 2, kBand / lanes);
+  constexpr int W = smaller(R == 1 || kRegisters > 16 ? 4 : 2, kBand / lanes), V = Chains * W;
   constexpr int turn = 32 / Bits;  // the inputs in a word
   using Levels = FloatLevels<Bits, FoldsExcess>;
   const F32 excess[] = {Levels::excess(0, tile.q.zero), Levels::excess(1, tile.q.zero)};
   const Index x_stride = tile.x_stride, group = group_of(tile.q);
   const Index pace = level_bytes(tile.q.coding, turn) * V * lanes / kBand;
   std::uintptr_t ahead = tile.ahead;
-  for (Index column = 0; column < kBand; column += V * lanes) {
+  for (Index column = 0; column < kBand; column += W * lanes) {
     const char* words = tile.words + 4 * column;
     const float* x = tile.x;
     F32 sums[R][V];
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = F32{};
-    for (Index k = tile.begin; k < tile.end; k += group) {
+    for (Index k = tile.begin; k < tile.end / Chains; k += group) {
       F32 scales[V], stored[2 * V];
       XPLINEAR_UNROLL
       for (int v = 0; v < V; ++v) {
-        const Index step = std::size_t(k) / kStep, first = column + v * lanes;
+        const Index step = std::size_t(k + v / W * kChain) / kStep, first = column + v % W * lanes;
         scales[v] = load<float>(tile.factors.scales[step] + first);
         stored[v] =
             FoldsExcess ? scales[v] * -excess[0] : offsets_at(tile.q, tile.factors, step, first);
@@ -68,13 +72,16 @@ void level_tile(const LevelTile& tile) {
           F32 weights[2][V];
           XPLINEAR_UNROLL
           for (int v = 0; v < V; ++v) {
-            const U32 source = Levels::source(words + v * kVectorBytes, pair);
+            const int later = v / W * kChain;  // inputs
+            const U32 source =
+                Levels::source(words + later / turn * kWordRowBytes + v % W * kVectorBytes, pair);
             XPLINEAR_UNROLL
             for (int i = 0; i < 2; ++i) {
               const F32 raised = Levels::raised(source, i);
               weights[i][v] = FoldsExcess ? fma(raised, scales[v], factors[i * V + v])
                                           : fma(raised - excess[i], factors[V + v], factors[v]);
-              if constexpr (R == 1) accumulate(sums[0][v], splat(x[2 * pair + i]), weights[i][v]);
+              if constexpr (R == 1)
+                accumulate(sums[0][v], splat(x[later + 2 * pair + i]), weights[i][v]);
             }
           }
           if constexpr (R > 1) {
@@ -90,8 +97,9 @@ void level_tile(const LevelTile& tile) {
     }
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i) {
-      float* total = tile.sums + i / V * tile.sums_stride + column + i % V * lanes;
-      write(total, tile.fresh ? sums[i / V][i % V] : load<float>(total) + sums[i / V][i % V]);
+      float* total = tile.sums + i / V * tile.sums_stride + column + i % W * lanes;
+      const bool fresh = tile.fresh && i % V < W;
+      write(total, fresh ? sums[i / V][i % V] : load<float>(total) + sums[i / V][i % V]);
     }
   }
 }
@@ -99,7 +107,14 @@ void level_tile(const LevelTile& tile) {
 using LevelTileFunction = void (*)(const LevelTile&);
 
 // Levels other than nibbles must be widened for it. Folding costs bytes a shift, and registers.
-inline LevelTileFunction level_tile_for(const Quantization& q, Index rows) {
+inline LevelTileFunction level_tile_for(const Quantization& q, Index rows, bool takes_two_chains) {
+  const int kind = 2 * (q.coding == Coding::nibbles) + can_fold_excess(q);
+  if constexpr (kTakesTwoChains) {
+    static constexpr LevelTileFunction tiles[] = {
+        level_tile<8, false, 1, 2>, level_tile<8, true, 1, 2>, level_tile<4, false, 1, 2>,
+        level_tile<4, true, 1, 2>};
+    if (takes_two_chains) return tiles[kind];
+  }
   static constexpr LevelTileFunction tiles[][kMostLevelRows] = {
       {level_tile<8, false, 1>, level_tile<8, false, 2>, level_tile<8, false, 3>,
        level_tile<8, false, 4>},
@@ -109,7 +124,7 @@ inline LevelTileFunction level_tile_for(const Quantization& q, Index rows) {
        level_tile<4, false, 4>},
       {level_tile<4, true, 1>, level_tile<4, true, 2>, level_tile<4, true, 3>,
        level_tile<4, true, 4>}};
-  return tiles[2 * (q.coding == Coding::nibbles) + can_fold_excess(q)][rows - 1];
+  return tiles[kind][rows - 1];
 }
 
 }  // namespace

@@ -313,3 +313,18 @@ def test_the_cheaper_gelu_beside_rounded_inputs(kind, activation):
     assert np.array_equal(
         w.multiply(X, np.tile(z, (7, 1)), activation=activation, rounds=1), Y, equal_nan=True
     )
+
+
+@every_kind
+@pytest.mark.parametrize("m", [1, 2, 7, 16])
+def test_few_outputs_hold_no_empty_band_and_keep_their_bits_in_any_batch(kind, m):
+    w = quantized(kind, m, 1100)
+    assert len(w.packed) - 128 <= 1.55 * native.packed_size(w.format, 32, w.W.shape[1]) * m / 32
+    decoded = w.look_up(np.arange(m))
+    np.testing.assert_allclose(decoded, w.W, 0 if isinstance(kind, str) else 2e-7)
+    X, dZ = normal(70, w.W.shape[1]), normal(3, m)
+    assert error(w.multiply(dZ, transposed=1), dZ.astype(np.float64) @ w.W) < 1e-6
+    whole = w.multiply(X, rounds=1)
+    assert error(whole, X.astype(np.float64) @ w.W.T) < 1e-6
+    for part in X[:1], X[:5], np.asfortranarray(X[:67]):
+        assert np.array_equal(w.multiply(part, rounds=1), whole[: len(part)])

@@ -85,6 +85,20 @@ XPLINEAR_ONE_COPY inline void rotate_back(float* block, Index stride) {
   }
 }
 
+// The same for a block of one output.
+XPLINEAR_INLINE void rotate_back_in_a_row(float* block) {
+  constexpr int lanes = kLanes<float>;
+  const float* signs = signs_of<false>(std::make_integer_sequence<int, kRotated>{});
+  F32 v[kRotatedVectors];
+  XPLINEAR_UNROLL
+  for (int i = 0; i < kRotatedVectors; ++i) v[i] = load<float>(block + i * lanes);
+  hadamard<kRotatedVectors>(v, std::make_integer_sequence<int, lanes>{});
+  hadamard<kRotatedVectors>(v);
+  XPLINEAR_UNROLL
+  for (int i = 0; i < kRotatedVectors; ++i)
+    write(block + i * lanes, v[i] * load<float>(signs + i * lanes));
+}
+
 // One row, as FormatInfo's `encode_row`, and step for step as the definition does it.
 inline bool encode_rotated(const float* weights, Index n, char* const* items) {
   using I32 = Vec<std::int32_t>;

@@ -68,6 +68,26 @@ void move_piece(const Quantization& q, Piece& piece, char* chunk, Index column, 
 }
 
 template <bool Packing>
+void move_row_piece(const Quantization& q, Piece& piece, char* chunk, Index inputs) {
+  const Index factors = spans_in(q, inputs) * factor_bytes(q.scaling);
+  for (int i = 0; i <= q.has_offsets; ++i) {
+    if (q.scaling == Scaling::nested) move_bytes<Packing>(piece.outer[i], chunk + 2 * i, 2);
+    move_bytes<Packing>(piece.factors[i], chunk + outer_bytes(q) / kBand + i * factors, factors);
+  }
+  auto* stored = reinterpret_cast<std::uint8_t*>(chunk + row_header_bytes(q, inputs));
+  const Index padded = whole_blocks(q, inputs), half = padded / 2;
+  std::uint8_t* levels = piece.levels;
+  if (bits_of(q.coding) > 4) {
+    for (Index i = 0; i < padded; ++i)
+      (Packing ? stored : levels)[i] = (Packing ? levels : stored)[i] ^ 128;
+  } else if constexpr (Packing) {
+    for (Index i = 0; i < half; ++i) stored[i] = levels[i] | levels[half + i] << 4;
+  } else {
+    for (Index i = 0; i < half; ++i) levels[i] = stored[i] & 15, levels[half + i] = stored[i] >> 4;
+  }
+}
+
+template <bool Packing>
 struct Mover {
   const QuantizedFormat& format;
   const Transfer& transfer;
@@ -86,6 +106,16 @@ struct Mover {
     }
   }
 
+  void move_chunk(Piece& piece, Index output, Index k, Index inputs) const {
+    const Quantization& q = format.layout;
+    if (lies_in_rows(transfer.m))
+      move_row_piece<Packing>(q, piece,
+                              transfer.packed + row_chunk_offset(q, transfer.n, output, k), inputs);
+    else
+      move_piece<Packing>(q, piece, transfer.packed + chunk_offset(q, transfer.n, output, k),
+                          output % kBand, inputs);
+  }
+
   void move_band(Index band) const {
     const QuantizedKind& kind = *format.kind;
     const PartRows& values = transfer.parts[0];
@@ -95,7 +125,6 @@ struct Mover {
       const Index inputs = smaller(kChunk, transfer.n - k);
       const Index blocks = ceil_div(inputs, kind.block_inputs), bytes = blocks * kind.block_bytes;
       const Index skipped = k / kind.block_inputs * kind.block_bytes;
-      char* chunk = transfer.packed + chunk_offset(format.layout, transfer.n, first, k);
       for (Index output = first; output < end; ++output) {
         const Index row = output - transfer.first_row;
         char* outside = values.data + row * values.row_stride + skipped * values.item_stride;
@@ -110,9 +139,9 @@ struct Mover {
             copy[i] = outside[i * values.item_stride];
           kind.pack(raw, blocks, piece);
           if (has_part_of_scales(kind)) move_factors(piece, row, k, inputs);
-          move_piece<true>(format.layout, piece, chunk, output % kBand, inputs);
+          move_chunk(piece, output, k, inputs);
         } else {
-          move_piece<false>(format.layout, piece, chunk, output % kBand, inputs);
+          move_chunk(piece, output, k, inputs);
           if (has_part_of_scales(kind)) move_factors(piece, row, k, inputs);
           std::memset(raw, 0, bytes);
           kind.unpack(raw, blocks, piece);

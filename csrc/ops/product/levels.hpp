@@ -14,7 +14,7 @@ class LevelsPath : public PathBase<float> {
 
   static bool serves(const Product& p) {
     return p.quantization && !p.quantization->is_rotated && !p.is_transposed && !p.balance &&
-           p.rows <= kMostLevelRows && p.n % kBlock == 0;
+           !lies_in_rows(p.m) && p.rows <= kMostLevelRows && p.n % kBlock == 0;
   }
 
   static BlockLimits limits(const Product& p, Distance) {
@@ -32,7 +32,6 @@ class LevelsPath : public PathBase<float> {
     sums.describe(block, strip, worker);
     const bool fresh = !sums.start_from_terms(block, strip, y.columns) && slice.fresh;
     const bool are_nibbles = q.coding == Coding::nibbles;
-    const auto tile = level_tile_for(q, y.rows);
     Factors factors;
     WideLevels wide;
     for (Index left = 0; left < y.columns; left += kBand) {
@@ -41,8 +40,10 @@ class LevelsPath : public PathBase<float> {
         for (const char* line = part.header; line < part.words; line += kCacheLine)
           prefetch(address_of(line) + lead);
         expand_factors(q, part.header, 0, part.end, factors);
-        for (Index at = 0; at < part.end; at += kChain) {
-          const Index stop = smaller(at + kChain, part.end);
+        const bool is_whole = kTakesTwoChains && y.rows == 1 && part.end == kChunk;
+        const auto tile = level_tile_for(q, y.rows, is_whole);
+        for (Index at = 0, stop; at < part.end; at = stop) {
+          stop = is_whole ? kChunk : smaller(at + kChain, part.end);
           const char* words = part.words + level_bytes(q.coding, at);
           tile({q, factors, are_nibbles ? words : widen_levels(q, words, stop - at, wide), at, stop,
                 strip.x + (k + at - slice.k), strip.x_stride, block.sums + left, block.sums_stride,

@@ -1,9 +1,10 @@
 // activation(x wᵀ + b), on the first path that serves it.
 #pragma once
 
+#include "ops/product/by_columns.hpp"
 #include "ops/product/dot.hpp"
 #include "ops/product/in_place.hpp"
-#include "ops/product/integer.hpp"
+#include "ops/product/integer/plan.hpp"
 #include "ops/product/levels.hpp"
 #include "ops/product/narrow.hpp"
 #include "ops/product/paired.hpp"
@@ -56,7 +57,13 @@ XPLINEAR_ONE_COPY Outcome multiply_floats(const Product& p, const Control& contr
     alignas(64) T weights[kMostShortInputs];
     return multiply_on_first<T, ShortPath<T>, StagedPath<T>>(swapped(p, weights), control);
   }
-  if (takes<NarrowPath<T>>(p, control)) return multiply_on<T, NarrowPath<T>>(p, control);
+  const bool is_narrow = takes<NarrowPath<T>>(p, control);
+  if (ColumnsPlan<T>::serves(p) &&
+      (control.forced_path ? is_forced<ColumnsPlan<T>>(control) : is_narrow)) {
+    const double work = estimate_work<T>(p, true);
+    return launch(ColumnsPlan<T>(p, threads_for(work, control)), work, control);
+  }
+  if (is_narrow) return multiply_on<T, NarrowPath<T>>(p, control);
   if constexpr (sizeof(T) == 4) {
     if (takes<LevelsPath>(p, control)) return multiply_on<T, LevelsPath>(p, control);
   }

@@ -17,12 +17,12 @@ class NarrowPath : public PathBase<T> {
   static constexpr bool kSumsAcrossLanes = true;
 
   static bool serves(const Product& p) {
-    return !p.is_transposed && p.m <= 4 && dot_columns_at_once(p.m) == kDotColumns;
+    return !p.is_transposed && (p.m <= kTogether || (p.quantization && lies_in_rows(p.m)));
   }
 
   // A panel tile would leave most lanes empty.
   static bool is_best(const Product& p) {
-    if (p.n < kLeastNarrowInputs[p.m]) return false;
+    if (p.n < (p.m <= 4 ? kLeastNarrowInputs[p.m] : kLeastInputsOfRows)) return false;
     if (p.packed) return true;  // whatever the rows, which must not change a frozen layer's bits
     // Few rows do not repay the copy, if dot tiles can read the weights.
     return p.rows > most_rows_without_copy(p.m) || !inputs_of_w_adjoin(p);
@@ -31,7 +31,7 @@ class NarrowPath : public PathBase<T> {
   static BlockLimits limits(const Product& p, Distance) {
     // Each task stages the weights anew, which is slow if that transposes or decodes them.
     const Index least_rows = !p.packed && inputs_of_w_adjoin(p) ? 2 * kDotRows : kStrip;
-    return {least_rows, 16 * kStrip, kDotRows, kDotRows, clamped(p.n, 1, kFold)};
+    return {least_rows, 16 * kStrip, kBand, kBand, clamped(p.n, 1, kFold)};
   }
 
   static Index sums_stride(const Product& p, const Blocking&) { return p.m; }
@@ -55,11 +55,18 @@ class NarrowPath : public PathBase<T> {
     tile.w = reinterpret_cast<char*>(weights_.in(worker));
     tile.w_stride = padded_stride<T>(tile.depth) * sizeof(T);
     tile.ahead.step = p.rows * p.n * Index{sizeof(T)} > perhaps_cached_bytes();
-    sweep_narrow(tile, strip.rows, strip.block.columns);
+    Tile<T> some = tile;
+    for (Index left = p.m, outputs; left > 0; left -= outputs, some.ahead.step = 0) {
+      sweep_narrow(some, strip.rows, outputs = next_height(left, kTogether));
+      some.w += outputs * some.w_stride, some.sums += outputs;
+    }
     if (strip.slice.ends) sums.write_out(tile, strip.region(), 0, worker);
   }
 
  private:
+  // The outputs that a tile takes in one pass over X.
+  static constexpr Index kTogether = dot_columns_at_once(4) == kDotColumns ? 4 : 3;
+
   Buffer<T> weights_;
 };
 

@@ -202,7 +202,7 @@ bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Ar
   call.integer_tiles = rounds ? set.integer_tiles : nullptr;
   const bool streams = arithmetic == Arithmetic::floats && rows <= 4 &&
                        (kind.layout.is_rotated ? m >= 32 : n % 32 == 0);
-  const char* path = rounds ? "integer" : m <= 4 ? nullptr : streams ? "levels" : "staged";
+  const char* path = m <= 16 ? nullptr : rounds ? "integer" : streams ? "levels" : "staged";
   if (!describe_inputs(x.fill().view, b.fill().view, y.view, 0, call)) return false;
   // Any bytes give NaNs, whose bits may depend on the tile.
   if (!tame) return set.kernels->multiply(call, {2, nullptr, nullptr}).status == Status::done;

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "ops/product/distance.hpp"
-#include "ops/product/integer_sweep.hpp"
+#include "ops/product/integer/sweep.hpp"
 #include "ops/product/phases.hpp"
 
 namespace xplinear {

@@ -1,7 +1,7 @@
 // Takes strips of rounded rows along a block of one product's weights, and writes their results.
 #pragma once
 
-#include "ops/product/integer_blocks.hpp"
+#include "ops/product/integer/blocks.hpp"
 #include "tiles/epilogue.hpp"
 #include "tiles/integer/gelu.hpp"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/product/blocking.hpp"
-#include "ops/product/rounded_inputs.hpp"
+#include "ops/product/integer/rounded_inputs.hpp"
 
 namespace xplinear {
 namespace {
