@@ -83,6 +83,10 @@ class ColumnsPlan {
     do {
       const Index end = smaller(first + streams * lanes, depth);
       const Index joins = end < depth ? 0 : __builtin_ctzll(~lane) + (lane == lanes - 1);
+      // To the same place in the next pass, which may be the next task's.
+      const Index ahead = end < depth        ? streams * lanes * step
+                          : lane < lanes - 1 ? (lane + 1 - first) * step
+                                             : stride * Index{sizeof(T)} - first * step;
       const auto tile = [&](Index row, auto vectors,
                             auto load_rows) __attribute__((always_inline)) {
         constexpr int V = vectors;
@@ -95,7 +99,7 @@ class ColumnsPlan {
           for (int v = 0; v < V; ++v) {
             const char* at = x + k * step + (row + v * lanes) * sizeof(T);
             const Vec<T> inputs = load_rows(at);
-            if (v * kVectorBytes % kCacheLine == 0) prefetch(address_of(at) + 8 * kCacheLine);
+            if (v * kVectorBytes % kCacheLine == 0) prefetch(address_of(at) + ahead);
             XPLINEAR_UNROLL
             for (int j = 0; j < M; ++j)
               held[j * V + v] = fma(inputs, splat(weights[j * kDotDepth<T> + k]), held[j * V + v]);
