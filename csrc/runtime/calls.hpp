@@ -81,6 +81,8 @@ struct Product {
   // for each row that its sums start from.
   Index first_bias_row = 0;
   const float* row_terms = nullptr;
+  // Terms of rotated inputs may all cancel, so their chains are half as long.
+  bool has_short_chains = false;
 };
 
 static inline bool has_one_row_of_bias(const Product& p) {

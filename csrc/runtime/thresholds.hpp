@@ -116,7 +116,7 @@ static inline bool gains_from_pairs() { return !__builtin_strcmp(kMachine.vendor
 // From here, multiplying pairs repays staging the weights as such. Dot tiles are the alternative
 // for weights that must be transposed, and may take pairs themselves.
 static constexpr Index least_paired_rows(bool transposes, bool dots_pairs) {
-  return !transposes ? 10 : dots_pairs ? 48 : 16;
+  return !transposes ? 10 : dots_pairs ? 20 : 14;
 }
 // Nor do few inputs, or fewer multiplications in all, repay laying out X.
 constexpr Index kLeastPairedInputs = 32;

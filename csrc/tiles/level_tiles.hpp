@@ -13,9 +13,9 @@ constexpr int kMostLevelRows = 4;
 
 // Where a band is two vectors, one row's FMAs would wait for each other, so a tile takes both
 // chains of a whole chunk side by side.
-constexpr bool kTakesTwoChains = kBand / kLanes<float> == 2;
+constexpr bool kTakesWholeChunks = kBand / kLanes<float> == 2;
 
-// One chain of a band, or those two: inputs `begin` to `end` of a chunk, in whole blocks.
+// One chain of a band, or all those: inputs `begin` to `end` of a chunk, in whole blocks.
 struct LevelTile {
   const Quantization& q;
   const Factors& factors;
@@ -55,7 +55,8 @@ void level_tile(const LevelTile& tile) {
       F32 scales[V], stored[2 * V];
       XPLINEAR_UNROLL
       for (int v = 0; v < V; ++v) {
-        const Index step = std::size_t(k + v / W * kChain) / kStep, first = column + v % W * lanes;
+        const Index step = std::size_t(k + v / W * (kChunk / Chains)) / kStep,
+                    first = column + v % W * lanes;
         scales[v] = load<float>(tile.factors.scales[step] + first);
         stored[v] =
             FoldsExcess ? scales[v] * -excess[0] : offsets_at(tile.q, tile.factors, step, first);
@@ -72,7 +73,7 @@ void level_tile(const LevelTile& tile) {
           F32 weights[2][V];
           XPLINEAR_UNROLL
           for (int v = 0; v < V; ++v) {
-            const int later = v / W * kChain;  // inputs
+            const int later = v / W * (kChunk / Chains);  // inputs
             const U32 source =
                 Levels::source(words + later / turn * kWordRowBytes + v % W * kVectorBytes, pair);
             XPLINEAR_UNROLL
@@ -107,13 +108,14 @@ void level_tile(const LevelTile& tile) {
 using LevelTileFunction = void (*)(const LevelTile&);
 
 // Levels other than nibbles must be widened for it. Folding costs bytes a shift, and registers.
-inline LevelTileFunction level_tile_for(const Quantization& q, Index rows, bool takes_two_chains) {
+inline LevelTileFunction level_tile_for(const Quantization& q, Index rows, Index chains) {
   const int kind = 2 * (q.coding == Coding::nibbles) + can_fold_excess(q);
-  if constexpr (kTakesTwoChains) {
+  if constexpr (kTakesWholeChunks) {
     static constexpr LevelTileFunction tiles[] = {
         level_tile<8, false, 1, 2>, level_tile<8, true, 1, 2>, level_tile<4, false, 1, 2>,
         level_tile<4, true, 1, 2>};
-    if (takes_two_chains) return tiles[kind];
+    if (chains == 4) return level_tile<8, false, 1, 4>;  // rotated
+    if (chains == 2) return tiles[kind];
   }
   static constexpr LevelTileFunction tiles[][kMostLevelRows] = {
       {level_tile<8, false, 1>, level_tile<8, false, 2>, level_tile<8, false, 3>,

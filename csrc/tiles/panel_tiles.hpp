@@ -19,10 +19,11 @@ struct PanelTile : Tile<T> {
   Index column;  // the tile's first output within the panel
   // If `y` is set, the tile fetches its part of the result. If `bias` is too, it ends by writing
   // its sums plus that row there, instead of to `sums`.
-  T* y;
-  Index y_stride;
+  char* y;         // of T, or of bfloat16 for pairs
+  Index y_stride;  // in bytes
   const T* bias;
   bool in_pairs;          // whether x and the staged weights are words of two bfloat16
+  bool halves_chains;     // as it must for pairs
   bool fetches_by_pages;  // only for up to kOnePassRows
 
   // Takes weights that lie as rows of `width` elements of T.
@@ -80,6 +81,7 @@ void panel_tile(PanelTile<T>& tile) {
   constexpr int positions = Format::parts[0].inputs_per_item;
   constexpr int unrolled = is_unrolled<T, Format>(R, V) || positions > 1 ? kTurn : 1;
   constexpr bool in_pairs = std::is_same_v<Format, PairsOfBfloat16>;
+  constexpr Index result_bytes = in_pairs ? 2 * lanes : kVectorBytes;  // of a vector
   static_assert(kTurn % positions == 0);
   static_assert(Format::group == kUngrouped ||
                 (Format::group % kTurn == 0 && kChain % Format::group == 0));
@@ -91,14 +93,14 @@ void panel_tile(PanelTile<T>& tile) {
   Index k = 0;
   do {
     const bool fresh = tile.fresh && k == 0;
-    const Index chain_end = smaller(k + (kChain >> in_pairs), tile.depth);
+    const Index chain_end = smaller(k + (kChain >> tile.halves_chains), tile.depth);
     if (chain_end == tile.depth && tile.y) {
       // Stores that miss the cache would hold up the next tile's.
       std::uintptr_t row = address_of(tile.y);
-      _Pragma("GCC unroll 1") for (int r = 0; r < R; ++r, row += tile.y_stride * sizeof(T)) {
+      _Pragma("GCC unroll 1") for (int r = 0; r < R; ++r, row += tile.y_stride) {
         XPLINEAR_UNROLL
-        for (int offset = 0; offset < V * kVectorBytes; offset += 64) prefetch(row + offset);
-        prefetch(row + V * kVectorBytes - 1);
+        for (int offset = 0; offset < V * result_bytes; offset += 64) prefetch(row + offset);
+        prefetch(row + V * result_bytes - 1);
       }
     }
     Vec<T> sums[R][V];
@@ -162,7 +164,17 @@ void panel_tile(PanelTile<T>& tile) {
     if (const T* bias = tile.bias; bias && k == tile.depth) {
       XPLINEAR_UNROLL
       for (int i = 0; i < R * V; ++i) sums[i % R][i / R] += load<T>(bias + i / R * lanes);
-      target = tile.y, stride = tile.y_stride;
+      if constexpr (in_pairs) {
+        char* row = tile.y;
+        XPLINEAR_UNROLL
+        for (int r = 0; r < R; ++r, row += tile.y_stride) {
+          asm volatile("" : "+r"(row));
+          XPLINEAR_UNROLL
+          for (int v = 0; v < V; ++v) store<T, Type::bf16>(row + v * result_bytes, sums[r][v]);
+        }
+        break;
+      }
+      target = reinterpret_cast<T*>(tile.y), stride = tile.y_stride / Index{sizeof(T)};
     }
     XPLINEAR_UNROLL
     for (int r = 0; r < R; ++r, target += stride) {
@@ -208,7 +220,8 @@ void sweep_panel_of(PanelTile<T>& block, Index rows, Index columns) {
       const Index column = tile.column = vector * kLanes<T>;
       tile.w = block.panel.values + column * size;
       tile.sums = block.sums + row * block.sums_stride + column;
-      if (block.y) tile.y = block.y + row * block.y_stride + column;
+      if (block.y)
+        tile.y = block.y + row * block.y_stride + column * (block.in_pairs ? 2 : sizeof(T));
       if (block.bias) tile.bias = block.bias + column;
       panel_tile_for<T, Format>(height, width,
                                 std::make_integer_sequence<int, kMostRows * kMostVectors>{})(tile);

@@ -32,6 +32,7 @@ class LevelsPath : public PathBase<float> {
     sums.describe(block, strip, worker);
     const bool fresh = !sums.start_from_terms(block, strip, y.columns) && slice.fresh;
     const bool are_nibbles = q.coding == Coding::nibbles;
+    const Index chain = kChain >> p.has_short_chains;
     Factors factors;
     WideLevels wide;
     for (Index left = 0; left < y.columns; left += kBand) {
@@ -40,10 +41,10 @@ class LevelsPath : public PathBase<float> {
         for (const char* line = part.header; line < part.words; line += kCacheLine)
           prefetch(address_of(line) + lead);
         expand_factors(q, part.header, 0, part.end, factors);
-        const bool is_whole = kTakesTwoChains && y.rows == 1 && part.end == kChunk;
-        const auto tile = level_tile_for(q, y.rows, is_whole);
+        const bool is_whole = kTakesWholeChunks && y.rows == 1 && part.end == kChunk;
+        const auto tile = level_tile_for(q, y.rows, is_whole ? kChunk / chain : 1);
         for (Index at = 0, stop; at < part.end; at = stop) {
-          stop = is_whole ? kChunk : smaller(at + kChain, part.end);
+          stop = is_whole ? kChunk : smaller(at + chain, part.end);
           const char* words = part.words + level_bytes(q.coding, at);
           tile({q, factors, are_nibbles ? words : widen_levels(q, words, stop - at, wide), at, stop,
                 strip.x + (k + at - slice.k), strip.x_stride, block.sums + left, block.sums_stride,

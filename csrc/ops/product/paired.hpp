@@ -73,7 +73,7 @@ class PairedPath : public PathBase<T> {
     multiply_by_panels(
         *this, paired, worker, [&](PanelTile<T>& tile, const Region& part, Index left) {
           tile.read_staged(panel_at(left, worker), round_up(part.columns, kLanes<T>));
-          tile.in_pairs = true;
+          tile.in_pairs = tile.halves_chains = true;
           return upcoming_staged(p, strip.block, slice, part.column);
         });
   }

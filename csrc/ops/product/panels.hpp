@@ -91,6 +91,7 @@ void multiply_by_panels(const PathBase<T>& path, const Strip<T>& strip, Worker& 
   const bool fetches_weights = p.rows <= kFewRows && repays_fetching<T>(p, distance, y.columns);
   PanelTile<T> tile{};
   strip.describe(tile);
+  tile.halves_chains = p.has_short_chains;
   if (p.rows > kFewRows) {
     const Index advances = panel_advances<T>(y.rows, smaller(kPanel, y.columns), tile.depth);
     tile.ahead = strip.next_inputs(advances * ceil_div(y.columns, kPanel));
@@ -107,9 +108,10 @@ void multiply_by_panels(const PathBase<T>& path, const Strip<T>& strip, Worker& 
     tile.sums_stride = stride;
     tile.fresh = !sums.start_from_terms(tile, strip, part.columns) && strip.slice.fresh;
     tile.y = nullptr, tile.bias = nullptr;
-    if (strip.slice.ends && p.y.type == kTypeOf<T> && p.m >= kLanes<T> && p.rows > kMostRows) {
-      tile.y = reinterpret_cast<T*>(p.y.data) + (y.batch * p.rows + y.row) * p.m + part.column;
-      tile.y_stride = p.m;
+    const Type direct = tile.in_pairs ? Type::bf16 : kTypeOf<T>;
+    if (strip.slice.ends && p.y.type == direct && p.m >= kLanes<T> && p.rows > kMostRows) {
+      tile.y = p.y.data + ((y.batch * p.rows + y.row) * p.m + part.column) * size_of(direct);
+      tile.y_stride = p.m * size_of(direct);
       if (only_adds_bias && stride == part.columns) tile.bias = sums.bias_row(worker) + left;
     }
     sweep_panel(tile, y.rows, part.columns);

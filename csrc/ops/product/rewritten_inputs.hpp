@@ -105,7 +105,8 @@ Outcome multiply_adapted(const Product& p, const Control& control, Multiply mult
     Quantization unrotated;
     if (is_rotated) {
       unrotated = *p.quantization, unrotated.is_rotated = false;
-      stored.quantization = &unrotated, stored.n = round_up(p.n, kRotated);
+      stored.quantization = &unrotated, stored.n = round_up(p.n, kRotated),
+      stored.has_short_chains = true;
     }
     stored.balance = nullptr, stored.row_terms = p.balance ? rows.terms : nullptr;
     Outcome outcome = multiply(stored, control);
