@@ -86,6 +86,12 @@ class TestTheRule:
         W[1, :3] = 1
         assert errors(X, W, "int8_rotated", axis=0).max() < 0.03
 
+    def test_columns_that_are_large_by_their_mean_do_not_raise_their_inputs(self):
+        W = random((500, 256))
+        W[:, 5::32] += 16
+        W[7] = random(256)  # so they cannot be centred
+        assert not is_balanced(W)
+
     def test_a_pruned_matrix(self):
         X, W = in_unlike_units(m=2000)
         assert errors(X, W * (random(W.shape, seed=5) > 2), "int8_rotated") < 0.03

@@ -51,24 +51,25 @@ def balance_of(
         none = np.zeros_like(middles)
         for centres in [np.where(is_offset, middles, none), none][not is_offset.any() :]:
             peaks = np.maximum(highest - centres, centres - lowest)
-            multipliers = _multipliers(np.abs(sample - centres), peaks, least)
+            multipliers = _multipliers(sample - centres, peaks, least)
             if multipliers is not None:
                 return Balance(multipliers, centres)
     return None
 
 
-def _multipliers(sizes: OwnArray, peaks: OwnArray, least: float) -> OwnArray:
-    """None where `sizes` need none."""
-    rows, peaks = _medians(sizes, 1), peaks.astype("float64")
+def _multipliers(sample: OwnArray, peaks: OwnArray, least: float) -> OwnArray:
+    """None where the weights, which are centred, need none."""
+    rows, peaks = _medians(np.abs(sample), 1), peaks.astype("float64")
     if not rows.any():
         return None
-    has_constant = len(sizes) >= _ENOUGH_ROWS and not peaks.all()
+    has_constant = len(sample) >= _ENOUGH_ROWS and not peaks.all()
     # Rows have scales of their own, so their sizes say nothing of the columns.
-    sizes, rows = sizes[rows > 0] / rows[rows > 0, None], rows[rows > 0].astype("float64")
+    sample, rows = sample[rows > 0] / rows[rows > 0, None], rows[rows > 0].astype("float64")
+    sizes = np.abs(sample)
     columns = _medians(sizes).astype("float64")
     columns /= _medians(columns)
     is_unlike = has_constant or _are_unlike(sizes, columns)
-    divisors = _divisors(sizes, columns, peaks) if is_unlike else np.ones_like(columns)
+    divisors = _divisors(sample, columns, peaks) if is_unlike else np.ones_like(columns)
     typical = _medians(rows)
     shift = typical / np.clip(typical, 1 / _STORED_RANGE, _STORED_RANGE)
     # Tiny rows are raised, unless the largest weights leave no room for that.
@@ -82,13 +83,16 @@ def _multipliers(sizes: OwnArray, peaks: OwnArray, least: float) -> OwnArray:
     return multipliers if is_needed else None
 
 
-def _divisors(sizes: OwnArray, columns: OwnArray, peaks: OwnArray) -> OwnArray:
+def _divisors(sample: OwnArray, columns: OwnArray, peaks: OwnArray) -> OwnArray:
     """What evens out the columns, from their medians as multiples of the typical one."""
-    if np.count_nonzero(sizes) < _SPARSE * sizes.size:
+    if np.count_nonzero(sample) < _SPARSE * sample.size:
         columns = peaks / _medians(peaks)
-    elif len(sizes) < _ENOUGH_ROWS:  # whose median may lie far under one of them
-        tops = sizes.max(axis=0).astype("float64")
+    elif len(sample) < _ENOUGH_ROWS:  # whose median may lie far under one of them
+        tops = np.abs(sample).max(axis=0).astype("float64")
         columns = tops / _medians(tops)
+    else:  # one that is large only by its mean often meets large inputs, and must not raise them
+        spreads = _medians(np.where(sample == 0, 0, np.abs(sample - np.median(sample, axis=0))))
+        columns = np.minimum(columns, np.fmax(spreads / _medians(spreads), 1))
     # The sample may have missed a column's large weights, or all of them.
     relative_peaks = peaks / _medians(np.where(columns > 0, peaks / columns, 0))
     columns = np.maximum(columns, np.minimum(relative_peaks / _MOST_PEAKS, 1))
@@ -100,29 +104,36 @@ def _divisors(sizes: OwnArray, columns: OwnArray, peaks: OwnArray) -> OwnArray:
 
 def _are_unlike(sizes: OwnArray, columns: OwnArray) -> bool:
     """With allowances for chance, which is large where weights are few or have heavy tails."""
-    sizes, columns = sizes[:, columns > 0], columns[columns > 0]
+    if not columns.all():
+        sizes, columns = sizes[:, columns > 0], columns[columns > 0]
     counts, tops = np.count_nonzero(sizes, axis=0), sizes.max(axis=0).astype("float64")
-    n, depth = len(counts), float(_medians(counts))
+    n, depth, tops = len(counts), float(_medians(counts)), tops / _medians(tops)
+    limit = _UNLIKE * (1 + 4 / n + 64 / (n * depth))
+    # Each weight of a column is under t times the typical top with a chance of about t.
+    by_chance = (_CHANCE / n) ** (1 / counts)
+
+    def differ(columns: OwnArray, tops: OwnArray) -> bool:
+        return (
+            bool(np.any(tops < np.minimum(by_chance, _TINY)))
+            or _rms(np.maximum(by_chance / tops, 1)) > limit
+            or _rms(columns) > limit * (1 + 1 / ((depth + 1) // 2))
+        )
+
+    if not differ(columns, tops):
+        return False
     logs = np.log(sizes, np.zeros_like(sizes), where=sizes > 0)
     squares = np.sum(logs**2, dtype="float64") - np.sum(logs.sum(axis=0) ** 2.0 / counts)
     scatter = np.sqrt(max(squares, 0) / max(counts.sum() - n, 1))  # within the columns
     power = _USUAL_SCATTER / max(scatter, _USUAL_SCATTER)
-    columns, tops = columns**power, (tops / _medians(tops)) ** power
-    limit = _UNLIKE * (1 + 4 / n + 64 / (n * depth))
-    # Each weight of a column is under t times the typical top with a chance of about t.
-    by_chance = (_CHANCE / n) ** (1 / counts)
-    return (
-        bool(np.any(tops < np.minimum(by_chance, _TINY)))
-        or _rms(np.maximum(by_chance / tops, 1)) > limit
-        or _rms(columns) > limit * (1 + 1 / ((depth + 1) // 2))
-    )
+    return differ(columns**power, tops**power)
 
 
 def _medians(sizes: OwnArray, axis: int = 0) -> OwnArray:
     """Of those that are not zero, or else zero. Of two in the middle it is the lower."""
-    length, counts = sizes.shape[axis], np.count_nonzero(sizes, axis=axis, keepdims=True)
-    middles = length - 1 - counts // 2
-    return np.take_along_axis(np.sort(sizes, axis=axis), middles, axis).squeeze(axis)
+    ordered = np.moveaxis(sizes, axis, -1).copy()
+    ordered.sort()
+    middles = ordered.shape[-1] - 1 - np.count_nonzero(ordered, axis=-1, keepdims=True) // 2
+    return np.take_along_axis(ordered, middles, -1)[..., 0]
 
 
 def _rms(values: OwnArray) -> float:

@@ -11,7 +11,7 @@ from ..._core.weights import Arrangement, PerInput, row_blocks
 from ..._standard.balance import Balance, balance_of
 
 # The rows that are sampled: the most, unless those would have more than so many weights.
-_MOST_ROWS, _LEAST_ROWS, _MOST_WEIGHTS = 96, 24, 1 << 18
+_MOST_ROWS, _LEAST_ROWS, _MOST_WEIGHTS = 64, 24, 1 << 17
 
 
 def balancing(
