@@ -36,6 +36,8 @@ def on_torch(X: torch.Tensor, W: torch.nn.Parameter, layer: Linear) -> None:
 
 def on_a_model(model: torch.nn.Module) -> None:
     print(xplinear.torch.freeze(model, "int4", quantize_inputs=True, skip="lm_head"))
+    assert_type(xplinear.torch.quantize(model), torch.nn.Module)
+    assert_type(xplinear.torch.compare(model, lambda each: each(1))["int4"].error, float)
     xplinear.torch.freeze(model, "int3")  # type: ignore[arg-type]
 
 

@@ -1,5 +1,7 @@
 """Converted models under peft and sentence-transformers, and in the example."""
 
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +12,12 @@ import torch
 import transformers
 from conversions import assert_near, converted, thawed
 from safetensors.torch import load_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense
 from tiny_models import build, inputs, logits
 
 from xplinear import FrozenLinear
-from xplinear.torch import FreezeConfig, freeze, thaw
+from xplinear.torch import FreezeConfig, compare, freeze, quantize, thaw
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = ["Knead the dough.", "The last train to the coast is late again tonight."]
@@ -134,8 +137,6 @@ def test_sentence_transformers(tmp_path):
 
 
 def test_a_sentence_encoder_with_a_dense_module():
-    from sentence_transformers.sentence_transformer.modules import Dense
-
     model = SentenceTransformer(ENCODER, device="cpu").append(Dense(384, 32))
     wanted = model.encode(SENTENCES, convert_to_tensor=True)
     assert freeze(model).left == {}
@@ -158,15 +159,52 @@ def test_a_compact_sentence_encoder(tmp_path):
         assert torch.cosine_similarity(mean, torch.tensor(wanted[0]), 0) > 0.999
 
 
-@pytest.mark.parametrize(
-    ("arguments", "wanted"),
-    [
-        (["HuggingFaceTB/SmolLM2-135M-Instruct", "--tokens=2", "--storage=dense"], ["perplexity"]),
-        ([ENCODER, "--embeddings"], ["as int8_rotated", "a batch of 16", "least cosine 0.999"]),
-    ],
-)
-def test_the_example(arguments, wanted):
+def run_in(folder, program):
+    paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command = [sys.executable, "-c", program]
+    return subprocess.check_output(
+        command, cwd=folder, env=os.environ | paths, text=True, timeout=900
+    )
+
+
+def test_quantized_models_save_compactly_and_reload_with_the_same_bits(tmp_path):
+    encoder = SentenceTransformer(ENCODER, device="cpu").append(Dense(384, 32))
+    reranker = CrossEncoder(ENCODER, device="cpu")
+    extractor = transformers.pipeline("feature-extraction", ENCODER)
+    cost = compare(encoder, lambda model: model.encode(SENTENCES), "int8_rotated")["int8_rotated"]
+    assert cost.least_cosine > 0.999
+    quantize(encoder).save(str(tmp_path / "encoder"))
+    quantize(reranker).save(str(tmp_path / "reranker"))
+    quantize(extractor.model)
+    extractor.save_pretrained(tmp_path / "extractor")
+    for folder in tmp_path.iterdir():
+        assert (folder / "model.safetensors").stat().st_size < 26e6
+    results = (
+        f"[encoder.encode({SENTENCES}).tolist(), reranker.predict([{SENTENCES}]).tolist(), "
+        "extractor('Hi')]"
+    )
+    program = f"""
+import xplinear.torch, transformers, sentence_transformers as st
+encoder, reranker = st.SentenceTransformer("encoder"), st.CrossEncoder("reranker")
+extractor = transformers.pipeline("feature-extraction", "extractor")
+assert all("frozen" in repr(list(each.modules())) for each in (encoder, reranker, extractor.model))
+print({results})
+"""
+    printed = run_in(tmp_path, program)
+    assert printed.splitlines()[-1] == str(eval(results))
+
+
+def test_the_example(tmp_path):
+    (texts := tmp_path / "texts.txt").write_text("\n".join(SENTENCES), "utf-8")
     example = Path(__file__).parents[3] / "examples/accelerate.py"
-    command = [sys.executable, example, *arguments, "--repeats=1"]
+    command = [sys.executable, example, ENCODER, texts, "--save", tmp_path / "saved"]
     printed = subprocess.check_output(command, encoding="utf-8")
-    assert all(words in printed for words in wanted), printed
+    assert re.search(r"int8_rotated +\S+% +0\.999", printed), printed
+    assert (tmp_path / "saved/model.safetensors").stat().st_size < 26e6
+
+
+def test_the_snippets_that_download(tmp_path):
+    """They are fenced as `py`, which the tests of the pages leave to this one."""
+    text = (Path(__file__).parents[3] / "docs/torch.md").read_text("utf-8")
+    run_in(tmp_path, "\n".join(re.findall(r"^```py\n(.*?)^```", text, re.DOTALL | re.MULTILINE)))
+    assert list(tmp_path.glob("*/model.safetensors"))

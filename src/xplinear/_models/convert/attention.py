@@ -82,10 +82,13 @@ def why_not(module: nn.Module, owner: nn.Module | None) -> str:
 
 
 def convert(module: nn.Module) -> None:
-    if not is_converted(module):
-        module.config = ConfigView(module.config, private.attention_implementation(module.config))
+    config = module.config
+    if is_converted(module):
+        config, replaced = config.viewed, config.replaced
+    else:
+        replaced = private.attention_implementation(config)
     weights = (W for W in module.parameters() if type(W) is FrozenWeight)
-    vars(module.config)["rounds_inputs"] = any(W.options[1] for W in weights)
+    module.config = ConfigView(config, replaced, any(W.options[1] for W in weights))
 
 
 def restore(module: nn.Module) -> None:

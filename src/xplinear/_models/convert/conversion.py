@@ -11,7 +11,7 @@ from . import attention, freezing, modules
 from .modules import Converted, ConvertedTable, frozen_weights
 from .report import Report
 from .targets import Target, check_model, find_targets
-from .ties import find_ties, identity
+from .ties import NOT_ASKED, find_ties, identity
 
 # Where an encoder layer keeps its own value of the flag that lets torch fuse it.
 _FUSION = "_xplinear_activation_relu_or_gelu"
@@ -29,12 +29,12 @@ def freeze(
     freezing.check_options(storage, quantize_inputs, embeddings)
     before, ties = nbytes(model), find_ties(model, targets, embeddings)
     freezing.freeze_all(model, ties, (storage, bool(quantize_inputs)))
-    tables = [each for each in targets if each.kind is ConvertedTable and each.why_left]
+    tables = [each for each in targets if each.why_left == NOT_ASKED]
     if not embeddings:
         targets = [each for each in targets if each.kind is not ConvertedTable or not each.why_left]
     table_bytes = sum(W.nbytes for each in tables for W in each.module.parameters(False))
     hint = ""
-    if not quantize_inputs and storage not in (None, "float16", "bfloat16"):
+    if not quantize_inputs and freezing.is_quantized(storage):
         hint = "For speed on batches, add quantize_inputs=True."
     elif not quantize_inputs:
         hint = "For 8 bits, which are smaller and faster, use xplinear.torch.quantize(model)."

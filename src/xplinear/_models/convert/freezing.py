@@ -28,10 +28,15 @@ def check_options(storage: Any, quantize_inputs: Any, embeddings: Any) -> None:
     Linear(one).freeze(storage, quantize_inputs=quantize_inputs)
 
 
+def is_quantized(storage: Any) -> bool:
+    """Whether it takes `quantize_inputs`."""
+    return storage not in (None, "float16", "bfloat16")
+
+
 def freeze_all(model: nn.Module, ties: list[Tie], options: tuple[Any, bool]) -> None:
     waiting = [tie for tie in ties if getattr(_weight(tie), "options", None) != options]
     for tie in waiting:
-        _check_values(tie, options)
+        check_values(tie, options)
     is_mapped = any(_is_borrowed(_weight(tie)) for tie in waiting)
     # If memory runs out, it does so at the largest, when nothing has changed.
     waiting.sort(key=lambda tie: -_weight(tie).nbytes)
@@ -51,9 +56,11 @@ def freeze_all(model: nn.Module, ties: list[Tie], options: tuple[Any, bool]) -> 
 def frozen(tie: Tie, options: tuple[Any, bool]) -> FrozenWeight:
     target, slot = tie[0]
     try:
-        return FrozenWeight.of(slot.tensor, target.is_in_out, options)
+        weight = FrozenWeight.of(slot.tensor, target.is_in_out, options)
     except ValueError as error:
         raise ValueError(f"{slot.key}: {error} Or name its module in `skip`.") from None
+    weight.key = slot.key
+    return weight
 
 
 def install(tie: Tie, weight: FrozenWeight, parameter: Any = None) -> None:
@@ -91,7 +98,7 @@ def _is_borrowed(T: torch.Tensor) -> bool:
     return has_memory(T) and not (T.untyped_storage().resizable() or T.is_shared())
 
 
-def _check_values(tie: Tie, options: tuple[Any, bool]) -> None:
+def check_values(tie: Tie, options: tuple[Any, bool]) -> None:
     """Raise what freezing would. Only a weight with extreme values needs a trial."""
     weight = _weight(tie)
     if type(weight) is FrozenWeight:

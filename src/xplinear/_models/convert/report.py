@@ -24,7 +24,7 @@ class Report:
         verb = "restored" if self.action == "thaw" else "converted"
         lines = [
             f"{self.action}: {verb} {_count(len(self.converted))}, left {len(self.left)}. "
-            f"Weights: {_size(self.bytes_before)} before, {_size(self.bytes_after)} after."
+            f"Weights: {size_text(self.bytes_before)} before, {size_text(self.bytes_after)} after."
         ]
         lines += _groups(self.converted, verb.capitalize() + " {count}: {what}")
         lines += _groups(self.left, "Left {count}: {what}")
@@ -39,7 +39,7 @@ class Report:
     def _dense_lines(self) -> Iterator[str]:
         def amount(keys: Iterable[str]) -> str:
             nbytes = sum(self.dense[key] for key in keys)
-            return f"{_size(nbytes)}, {nbytes / self.bytes_after:.0%}"
+            return f"{size_text(nbytes)}, {nbytes / self.bytes_after:.0%}"
 
         if self.dense:
             yield f"Still dense: {amount(self.dense)} of the bytes"
@@ -78,7 +78,7 @@ def _count(count: int) -> str:
     return f"{count} module{'s' * (count != 1)}"
 
 
-def _size(nbytes: int) -> str:
+def size_text(nbytes: int) -> str:
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= size:
             return f"{nbytes / size:.{2 if unit == 'GB' else 1}f} {unit}"

@@ -11,6 +11,8 @@ from ..weights.frozen import FrozenWeight
 from .modules import ConvertedTable
 from .targets import Target
 
+NOT_ASKED = "embeddings is False"
+
 
 class Slot(NamedTuple):
     """Where a module holds a parameter or a buffer."""
@@ -115,5 +117,5 @@ def _why_dense(target: Target, embeddings: bool) -> str:
     if target.kind is not ConvertedTable:
         return ""
     if not embeddings:
-        return "embeddings is False"
+        return NOT_ASKED
     return "it holds attention biases, not tokens" * ("bias" in target.name.rpartition(".")[2])

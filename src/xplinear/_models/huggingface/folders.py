@@ -1,6 +1,7 @@
 """Which models of transformers save compact folders, and what the configs in those say."""
 
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,32 @@ from typing import Any
 from torch import nn
 
 from .. import private
+from ..convert.targets import Target, find_targets
 from .config import METHOD
 
 # Without its quantizer, transformers only warns, and `ignore_mismatched_sizes` then gives random
 # weights. So each config names this for its file of weights, which is an error that shows the name.
 # The quantizer takes it out again.
 _FILE_KEY, _NO_FILE = "transformers_weights", "<import xplinear.torch to open this folder>"
+
+
+def pretrained_models(model: nn.Module) -> list[Any]:
+    """A model can hold one only if transformers is loaded."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def targets_to_quantize(model: nn.Module, skip: list[str]) -> list[Target]:
+    """sentence-transformers saves its own small layers dense, so frozen ones would not reload."""
+    targets, inner = find_targets(model, skip), pretrained_models(model)
+    if inner and any(
+        kind.__module__.startswith("sentence_transformers") for kind in type(model).__mro__
+    ):
+        compact = {id(module) for each in inner for module in each.modules()}
+        for target in targets:
+            if id(target.module) not in compact:
+                target.why_left = "sentence-transformers saves it dense"
+    return targets
 
 
 def compact_models(model: nn.Module) -> list[Any]:

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import load_file
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -124,10 +123,17 @@ class FreezeQuantizer(HfQuantizer):  # type: ignore[misc]
 
 def save_compact(model: torch.nn.Module, options: config.FreezeConfig) -> None:
     """Give a quantizer to each model of transformers in it, since any may be saved alone."""
-    for each in model.modules():
-        if isinstance(each, transformers.PreTrainedModel):
-            each.hf_quantizer = FreezeQuantizer(options)
-            each.save_pretrained = functools.partial(folders.save_pretrained, each)
+    for each in folders.pretrained_models(model):
+        each.hf_quantizer = FreezeQuantizer(options)
+        each.config.quantization_config = each.hf_quantizer.quantization_config
+        each.save_pretrained = functools.partial(folders.save_pretrained, each)
+
+
+def check_can_save(model: torch.nn.Module) -> None:
+    _check_version()
+    for each in folders.pretrained_models(model):
+        if not isinstance(getattr(each, "hf_quantizer", None), FreezeQuantizer | None):
+            raise ValueError("Another library has quantized this model. Load its dense weights.")
 
 
 def _check_version() -> None:

@@ -43,7 +43,7 @@ def X():
 
 def test_the_module_exports_these_names():
     names = ["FreezeConfig", "accelerate", "freeze", "load_state_dict", "state_dict", "thaw"]
-    assert xplinear.torch.__all__ == names
+    assert xplinear.torch.__all__ == sorted([*names, "compare", "quantize"])
 
 
 def test_importing_changes_nothing_in_torch():
