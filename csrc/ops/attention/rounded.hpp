@@ -72,11 +72,12 @@ class RoundedAttention : public ManyQueries<float> {
   struct Strip {
     alignas(64) float steps[kStrip];  // with the scale
     RoundedSoftmax softmax;
-    Span queries, next;  // the keys that it takes next, if any
-    LevelPair* levels;   // (pairs, queries)
-    float* floats;       // (depth, queries), with the scale
-    float* sums;         // (queries, value depth)
-    float coarsest;      // of the steps
+    Span queries;
+    Span next;          // the keys that it takes next, if any
+    LevelPair* levels;  // (pairs, queries)
+    float* floats;      // (depth, queries), with the scale
+    float* sums;        // (queries, value depth)
+    float coarsest;     // of the steps
     bool has_floats, has_sums;
   };
 
@@ -139,7 +140,7 @@ class RoundedAttention : public ManyQueries<float> {
       if (are_fine)
         score_in_integers(strip, block, row, lanes, scores + row * kStrip);
       else
-        score_with_care(batch, strip, block, row, vectors, scores + row * kStrip, worker);
+        score_with_fallback(batch, strip, block, row, vectors, scores + row * kStrip, worker);
     }
     make_scores(scores + own.first * kStrip, kStrip, true, batch, strip.queries, keys, worker);
     vectors == 2 ? strip.softmax.take<2>(scores, own, block.value_ranges)
@@ -190,8 +191,9 @@ class RoundedAttention : public ManyQueries<float> {
   }
 
   // The same, but in floats for each query and key whose steps are too coarse or not finite.
-  XPLINEAR_ONE_COPY void score_with_care(Index batch, Strip& strip, const Block& block, Index row,
-                                         Index vectors, float* scores, Worker& worker) const {
+  XPLINEAR_ONE_COPY void score_with_fallback(Index batch, Strip& strip, const Block& block,
+                                             Index row, Index vectors, float* scores,
+                                             Worker& worker) const {
     const Index key = block.first + row, rows = smaller(tiles_.rows, a_.keys - key),
                 queries = strip.queries.size();
     const auto are_fine = [&](Index r, Index v) {

@@ -9,7 +9,7 @@ namespace xplinear {
 namespace {
 
 class RoundedKeys {
-  // Keys beyond this are rounded again for each panel, which adds a fifth to their time.
+  // A head with more is rounded again for each panel.
   static constexpr Index kMostBytes = 4 << 20;
   static constexpr Index kRun = Rounder::kMostRows;
 

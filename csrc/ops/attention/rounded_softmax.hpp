@@ -16,8 +16,7 @@ XPLINEAR_INLINE void each_of(Use use) {
   for (int i = 0; i < Count; ++i) use(i);
 }
 
-// As exp_of_negative, within 1e-4. Each step is taken for all the vectors before the next, since
-// one vector's steps would fill the CPU's queues while they wait for each other.
+// As exp_of_negative, within 1e-4, for several vectors side by side.
 template <int Count>
 XPLINEAR_INLINE void rough_exp_of_negative(F32* x) {
   // 2ʳ over |r| <= 1/2, with the least greatest relative error.
@@ -95,7 +94,7 @@ class RoundedSoftmax {
       const F32 fade = exp_of_negative<float>(peak_[v] - shift[v]);
       peak_[v] = top[v];
       total_[v] = fma(total_[v], fade, added[v]), bound_[v] = fma(bound_[v], fade, weighted[v]);
-      const F32 sum = weighted[v] + 0x1p-95f;
+      const F32 sum = weighted[v] + 0x1p-75f;  // so that no step is subnormal
       factor[v] = kHighestLevel / sum;
       write(steps + v * kWidth, sum * (1 / kHighestLevel / kHighestLevel));
       write(fades + v * kWidth, fade);
