@@ -121,7 +121,9 @@ static inline bool describe(const View& z, const View& other, const View& y, Ele
   call.y = {y.data, y.type};
   if (!broadcast(z, shape, 0, call.z) || !broadcast(other, shape, 0, call.other)) return false;
   // One long row fills the vectors better than many short ones.
-  const auto is_flat = [&](const Operand& operand) {
+  const auto is_flat = [&](Operand& operand) {
+    if (operand.data && call.columns == 1 && operand.rows.count == 1)
+      operand.step = operand.rows.stride[0];
     return !operand.data ||
            (operand.rows.count == 1 && operand.rows.stride[0] == call.columns * operand.step);
   };

@@ -35,12 +35,13 @@ inline bool can_fold_excess(const Quantization& q) {
   return q.scaling == Scaling::half && !q.has_offsets;
 }
 
-template <int Bits, bool FoldsExcess, int R, int Chains = 1>
+template <int Bits, bool FoldsExcess, int R, int Chains = 1, int Length = kChain>
 void level_tile(const LevelTile& tile) {
   constexpr int lanes = kLanes<float>;
   constexpr int W = smaller(R == 1 || kRegisters > 16 ? 4 : 2, kBand / lanes), V = Chains * W;
   constexpr int turn = 32 / Bits;  // the inputs in a word
-  using Levels = FloatLevels<Bits, FoldsExcess>;
+  using Levels = std::conditional_t<Bits == 8 && FoldsExcess && kTakesWholeChunks, ConvertedLevels,
+                                    FloatLevels<Bits, FoldsExcess>>;
   const F32 excess[] = {Levels::excess(0, tile.q.zero), Levels::excess(1, tile.q.zero)};
   const Index x_stride = tile.x_stride, group = group_of(tile.q);
   const Index pace = level_bytes(tile.q.coding, turn) * V * lanes / kBand;
@@ -51,12 +52,11 @@ void level_tile(const LevelTile& tile) {
     F32 sums[R][V];
     XPLINEAR_UNROLL
     for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = F32{};
-    for (Index k = tile.begin; k < tile.end / Chains; k += group) {
+    for (Index k = tile.begin; k < (Chains > 1 ? Length : tile.end); k += group) {
       F32 scales[V], stored[2 * V];
       XPLINEAR_UNROLL
       for (int v = 0; v < V; ++v) {
-        const Index step = std::size_t(k + v / W * (kChunk / Chains)) / kStep,
-                    first = column + v % W * lanes;
+        const Index step = std::size_t(k + v / W * Length) / kStep, first = column + v % W * lanes;
         scales[v] = load<float>(tile.factors.scales[step] + first);
         stored[v] =
             FoldsExcess ? scales[v] * -excess[0] : offsets_at(tile.q, tile.factors, step, first);
@@ -73,8 +73,8 @@ void level_tile(const LevelTile& tile) {
           F32 weights[2][V];
           XPLINEAR_UNROLL
           for (int v = 0; v < V; ++v) {
-            const int later = v / W * (kChunk / Chains);  // inputs
-            const U32 source =
+            const int later = v / W * Length;  // inputs
+            const auto source =
                 Levels::source(words + later / turn * kWordRowBytes + v % W * kVectorBytes, pair);
             XPLINEAR_UNROLL
             for (int i = 0; i < 2; ++i) {
@@ -107,16 +107,29 @@ void level_tile(const LevelTile& tile) {
 
 using LevelTileFunction = void (*)(const LevelTile&);
 
-// Levels other than nibbles must be widened for it. Folding costs bytes a shift, and registers.
-inline LevelTileFunction level_tile_for(const Quantization& q, Index rows, Index chains) {
-  const int kind = 2 * (q.coding == Coding::nibbles) + can_fold_excess(q);
+inline int kind_of_level_tile(const Quantization& q) {
+  return 2 * (q.coding == Coding::nibbles) + can_fold_excess(q);
+}
+
+// For all the chains in one row's chunk of so many inputs, or null. Short chains are those of
+// rotated weights, whose zero of 128 can be folded too.
+inline LevelTileFunction whole_chunk_tile(const Quantization& q, Index inputs,
+                                          bool has_short_chains) {
   if constexpr (kTakesWholeChunks) {
     static constexpr LevelTileFunction tiles[] = {
         level_tile<8, false, 1, 2>, level_tile<8, true, 1, 2>, level_tile<4, false, 1, 2>,
         level_tile<4, true, 1, 2>};
-    if (chains == 4) return level_tile<8, false, 1, 4>;  // rotated
-    if (chains == 2) return tiles[kind];
+    static constexpr LevelTileFunction rotated[] = {
+        level_tile<8, true, 1>, level_tile<8, true, 1, 2, kRotated>,
+        level_tile<8, true, 1, 3, kRotated>, level_tile<8, true, 1, 4, kRotated>};
+    if (has_short_chains) return rotated[inputs / kRotated - 1];
+    if (inputs == kChunk) return tiles[kind_of_level_tile(q)];
   }
+  return nullptr;
+}
+
+// Levels other than nibbles must be widened for it. Folding costs bytes a shift, and registers.
+inline LevelTileFunction level_tile_for(const Quantization& q, Index rows) {
   static constexpr LevelTileFunction tiles[][kMostLevelRows] = {
       {level_tile<8, false, 1>, level_tile<8, false, 2>, level_tile<8, false, 3>,
        level_tile<8, false, 4>},
@@ -126,7 +139,7 @@ inline LevelTileFunction level_tile_for(const Quantization& q, Index rows, Index
        level_tile<4, false, 4>},
       {level_tile<4, true, 1>, level_tile<4, true, 2>, level_tile<4, true, 3>,
        level_tile<4, true, 4>}};
-  return tiles[kind][rows - 1];
+  return tiles[kind_of_level_tile(q)][rows - 1];
 }
 
 }  // namespace

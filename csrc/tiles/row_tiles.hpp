@@ -78,7 +78,7 @@ void sweep_rows(const Tile<T>& block, Index rows, Index columns, T* chain) {
   with_weight_type<T>(block.w_type, [&](auto stored) {
     // The CPU's prefetcher follows about eight rows, and short ones are a single stream anyway.
     // Many rows of x need longer passes, or moving their sums would take the time.
-    const Index most = block.w_stride <= 512 ? 32 : rows <= 4 ? 8 : 16;
+    const Index most = block.w_stride <= 512 ? 32 : rows <= 4 && block.depth > 16 ? 8 : 16;
     Tile<T> tile = block;
     Index k = 0;
     do {

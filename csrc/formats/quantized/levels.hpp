@@ -109,5 +109,30 @@ struct FloatLevels {
   }
 };
 
+// The same for bytes, by a conversion. With AVX-512 that takes fewer instructions, and the excess
+// is only the zero.
+struct ConvertedLevels {
+  struct Source {
+    U32 word;
+    int pair;
+  };
+
+  static XPLINEAR_INLINE F32 excess(int, int zero) { return splat(static_cast<float>(zero)); }
+
+  static XPLINEAR_INLINE Source source(const char* words, int pair) {
+    return {read<U32>(words), pair};
+  }
+
+  static XPLINEAR_INLINE F32 raised(Source source, int second) {
+    const int byte = 2 * source.pair + second;
+    constexpr std::uint32_t kFirstBytes[] = {0x80808000, 0x80808004, 0x80808008, 0x8080800c};
+    const U32 picks = repeat_table(kFirstBytes) + byte;  // that byte of each word, under zeros
+    const U32 level = byte == 0   ? source.word & 255
+                      : byte == 3 ? source.word >> 24
+                                  : look_up(source.word, picks);
+    return __builtin_convertvector((I32)level, F32);
+  }
+};
+
 }  // namespace
 }  // namespace xplinear

@@ -78,13 +78,16 @@ class ColumnsPlan {
                                   Index depth, T* sums) const {
     constexpr Index lanes = kLanes<T>;
     const Index step = p_.x.step, stride = rows_, size = M * stride;
-    const Index streams = step <= kPageBytes / kLanes<T> ? depth : kStreams;
+    // Short columns are one stream, which the CPU follows by itself.
+    const bool are_short = step <= kPageBytes / kLanes<T>;
+    const Index streams = are_short ? depth : kStreams;
     Index first = lane;
     do {
       const Index end = smaller(first + streams * lanes, depth);
       const Index joins = end < depth ? 0 : __builtin_ctzll(~lane) + (lane == lanes - 1);
       // To the same place in the next pass, which may be the next task's.
-      const Index ahead = end < depth        ? streams * lanes * step
+      const Index ahead = are_short          ? 0
+                          : end < depth      ? streams * lanes * step
                           : lane < lanes - 1 ? (lane + 1 - first) * step
                                              : stride * Index{sizeof(T)} - first * step;
       const auto tile = [&](Index row, auto vectors,

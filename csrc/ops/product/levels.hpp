@@ -41,10 +41,11 @@ class LevelsPath : public PathBase<float> {
         for (const char* line = part.header; line < part.words; line += kCacheLine)
           prefetch(address_of(line) + lead);
         expand_factors(q, part.header, 0, part.end, factors);
-        const bool is_whole = kTakesWholeChunks && y.rows == 1 && part.end == kChunk;
-        const auto tile = level_tile_for(q, y.rows, is_whole ? kChunk / chain : 1);
+        const auto whole =
+            y.rows == 1 ? whole_chunk_tile(q, part.end, p.has_short_chains) : nullptr;
+        const auto tile = whole ? whole : level_tile_for(q, y.rows);
         for (Index at = 0, stop; at < part.end; at = stop) {
-          stop = is_whole ? kChunk : smaller(at + chain, part.end);
+          stop = whole ? part.end : smaller(at + chain, part.end);
           const char* words = part.words + level_bytes(q.coding, at);
           tile({q, factors, are_nibbles ? words : widen_levels(q, words, stop - at, wide), at, stop,
                 strip.x + (k + at - slice.k), strip.x_stride, block.sums + left, block.sums_stride,

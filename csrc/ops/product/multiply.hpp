@@ -55,7 +55,8 @@ XPLINEAR_ONE_COPY Outcome multiply_floats(const Product& p, const Control& contr
   if (has_one_short_output(p) && (!control.forced_path || is_forced<ShortPath<T>>(control))) {
     if (!can_be_swapped(p)) return multiply_on<T, StagedPath<T>>(p, control);
     alignas(64) T weights[kMostShortInputs];
-    return multiply_on_first<T, ShortPath<T>, StagedPath<T>>(swapped(p, weights), control);
+    return multiply_on_first<T, ShortPath<T>, InPlacePath<T>, StagedPath<T>>(swapped(p, weights),
+                                                                             control);
   }
   const bool is_narrow = takes<NarrowPath<T>>(p, control);
   if (ColumnsPlan<T>::serves(p) &&

@@ -56,7 +56,7 @@ class ShortPath : public PathBase<T> {
 };
 
 // With one output, short rows of X are served as those of W are, and so fill the lanes: (rows, 1)
-// is (1, rows) in memory. Short and panel tiles give the same bits either way round.
+// is (1, rows) in memory. Short, row and panel tiles give the same bits either way round.
 inline bool has_one_short_output(const Product& p) {
   return p.m == 1 && p.n <= kMostShortInputs && p.rows >= kPanel && !p.is_transposed;
 }
