@@ -59,6 +59,14 @@ struct PackedMatrix {
   const float* balance = nullptr;  // as runtime/packing.hpp describes it
 };
 
+// What each row of x takes over from packed weights, before it meets them as they are stored.
+struct Adaptation {
+  Index inputs;  // of x
+  const float* balance;
+  bool is_rotated;
+  bool met_special;  // set by any thread for a row that is then not finite
+};
+
 // y = activation(x wᵀ + b), with x (rows, n), w (m, n) and b (rows, m) in each batch.
 struct Product {
   Index batches, rows, n, m;
@@ -77,16 +85,26 @@ struct Product {
   // Whether it is wᵀ that is packed, as for the gradient of a layer's input.
   bool is_transposed = false;
   const float* balance = nullptr;  // of the packed weights
-  // For the parts into which the kernel cuts a product: x's first row counted in b, and a number
-  // for each row that its sums start from.
-  Index first_bias_row = 0;
-  const float* row_terms = nullptr;
-  // Terms of rotated inputs may all cancel, so their chains are half as long.
-  bool has_short_chains = false;
+  // The kernel sets these for the parts into which it turns a product.
+  Index first_bias_row = 0;  // that of x's first row
+  Adaptation* adaptation = nullptr;
 };
 
 static inline bool has_one_row_of_bias(const Product& p) {
   return !p.b.data || (p.b.rows.count == 1 && p.b.rows.stride[0] == 0);
+}
+
+// The product of the rows from `first` on that `x` holds.
+static inline Product rows_of(const Product& whole, const Operand& x, Index first) {
+  Product part = whole;
+  part.x = x, part.rows = x.rows.length[0], part.first_bias_row = first;
+  part.y.data += first * whole.m * size_of(whole.y.type);
+  return part;
+}
+
+// Terms of rotated inputs may all cancel, so their chains of products are half as long.
+static inline bool has_short_chains(const Product& p) {
+  return p.adaptation && p.adaptation->is_rotated;
 }
 
 // Products of the first one's x, which is rounded once for them all. See `can_join`.

@@ -58,6 +58,12 @@ constexpr Index kStreamBytes = 4 << 20;
 constexpr Index kLeastStagedBytes = 1 << 20;
 static inline Index most_staged_bytes() { return larger(l2_bytes() / 4 * 3, kLeastStagedBytes); }
 
+// Adapted rows are always staged whole. Fewer than 192 would stage the weights too often.
+static inline Index most_adapted_rows(Index n) {
+  const Index bytes = 4 * larger(n, 1);
+  return larger(most_staged_bytes() / 2 / bytes, clamped((4 << 20) / bytes, 1, 192));
+}
+
 // Rows up to which tiles decode weights in registers, given those of the format. Intel's cores
 // decode on the ports that multiply. Streamed and staged weights give the same bits.
 static inline Index most_streamed_rows(Index of_format) {
@@ -81,7 +87,7 @@ static inline Index least_own_rows(Index outputs) { return clamped(outputs / 16,
 // rounds.
 constexpr Index kLeastOwnOutputs = 384;
 constexpr Index kLeastSharedInputs = 16 << 10;
-// What a calling thread may keep for X that is rounded or rewritten for all the threads.
+// What a calling thread may keep for X that is rounded or paired for all the threads.
 constexpr Index kMostSharedBytes = 8 << 20;
 // Up to here the result stays in a cache, and the smallest blocks waste the least fetching.
 constexpr Index kMostRowsByPairs = 96;

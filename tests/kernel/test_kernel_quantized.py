@@ -283,7 +283,7 @@ def test_an_infinity_keeps_its_sign_where_x_is_rotated_or_balanced(kind):
     np.testing.assert_allclose(w.multiply(X, b), exact, atol=1e-2)
 
 
-def test_more_rows_than_are_rewritten_at_once():
+def test_more_rows_than_are_adapted_at_once():
     w = quantized("int8_rotated", 32, 4096)
     X, b = normal(3, 200, 4096), normal(200, 32)
     assert error(w.multiply(X, b), X.astype(np.float64) @ w.W.T + b) < 1e-6

@@ -68,3 +68,11 @@ def test_pairs_lose_no_subnormal_number(x, w):
     b, exact = np.zeros(200, "float32"), np.float32(float(X[59, 99]) * float(W[199, 99]))
     for call in lambda: linear(X, W, b), lambda: Linear(W, b).freeze()(X):
         assert on_path("paired", call)[0][59, 199] == exact != 0
+
+
+@needs_pairs
+def test_more_rows_than_are_paired_at_once():
+    X, W, b = halves(2, 300, 8000), halves(16, 8000), halves(300, 16)
+    Y, path = on_path("paired", lambda: linear(X, W, b))
+    assert path == "paired"
+    assert np.array_equal(Y, on_path("staged", lambda: linear(X, W, b))[0])

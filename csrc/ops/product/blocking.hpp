@@ -42,7 +42,9 @@ double estimate_work(const Product& p, bool fills_lanes) {
 
 XPLINEAR_ONE_COPY Blocking choose_blocking(const Product& p, const BlockLimits& limits, double work,
                                            const Control& control) {
-  Blocking blocking{even_block(p.rows, limits.most_rows, p.rows > limits.most_rows ? 24 : 1),
+  const Index most_rows =
+      p.adaptation ? smaller(limits.most_rows, most_adapted_rows(p.n)) : limits.most_rows;
+  Blocking blocking{even_block(p.rows, most_rows, p.rows > most_rows && most_rows >= 24 ? 24 : 1),
                     even_block(p.m, limits.most_columns, limits.column_unit),
                     smaller(limits.depth, kFold)};
   const Index threads = threads_for(work, control);

@@ -32,7 +32,7 @@ class LevelsPath : public PathBase<float> {
     sums.describe(block, strip, worker);
     const bool fresh = !sums.start_from_terms(block, strip, y.columns) && slice.fresh;
     const bool are_nibbles = q.coding == Coding::nibbles;
-    const Index chain = kChain >> p.has_short_chains;
+    const Index chain = kChain >> has_short_chains(p);
     Factors factors;
     WideLevels wide;
     for (Index left = 0; left < y.columns; left += kBand) {
@@ -42,7 +42,7 @@ class LevelsPath : public PathBase<float> {
           prefetch(address_of(line) + lead);
         expand_factors(q, part.header, 0, part.end, factors);
         const auto whole =
-            y.rows == 1 ? whole_chunk_tile(q, part.end, p.has_short_chains) : nullptr;
+            y.rows == 1 ? whole_chunk_tile(q, part.end, has_short_chains(p)) : nullptr;
         const auto tile = whole ? whole : level_tile_for(q, y.rows);
         for (Index at = 0, stop; at < part.end; at = stop) {
           stop = whole ? part.end : smaller(at + chain, part.end);

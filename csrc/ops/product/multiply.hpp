@@ -8,7 +8,6 @@
 #include "ops/product/levels.hpp"
 #include "ops/product/narrow.hpp"
 #include "ops/product/paired.hpp"
-#include "ops/product/rewritten_inputs.hpp"
 #include "ops/product/short.hpp"
 #include "ops/product/staged.hpp"
 #include "ops/product/streamed.hpp"
@@ -80,12 +79,11 @@ Outcome multiply(const Product& p, const Control& control) {
   }
   if constexpr (kHasPairs<T>) {
     if (takes<PairedPath<T>>(p, control)) {
-      bool is_exact;
-      const Outcome outcome =
-          multiply_paired(p, control, is_exact, [&](const Product& part, PairCheck& check) {
-            return multiply_on<T, PairedPath<T>>(part, control, check);
-          });
-      if (is_exact || outcome.status != Status::done) return outcome;
+      PairCheck check{};
+      const Status status = multiply_paired(p, control, check, [&](const Product& part) {
+        return multiply_on<T, PairedPath<T>>(part, control, check).status;
+      });
+      if (!check.failed || status != Status::done) return {status, PairedPath<T>::kName};
     }
   }
   return multiply_floats<T>(p, control);

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "ops/product/panels.hpp"
-#include "ops/product/rewritten_inputs.hpp"
+#include "ops/product/phases.hpp"
 #include "tiles/decode.hpp"
 #include "tiles/pairs.hpp"
 
@@ -89,26 +89,51 @@ class PairedPath : public PathBase<T> {
   Buffer<T> weights_;
 };
 
-// `multiply(part, check)` takes the path. If `is_exact` is false after it, the result is not valid.
-template <class Multiply>
-Outcome multiply_paired(const Product& p, const Control& control, bool& is_exact,
-                        Multiply multiply) {
-  const auto rewrite = [&](const RewrittenRows& to, Index first, Index count) {
-    for (Index row = first; row < first + count; ++row)
-      to.terms[row] = copy_as_pairs(p.x.data + offset_of(p.x.rows, to.first + row), p.n,
-                                    to.x + row * to.stride);
-  };
-  PairCheck check{0, false};
-  const auto use = [&](const RewrittenRows& rows) {
+// Lays out some rows of X as pairs, in memory that the threads share.
+struct PairingPlan {
+  static constexpr const char* kName = "pairing";
+  ScratchLayout scratch;
+  Index tasks;
+  const Product& p;
+  Index first, rows, each;
+  float* words;
+  Index stride;
+  int* exponents;  // each task's least
+
+  void perform(Index task, Worker&) const {
     int least = kNoExponent;
-    for (Index row = 0; row < rows.rows; ++row) least = smaller(least, rows.terms[row]);
-    check.least_weight = larger(kLeastExponentsOfAProduct - least, 1), check.failed |= least == 0;
-    if (check.failed) return Outcome{Status::done, nullptr};
-    return multiply(rows.product(p, 0, rows.rows), check);
-  };
-  const Outcome outcome = with_rewritten_rows(p, ceil_div(p.n, 2), control, rewrite, use);
-  is_exact = !check.failed;
-  return outcome;
+    for (Index row = task * each; row < smaller((task + 1) * each, rows); ++row)
+      least = smaller(least, copy_as_pairs(p.x.data + offset_of(p.x.rows, first + row), p.n,
+                                           words + row * stride));
+    exponents[task] = least;
+  }
+};
+
+// `multiply(part)` takes the path. If `check.failed` after it, the result is not valid.
+template <class Multiply>
+Status multiply_paired(const Product& p, const Control& control, PairCheck& check,
+                       Multiply multiply) {
+  const Index stride = padded_stride<float>(ceil_div(p.n, 2)), each = clamped(4096 / stride, 1, 16);
+  const Index fitting = larger(kMostSharedBytes / (4 * stride), 1);
+  const Index most = even_block(p.rows, fitting, fitting > kStrip ? 6 : 1);
+  return with_shared_memory(4 * most * (stride + 1), control, [&](char* memory) {
+    float* const words = reinterpret_cast<float*>(memory);
+    int* const exponents = reinterpret_cast<int*>(words + most * stride);
+    Status status = Status::done;
+    for (Index first = 0; first < p.rows && status == Status::done && !check.failed;
+         first += most) {
+      const Index rows = smaller(most, p.rows - first);
+      const PairingPlan plan{{},       ceil_div(rows, each), p, first, rows, each, words, stride,
+                             exponents};
+      if ((status = launch(plan, 1.0 * rows * p.n, control).status) != Status::done) break;
+      int least = kNoExponent;
+      for (Index task = 0; task < plan.tasks; ++task) least = smaller(least, exponents[task]);
+      check = {static_cast<int>(larger(kLeastExponentsOfAProduct - least, 1)), least == 0};
+      if (!check.failed)
+        status = multiply(rows_of(p, as_matrix(memory, Type::f32, rows, 4 * stride, 4), first));
+    }
+    return status;
+  });
 }
 
 }  // namespace

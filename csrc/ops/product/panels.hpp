@@ -91,7 +91,7 @@ void multiply_by_panels(const PathBase<T>& path, const Strip<T>& strip, Worker& 
   const bool fetches_weights = p.rows <= kFewRows && repays_fetching<T>(p, distance, y.columns);
   PanelTile<T> tile{};
   strip.describe(tile);
-  tile.halves_chains = p.has_short_chains;
+  tile.halves_chains = has_short_chains(p);
   if (p.rows > kFewRows) {
     const Index advances = panel_advances<T>(y.rows, smaller(kPanel, y.columns), tile.depth);
     tile.ahead = strip.next_inputs(advances * ceil_div(y.columns, kPanel));

@@ -22,6 +22,7 @@ struct Strip {
   const T* x;
   Index x_stride;
   bool x_is_staged;
+  const T* starts = nullptr;  // if set, a number for each row that its sums start from
 
   Region region() const {
     return {block.batch, block.row + row, rows, block.column, block.columns};

@@ -39,9 +39,9 @@ class Sums {
 
   // Fills a tile's sums with its rows' terms, if there are any and the strip starts its rows.
   bool start_from_terms(const Tile<T>& tile, const Strip<T>& strip, Index columns) const {
-    if (!p_.row_terms || strip.slice.k > 0 || !strip.slice.fresh) return false;
+    if (!strip.starts || strip.slice.k > 0 || !strip.slice.fresh) return false;
     for (Index row = 0; row < strip.rows; ++row) {
-      const Vec<T> term = splat<T>(p_.row_terms[strip.block.row + strip.row + row]);
+      const Vec<T> term = splat<T>(strip.starts[row]);
       for (Index i = 0; i < columns; i += kLanes<T>)
         write(tile.sums + row * tile.sums_stride + i, term);
     }
