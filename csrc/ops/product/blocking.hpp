@@ -40,6 +40,21 @@ double estimate_work(const Product& p, bool fills_lanes) {
   return p.batches * product_work(p.rows, p.n, p.m, kLanes<T>, cost, fills_lanes);
 }
 
+// The rows of a block, in whole `units` and from `least` to about twice that, with which the
+// busiest thread is done soonest, where each block of rows makes `across` tasks.
+XPLINEAR_ONE_COPY Index evenest_rows(Index rows, Index least, Index unit, Index across,
+                                     Index threads) {
+  Index best = rows, soonest = INT64_MAX;
+  for (Index blocks = ceil_div(rows, least), tried = 0; blocks > 0 && tried < 8;
+       --blocks, ++tried) {
+    const Index each = smaller(round_up(ceil_div(rows, blocks), unit), rows);
+    const Index time = ceil_div(ceil_div(rows, each) * across, threads) * each;
+    if (each > 2 * least) break;
+    if (time < soonest) best = each, soonest = time;
+  }
+  return best;
+}
+
 XPLINEAR_ONE_COPY Blocking choose_blocking(const Product& p, const BlockLimits& limits, double work,
                                            const Control& control) {
   const Index most_rows =
@@ -62,7 +77,9 @@ XPLINEAR_ONE_COPY Blocking choose_blocking(const Product& p, const BlockLimits& 
   const Index column_blocks = ceil_div(p.m, blocking.columns);
   if (row_blocks * column_blocks < wanted && p.rows > limits.least_rows) {
     const Index even = ceil_div(p.rows, ceil_div(wanted, column_blocks));
-    blocking.rows = even_block(p.rows, larger(even, limits.least_rows), 6);
+    blocking.rows = smaller(evenest_rows(p.rows, larger(even, limits.least_rows), 2,
+                                         column_blocks * p.batches, threads),
+                            blocking.rows);
   }
   return blocking;
 }

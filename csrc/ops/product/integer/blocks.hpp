@@ -105,14 +105,16 @@ class IntegerBlocks {
     const Index affordable = larger(first.rows / method.least_strip, 1);
     const Index even =
         ceil_div(first.rows, larger(least_row_blocks(), smaller(wanted, affordable)));
-    return smaller(round_up(even, 6), first.rows);
+    return evenest_rows(first.rows, round_up(even, 6), even < 12 ? 6 : 2, ceil_div(outputs, kPair),
+                        threads);
   }
 
   Index most_columns(Index outputs, Index threads) const {
     if (method.strip < rows && first.rows <= kMostRowsByPairs) return kPair;
     const Index cuts = threads == 1 ? 1 : ceil_div(kTasksEach * threads, row_blocks);
     const Index cached = integer_block_bytes() / larger(band_bytes * weights_of_a_task, 1) * kBand;
-    return clamped(smaller(ceil_div(outputs, cuts), cached), kPair, 2048);
+    const Index even = shares_rounding ? outputs / cuts / kPair * kPair : ceil_div(outputs, cuts);
+    return clamped(smaller(even, cached), kPair, 2048);
   }
 
   const Index row_bytes_;

@@ -21,7 +21,7 @@ class RoundingPlan {
   RoundingPlan(const IntegerBlocks& blocks, Index threads, char* shared)
       : blocks_(blocks),
         inputs_(blocks.first, blocks.method, scratch),
-        each_(clamped(blocks.first.rows / (4 * threads), 1, kMostRoundedRows)),
+        each_(clamped(ceil_div(blocks.first.rows, threads), 1, kMostRoundedRows)),
         shared_(shared) {
     tasks = ceil_div(blocks.first.rows, each_);
   }
