@@ -1,5 +1,5 @@
-// Memory for results that is used again once they are freed. Windows gives a large block back to
-// the system at once, and faulting its pages in again can take as long as the product.
+// Memory for results that is used again once they are freed. Allocators give large blocks back to
+// the system, and faulting their pages in again can take as long as the product.
 #pragma once
 
 #include <algorithm>
@@ -23,6 +23,7 @@ class Recycler {
     if (char* kept = take(capacity)) return kept;
     char* block = platform::allocate_aligned(kHeader, kHeader + capacity);
     if (!block) return nullptr;
+    platform::prepare_pages(block, kHeader + capacity, false);
     std::memcpy(block, &capacity, sizeof capacity);
     return block + kHeader;
   }

@@ -1,7 +1,6 @@
-"""The allocator that NumPy's results have on Windows. It is tested on every system."""
+"""The allocator that NumPy's results have."""
 
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -77,9 +76,9 @@ def test_arrays_of_many_sizes_and_threads_never_overlap():
         list(pool.map(churn, range(3)))
 
 
-def test_results_are_recycled_on_windows_alone():
+def test_results_are_recycled():
     X = np.ones((128, 128), np.float32)
     frozen = Linear(X).freeze()
     for _ in range(2):  # the second time without Python
         names = {get_handler_name(Y) for Y in (linear(X, X), frozen(X), attention(X, X, X))}
-        assert names == {"xplinear" if sys.platform == "win32" else "default_allocator"}
+        assert names == {"xplinear"}

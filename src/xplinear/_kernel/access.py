@@ -19,10 +19,7 @@ def recycling_empty() -> Callable[..., OwnArray]:
     return empty
 
 
-# Other systems' allocators keep freed memory by themselves.
-_empty: Callable[..., OwnArray] = np.empty
-if sys.platform == "win32" and native is not None:
-    _empty = recycling_empty()
+_empty: Callable[..., OwnArray] = np.empty if native is None else recycling_empty()
 
 
 class Access:
