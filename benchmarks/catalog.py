@@ -120,6 +120,14 @@ def _on_torch() -> Iterator[Comparison]:
         # On a CPU without half-precision instructions, torch needs many seconds for the others.
         cases = [replace(case, dtype=dtype) for case in _SUITE if case.flops < 1e9]
         yield Comparison(f"torch-{dtype}", f"`linear`, {dtype}", ours, peers, cases)
+    sizes = [
+        f"{rows},{widths}" for widths in ("576,1536", "2048,2048") for rows in (1, 16, 64, 512)
+    ]
+    frozen, cases = (
+        Contender("frozen", ways.frozen, "torch"),
+        shapes(" ".join(sizes), dtype="bfloat16"),
+    )
+    yield Comparison("torch-frozen-bfloat16", "A frozen layer, bfloat16", frozen, peers, cases)
 
 
 def on_backend(backend: str) -> list[Comparison]:

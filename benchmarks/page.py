@@ -47,6 +47,7 @@ ROWS = {
     "torch-training": Row("`linear` on torch, with gradients", "torch-training", _TORCH),
     "dask": Row("`linear` on Dask, with an activation", "cluster", "Dask's `X @ W.T + b`"),
     "layer-float32": Row("A float32 layer, 128 rows or more", "frozen-many-rows", "ONNX Runtime"),
+    "layer-bfloat16": Row("A bfloat16 layer", "torch-frozen-bfloat16", _TORCH),
     "layer-gguf": Row("A GGUF layer, 4 to 8 bits", "quantized-ggml", "ggml at its best"),
     "layer-rotated": Row("An 8-bit layer, 32 rows or more", "rotated-torch", "`quantize_dynamic`"),
     "attention-numpy": Row("`attention` on NumPy", "numpy-attention", _NUMPY),

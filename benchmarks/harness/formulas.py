@@ -16,6 +16,8 @@ def activate(xp: Any, Z: Array, activation: str | None) -> Array:
         return Z
     if activation == "relu":
         return xp.maximum(Z, 0)
+    if activation == "gelu":  # for answers, on NumPy
+        return 0.5 * Z * (1 + np.vectorize(math.erf)(Z / math.sqrt(2)))
     if activation == "gelu_tanh":
         return 0.5 * Z * (1 + xp.tanh(GELU_SCALE * (Z + GELU_CUBIC * Z * Z * Z)))
     raise ValueError(f"The benchmarks have no formula for {activation!r}; add it to formulas.py.")

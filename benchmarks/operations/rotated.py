@@ -47,7 +47,9 @@ def frozen(case: Any, library: Library, X: Array, W: Array, b: Array) -> Call:
     from xplinear import Linear
 
     # Unpickling gives each layer memory of its own, much sooner than freezing does.
-    stored = pickle.dumps(Linear(W, b).freeze(case.storage, quantize_inputs=True))
+    stored = pickle.dumps(
+        Linear(W, b, activation=case.activation).freeze(case.storage, quantize_inputs=True)
+    )
     first, *others = (pickle.loads(stored) for _ in range(case.layers))
 
     def call() -> Array:
@@ -81,6 +83,10 @@ def _coarse(case: EightBits) -> Coarse:
     return Coarse(case.leading, case.n, case.m)
 
 
+def _with_gelu(case: EightBits) -> EightBits:
+    return replace(case, activation="gelu")
+
+
 def _cases(text: str, kind: type[EightBits] = EightBits) -> list[EightBits]:
     shapes = (map(int, word.split(",")) for word in text.split())
     return [kind((rows,), n, m) for rows, n, m in shapes]
@@ -88,6 +94,7 @@ def _cases(text: str, kind: type[EightBits] = EightBits) -> list[EightBits]:
 
 _ROTATED = Contender('"int8_rotated"', frozen, "torch", storage="int8_rotated")
 _GROUPED = replace(_ROTATED, name='"int8"', storage="int8")
+_GELU = replace(_ROTATED, name="with GELU", variant=_with_gelu)
 _DYNAMIC = Team(
     "`quantize_dynamic`",
     (
@@ -99,11 +106,15 @@ _LARGE = _cases("""512,768,768 512,768,3072 512,3072,768 700,896,4096 512,4096,4
     2048,1024,1024 2048,2048,2048""")
 _SMALL = _cases("""32,384,384 32,768,3072 32,4096,4096 128,384,1536 128,768,768 128,3072,768
     200,640,640 512,384,384 1100,384,1536 1100,1536,384""")
+_WIDENING = _cases("24,384,1536 128,384,1536 1536,384,1536")
 _FEW = _cases("1,960,2560 4,960,2560 8,960,2560 16,960,2560 1,4096,4096 16,4096,4096", FromMemory)
 _TITLE = '"int8_rotated" with `quantize_inputs`'
 
 COMPARISONS = [
     Comparison("rotated-torch", _TITLE, _ROTATED, [_DYNAMIC], _SMALL + _LARGE),
-    Comparison("rotated-peak", _TITLE, _ROTATED, [INTEGER_PEAK], _LARGE, "% of the peer"),
+    Comparison(
+        "rotated-peak", _TITLE, _ROTATED, [INTEGER_PEAK], _WIDENING + _LARGE, "% of the peer"
+    ),
+    Comparison("rotated-gelu", f"{_TITLE} and GELU", _GELU, [_ROTATED], _WIDENING, "x the time"),
     Comparison("rotated-few-rows", f"{_TITLE}, from memory", _ROTATED, [_GROUPED], _FEW),
 ]

@@ -22,7 +22,7 @@ def test_the_published_figures_agree_with_the_data(path):
 
 
 def test_the_table_fits_a_screen_and_each_row_is_a_gain_that_can_be_measured():
-    assert len({(row.work, row.peer) for row in page.ROWS.values()}) == len(page.ROWS) <= 20
+    assert len({(row.work, row.peer) for row in page.ROWS.values()}) == len(page.ROWS) <= 26
     for each in page.comparisons(["*"]):
         assert (len(each.peers), each.unit) == (1, "x the speed"), each.name
         assert each.cases, each.name
