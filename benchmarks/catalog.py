@@ -9,7 +9,7 @@ from .harness import contenders as ways
 from .harness.cases import Attention, Linear, bare
 from .harness.ceilings import FMA_PEAK, READ_BANDWIDTH
 from .harness.comparison import Comparison, Contender, Team
-from .models import chat, encoders, torch_accelerated, torch_frozen
+from .models import chat, compiled, encoders, torch_accelerated, torch_frozen
 from .operations import (
     attention,
     cluster,
@@ -24,7 +24,7 @@ SETS = {
     "core": "numpy-float32 torch-float32 frozen-* *-tiny*",
     "quantized": "quantized-* rotated-* chat-*",
     "attention": "numpy-attention attention-* torch-attention-* experts-*",
-    "torch-models": "torch-training freeze-* accelerate-* encoders-*",
+    "torch-models": "torch-training freeze-* accelerate-* encoders-* compiled-*",
 }
 
 # Rows, inputs and outputs: each shape of the suite, and a ragged neighbour.
@@ -148,6 +148,7 @@ def named(patterns: Iterable[str], offered: list[Comparison] | None = None) -> l
     large = [*cluster.COMPARISONS, *quantized.COMPARISONS, *chat.COMPARISONS]
     large += [*attention.COMPARISONS, *experts.COMPARISONS, *rotated.COMPARISONS]
     large += [*torch_frozen.COMPARISONS, *torch_accelerated.COMPARISONS, *encoders.COMPARISONS]
+    large += compiled.COMPARISONS
     found = {}
     offered = offered or [*on_backend("numpy"), *on_backend("torch"), *large]
     for pattern in (word for each in patterns for word in SETS.get(each, each).split()):

@@ -36,7 +36,8 @@ class Row:
 
 
 _NUMPY, _TORCH, _ONNX = "NumPy at its best", "`F.linear`", "ONNX Runtime, int8"
-_ENCODERS = "Frozen encoders, 512 tokens or more", "encoders-batch-int8_rotated"
+_EXPORTED = "ONNX Runtime or OpenVINO, int8"  # the faster on each case
+_GENERATE = "compiled-generate", "the same, uncompiled"
 _SMOLLM = "freeze-smollm-int8_rotated", "float32"
 # By the names that --page and the README's figures use.
 ROWS = {
@@ -57,12 +58,22 @@ ROWS = {
     "attention-masks": Row("`attention` with a mask", "attention-masks", "torch's fused attention"),
     "experts": Row("`indexed_linear` on NumPy", "experts-*", "a NumPy loop"),
     "accelerate": Row("Models under `accelerate`", "accelerate-inference", "the plain model"),
-    "encoders-float32": Row(*_ENCODERS, "float32"),
-    "encoders-onnx": Row(*_ENCODERS, _ONNX),
-    "encoders-openvino": Row(*_ENCODERS, "OpenVINO, int8"),
-    "encoders-short": Row("Frozen encoders, 24 tokens", "encoders-short-int8_rotated", _ONNX),
+    "encoders-onnx": Row(
+        "Frozen encoders, 512 tokens or more", "encoders-batch-int8_rotated", _ONNX
+    ),
     "smollm-prompt": Row("Frozen SmolLM2-360M, prompt", *_SMOLLM, "*prompt*"),
     "smollm-decode": Row("Frozen SmolLM2-360M, decoding", *_SMOLLM, "*tokens"),
+    "compiled-batch": Row(
+        "Compiled 8-bit encoders, 512 tokens or more", "compiled-batch", _EXPORTED
+    ),
+    "compiled-short": Row("Compiled 8-bit encoders, 24 tokens", "compiled-short", _EXPORTED),
+    "compiled-serving": Row(
+        "Compiled 8-bit MiniLM, four request threads", "compiled-serving", _ONNX
+    ),
+    "compiled-padding": Row("A reranker with `skip_padding`", "compiled-padding", _EXPORTED),
+    "compiled-float32": Row("A compiled float32 encoder", "compiled-float32", "Inductor"),
+    "compiled-prompt": Row("Compiled 8-bit SmolLM2-360M, prompt", *_GENERATE, "* 1 new"),
+    "compiled-decode": Row("Compiled 8-bit SmolLM2-360M, decoding", *_GENERATE, "* 32 new"),
 }
 
 

@@ -4,6 +4,7 @@ import io
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ SOURCES = {
     "BERT base": "google-bert/bert-base-uncased",
     "ViT base": "google/vit-base-patch16-224",
     "Whisper base": "openai/whisper-base",
+    "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
 _CHECKED_BATCHES = 4
 _SPEECH_RATE = 16_000
@@ -88,6 +90,46 @@ class Encoding(Case):
 
     def answers(self) -> list[Array]:
         return [self.checked()[1][0]]
+
+
+@dataclass(frozen=True)
+class Reranking(Encoding):
+    """From padded pairs of a title and a paragraph of Python's manual to one vector of scores.
+
+    A batch stacks the tokens, their types and the mask.
+    """
+
+    def network(self, **options: Any) -> Any:
+        import torch
+
+        kind = "AutoModelForSequenceClassification"
+        model = pretrained(kind, SOURCES[self.model], dtype="float32", **options)
+
+        class Scoring(torch.nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.model = model
+
+            def forward(self, batch: Any) -> Any:
+                tokens, types, mask = batch[0], batch[1], batch[2]
+                if torch.jit.is_tracing():  # the form of mask that the peers' optimizers know
+                    mask = (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0
+                return self.model(tokens, attention_mask=mask, token_type_ids=types).logits.T
+
+        return Scoring().eval()
+
+    def batches(self, how_many: int, seed: int) -> Array:
+        pairs = [
+            (text.partition("\n")[0], " ".join(paragraph.split()))
+            for text in topics.values()
+            for paragraph in text.split("\n\n")
+            if paragraph[:1].isalpha() and len(paragraph.split()) >= 12
+        ]
+        chosen = np.random.default_rng(seed).choice(pairs, how_many * self.count, replace=False)
+        options = {"padding": "max_length", "truncation": True, "max_length": self.tokens}
+        encoded = pretrained("AutoTokenizer", SOURCES[self.model])(*chosen.T.tolist(), **options)
+        parts = np.array([encoded.input_ids, encoded.token_type_ids, encoded.attention_mask])
+        return np.stack(np.split(parts, how_many, axis=1))
 
 
 def unit(vectors: Array) -> Array:

@@ -17,9 +17,10 @@ Encode = Callable[[Array], Array]
 _FEWEST_CALIBRATION_BATCHES, _FEWEST_CALIBRATION_TOKENS = 8, 2048
 
 
-def _plain_attention(module: Any, Q: Any, K: Any, V: Any, *_: Any, **__: Any) -> Any:
-    """Spelled as ONNX Runtime's optimizer knows it, and without a mask, since none is needed."""
-    weights = (Q @ K.transpose(2, 3) / math.sqrt(int(Q.shape[-1]))).softmax(dim=-1)
+def _plain_attention(module: Any, Q: Any, K: Any, V: Any, mask: Any, **_: Any) -> Any:
+    """Spelled as ONNX Runtime's optimizer knows it. Only a padded batch has a mask."""
+    scores = Q @ K.transpose(2, 3) / math.sqrt(int(Q.shape[-1]))
+    weights = (scores if mask is None else scores + mask).softmax(dim=-1)
     return (weights @ V).transpose(1, 2), None
 
 
@@ -75,7 +76,7 @@ def _quantize_onnx(case: Encoding, operator: str, saturates: bool, folder: Path)
     )
 
 
-def onnx_runtime(operator: str, case: Encoding) -> Encode:
+def onnx_runtime(operator: str, case: Encoding, threads: int | None = None) -> Encode:
     """Dynamic int8. `operator` is the one into which attention is fused."""
     import onnxruntime
 
@@ -83,7 +84,7 @@ def onnx_runtime(operator: str, case: Encoding) -> Encode:
     name = f"{case.file_name}-onnxruntime-{version('onnxruntime')}-{operator}-{8 - saturates}"
     folder = kept(name, functools.partial(_quantize_onnx, case, operator, saturates))
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = machine.THREADS
+    options.intra_op_num_threads = threads or machine.THREADS
     session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
     return lambda batch: session.run(None, {"batch": batch})[0]
 

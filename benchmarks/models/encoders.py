@@ -11,16 +11,16 @@ from ..harness.libraries import Library
 from .encoder_cases import Encoding, unit
 from .encoder_runtimes import Encode, onnx_runtime, openvino_static
 
-_BATCHES = [
+BATCHES = [
     Encoding("MiniLM", 8, 128),
     Encoding("BERT base", 4, 128),
     Encoding("ViT base", 3, 197),
     Encoding("Whisper base", 1, 1500),
 ]
-_SHORT_TEXTS = [Encoding("MiniLM", 1, 24), Encoding("BERT base", 1, 24)]
+SHORT_TEXTS = [Encoding("MiniLM", 1, 24), Encoding("BERT base", 1, 24)]
 
 
-def _in_torch(storage: str | None, case: Encoding, compiles: bool = False) -> Encode:
+def _in_torch(storage: str | None, case: Encoding) -> Encode:
     import torch
 
     from xplinear.torch import freeze
@@ -28,8 +28,6 @@ def _in_torch(storage: str | None, case: Encoding, compiles: bool = False) -> En
     network = case.network()
     if storage:
         freeze(network, storage, quantize_inputs=True)
-    if compiles:
-        network = torch.compile(network, dynamic=False)
     return torch.inference_mode()(lambda batch: network(torch.from_numpy(batch)).numpy())
 
 
@@ -45,31 +43,31 @@ def _roughly(case: Encoding) -> Encoding:
     return replace(case, least_cosine=0.9)
 
 
-def _contender(name: str, load: Callable[[Encoding], Encode]) -> Contender:
+def contender(name: str, load: Callable[[Encoding], Encode]) -> Contender:
     return Contender(name, partial(_encoding, load))
 
 
-def _runtime(name: str, load: Callable[[Encoding], Encode]) -> Contender:
-    return replace(_contender(name, load), variant=_roughly)
+def runtime(name: str, load: Callable[[Encoding], Encode]) -> Contender:
+    return replace(contender(name, load), variant=_roughly)
+
+
+ONNX_OPERATORS = "Attention", "MultiHeadAttention"
+_FUSIONS = tuple(
+    runtime(f"ONNX Runtime with {operator}", partial(onnx_runtime, operator))
+    for operator in ONNX_OPERATORS
+)
+_OPENVINO = runtime("OpenVINO, int8", openvino_static)
+EXPORTED = *_FUSIONS, _OPENVINO
 
 
 def _comparisons() -> Iterator[Comparison]:
-    fusions = tuple(
-        _runtime(f"ONNX Runtime with {operator}", partial(onnx_runtime, operator))
-        for operator in ("Attention", "MultiHeadAttention")
-    )
-    peers = [
-        _contender("float32", partial(_in_torch, None)),
-        Team("ONNX Runtime, int8", fusions),
-        _runtime("OpenVINO, int8", openvino_static),
-    ]
+    plain = contender("float32", partial(_in_torch, None))
+    peers = [plain, Team("ONNX Runtime, int8", _FUSIONS), _OPENVINO]
     for storage in ("int8_rotated", "int8"):
-        eager = _contender(storage, partial(_in_torch, storage))
-        compiled = _contender(f"{storage}, compiled", partial(_in_torch, storage, compiles=True))
-        for name, work, ours, cases in [
-            ("batch", "512 tokens or more", eager, _BATCHES),
-            ("short", "one short text", eager, _SHORT_TEXTS),
-            ("compiled", "one short text, compiled", compiled, _SHORT_TEXTS),
+        ours = contender(storage, partial(_in_torch, storage))
+        for name, work, cases in [
+            ("batch", "512 tokens or more", BATCHES),
+            ("short", "one short text", SHORT_TEXTS),
         ]:
             title = f"Encoders frozen as {storage}, {work}"
             yield Comparison(f"encoders-{name}-{storage}", title, ours, peers, cases)

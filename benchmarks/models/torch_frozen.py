@@ -12,7 +12,7 @@ from ..harness.libraries import Library
 from .chat import Reply, replying
 from .examples import SENTENCES, pretrained
 
-_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def _frozen(model: Any, storage: Any) -> int:
@@ -28,8 +28,8 @@ def _frozen(model: Any, storage: Any) -> int:
 def _language_model(storage: str | None) -> tuple[Any, dict[str, float]]:
     import torch
 
-    model = pretrained("AutoModelForCausalLM", _LANGUAGE_MODEL, dtype="float32")
-    tokenizer = pretrained("AutoTokenizer", _LANGUAGE_MODEL)
+    model = pretrained("AutoModelForCausalLM", LANGUAGE_MODEL, dtype="float32")
+    tokenizer = pretrained("AutoTokenizer", LANGUAGE_MODEL)
     text = tokenizer(" ".join(SENTENCES), return_tensors="pt").input_ids
     log_chances = torch.inference_mode()(lambda: model(text).logits[0].log_softmax(dim=-1))
     true, nbytes = log_chances(), _frozen(model, storage)
@@ -68,7 +68,7 @@ class Freezing(Case):
 
 
 def _freezing(case: Freezing, library: Library) -> Call:
-    model = pretrained("AutoModelForCausalLM", _LANGUAGE_MODEL, dtype="float32")
+    model = pretrained("AutoModelForCausalLM", LANGUAGE_MODEL, dtype="float32")
     return lambda: _frozen(model, case.storage) and []
 
 

@@ -111,6 +111,7 @@ bool set_option(Prepared& p, const char* name, PyObject* value) {
   option("activation", p.activation), option("in_out", p.is_in_out);
   option("may_pair", p.may_pair), option("quantize_inputs", p.quantize_inputs);
   option("batch_ndim", p.batch_ndim), option("format", p.format);
+  option("table_rows", p.table_rows);
   option("q", p.q), option("k", p.k), option("v", p.v), option("sinks", p.sinks);
   option("sums", p.sums), option("scale", p.scale), option("softcap", p.softcap);
   option("group", p.group), option("lowest", p.lowest), option("highest", p.highest);

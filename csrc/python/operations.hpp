@@ -1,10 +1,10 @@
 // An operation's methods that compute.
 #pragma once
 
+#include "ops/prepared/row_indices.hpp"
 #include "platform/system.hpp"
 #include "python/packing.hpp"
 #include "python/threads.hpp"
-#include "runtime/sorting.hpp"
 #include "runtime/work.hpp"
 
 namespace xplinear {
@@ -85,25 +85,15 @@ PyObject* multiply(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   return multiply_described(prepared_in(self), args, threads, nullptr);
 }
 
-// A copy, since another thread may be changing them, and their order.
-struct RowIndices {
-  std::vector<Index> values, order;
-
-  bool read(const View& view, Index m) try {
-    if (!require(view.shape.ndim == 1, "the indices must have one axis")) return false;
-    values.resize(view.shape.length[0]);
-    const char* source = view.data;
-    for (Index& index : values) {
-      std::memcpy(&index, source, sizeof index);
-      if (index < 0 || index >= m) return refuse("the rows lie outside the weights");
-      source += view.stride[0];
-    }
-    order = sorted_positions(values, m);
-    return true;
-  } catch (const std::exception&) {
-    return PyErr_NoMemory();
-  }
-};
+bool read_indices(const View& view, Index m, RowIndices& rows) try {
+  if (!require(view.shape.ndim == 1, "the indices must have one axis")) return false;
+  Axes axis;
+  axis.count = 1, axis.stride[0] = view.stride[0];
+  return require(rows.read(view.data, axis, view.shape.length[0], m),
+                 "the rows lie outside the weights");
+} catch (const std::exception&) {
+  return PyErr_NoMemory();
+}
 
 PyObject* look_up(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   const Operation& operation = prepared_in(self);
@@ -118,20 +108,14 @@ PyObject* look_up(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   RowIndices rows;
   const auto compute = [&](Argument* a) {
     const View& y = a[0].view;
-    Lookup call;
-    call.rows = rows.values.size();
-    call.indices = rows.values.data(), call.order = rows.order.data();
-    call.weights = {packed.view.data, shape.quantization(),
-                    shape.code,       shape.m,
-                    shape.n,          shape.balance_in(packed.view.data)};
-    call.y = {y.data, y.type};
+    const Lookup call = rows.into(y, shape, packed.view.data);
     return fits(y.shape.ndim == 2 && from_end(y, 2) == call.rows && from_end(y, 1) == shape.n) &&
            note_path(run(kernels->look_up, call, 4.0 * call.rows * shape.n, threads));
   };
   const Expected arrays[] = {{args[4], operation.y, Role::result}};
   const bool fine = parse_packed(args[0], false, packed) && holds(packed, shape) &&
                     indices.parse_buffer(args[3], sizeof(Index), false) &&
-                    rows.read(indices.view, shape.m);
+                    read_indices(indices.view, shape.m, rows);
   PyObject* result = fine ? with_views(arrays, compute) : nullptr;
   packed.release();
   indices.release();

@@ -94,7 +94,7 @@ class ProgramReader {
   };
 
   bool read(PyObject* name, Function& function) {
-    static constexpr PathInfo kinds[] = {{"product"}, {"attention"}, {"activation"}};
+    static constexpr PathInfo kinds[] = {{"product"}, {"attention"}, {"activation"}, {"rows"}};
     const Index kind = position_of(name, kinds, std::size(kinds));
     const Index row_function = position_of(name, kRowFunctions, std::size(kRowFunctions));
     function.step.kind = kind < 0 ? Step::Kind::rows : static_cast<Step::Kind>(kind);

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import random
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -237,3 +238,52 @@ def test_any_mix_of_floating_types_is_computed():
         ]
         operation(*names).multiply(*operands)
         np.testing.assert_array_equal(operands[3].astype(int), X @ W.T + 1)
+
+
+def product_and_norm(**changes):
+    """Its numbers are 0, 1, the rows, the inputs, the outputs, the scratch's bytes and epsilon."""
+
+    def place(buffer, rows, columns):
+        layout = {
+            "shape": [rows, columns],
+            "strides": [columns, 1],
+            "offset": 0,
+            "dtype": "float32",
+        }
+        return SimpleNamespace(
+            buffer=buffer, batch_axes=(), position_axes=(), is_packed=False, **layout
+        )
+
+    X, W, Y, Z = place(0, 2, 3), place(1, 4, 3), place(2, 2, 4), place(3, 2, 4)
+    plain = {"is_gated": False, "by_sequence": False, "numbers": [], "operations": []}
+    product = {"function": "product", "operands": [X, W, None], "results": [Z]}
+    product["operations"] = [native.Operation()]
+    norm = {"function": "rms_norm", "operands": [Z, 1], "results": [Y], "numbers": [6]} | changes
+    steps = [SimpleNamespace(**plain | step) for step in (product, norm)]
+    return native.bind_program([X, W, Y], 2, [5], steps)
+
+
+@pytest.mark.parametrize(("rows", "n", "m"), [(1, 1, 1), (3, 40, 17), (300, 64, 130)])
+def test_a_program_serves_any_shapes_and_stays_inside_its_buffers(rows, n, m):
+    rng, run = np.random.default_rng(rows), product_and_norm()
+    X, W, Y = (rng.random(shape, np.float32) for shape in [(rows, n), (m, n), (rows, m)])
+    assert run((0, 1, rows, n, m, Y.nbytes, 0.25), (), X, W, Y, 2) is True
+    Z = X.astype(float) @ W.T + 1
+    np.testing.assert_allclose(Y, Z / np.sqrt((Z * Z).mean(-1, keepdims=True) + 0.25), rtol=1e-5)
+    assert run((0, 1, rows, n, m, Y.nbytes - 64, 0.25), (), X, W, Y) is False
+    assert run((4, 1, rows, n, m, Y.nbytes, 0.25), (), X, W, Y) is False
+    assert run((0, 1, rows + 1, n, m, 2 * Y.nbytes, 0.25), (), X, W, Y) is False
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"function": "softmax"}, "unknown"),
+        ({"numbers": []}, "miscounted"),
+        ({"numbers": [-1]}, "out of range"),
+        ({"results": [None]}, "a result must"),
+    ],
+)
+def test_a_malformed_program_is_refused(changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        product_and_norm(**changes)

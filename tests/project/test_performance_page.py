@@ -62,7 +62,7 @@ def cells(root):
 
 
 def test_each_cpu_has_a_column_and_the_readme_their_range(root):
-    on_a = [run("A(R)", 1, "smollm-decode", 3), run("A(R)", 2, "encoders-short", 2, 8)]
+    on_a = [run("A(R)", 1, "smollm-decode", 3), run("A(R)", 2, "compiled-short", 2, 8)]
     publish.publish(on_a, root)
     assert (root / "README.md").read_text() == MARKED.replace("?", "3.0x")
     publish.publish([run("B", 1, "smollm-decode", 2, busy=True)], root)
@@ -76,13 +76,13 @@ def test_each_cpu_has_a_column_and_the_readme_their_range(root):
 
 def test_the_later_run_counts_and_replaces_what_its_cpu_had(root):
     publish.publish([run("A", 1, "smollm-decode", 3)], root)
-    publish.publish([run("A", 5, "encoders-short", 2), run("A", 4, "encoders-short", 50, 8)], root)
+    publish.publish([run("A", 5, "compiled-short", 2), run("A", 4, "compiled-short", 50, 8)], root)
     assert [row[0] for row in cells(root)[1:]] == ["**4.00x**, worst 2.00x"]
     assert (root / "README.md").read_text() == MARKED.replace("?", "not measured")
 
 
 def test_a_row_with_a_case_missing_is_left_out(root):
-    partial = run("A", 1, "encoders-short", 2)
+    partial = run("A", 1, "compiled-short", 2)
     with pytest.raises(LookupError, match="all its cases"):
         publish.publish([partial], root)
     assert (root / "README.md").read_text() == MARKED

@@ -7,6 +7,7 @@
 #include <chrono>
 
 #include "ops/prepared/program.hpp"
+#include "ops/prepared/row_indices.hpp"
 #include "runtime/pool.hpp"
 
 namespace xplinear {
@@ -68,6 +69,7 @@ class StepRun {
     if (!in_[0].data || !out_[0].data) return kMisfit;
     if (step_.kind == Step::Kind::multiply) return multiply();
     if (step_.kind == Step::Kind::attend) return attend();
+    if (step_.kind == Step::Kind::look_up) return look_up();
     return step_.kind == Step::Kind::activate ? activate() : map_rows(step_.function, in_);
   }
 
@@ -145,10 +147,29 @@ class StepRun {
     const int last = y.shape.ndim - 1;
     Attention call;
     if (last < 1 || (y.shape.length[last] > 1 && y.stride[last] != size_of(y.type)) ||
-        !in_[1].data || !in_[2].data ||
-        !reshape_attention(operation, e_.integer_tiles, views, call))
+        !in_[1].data || !in_[2].data || reshape_attention(operation, e_.integer_tiles, views, call))
       return kMisfit;
     return e_.kernels.attend(call, control_).status;
+  }
+
+  Status look_up() try {
+    const View &packed = in_[1], &y = out_[0];
+    const Operation& operation = step_.operations[0];
+    const Index m = operation.table_rows, n = from_end(y, 1);
+    Shape rows = y.shape;
+    Operand chosen;
+    PackedShape shape;
+    if (rows.ndim < 1 || in_[0].type != Type::f64 || !packed.data) return kMisfit;
+    rows.length[rows.ndim - 1] = 1;
+    if (!broadcast(in_[0], rows, 0, chosen) || !has_c_strides(y, size_of(y.type)) ||
+        !operation.format.is_given() || shape.set(e_.kernels, operation.format, m, n) ||
+        shape.check(packed))
+      return kMisfit;
+    RowIndices indices;
+    if (!indices.read(chosen.data, chosen.rows, product_of(rows, 0, rows.ndim), m)) return kMisfit;
+    return e_.kernels.look_up(indices.into(y, shape, packed.data), control_).status;
+  } catch (const std::exception&) {
+    return Status::out_of_memory;
   }
 
   Status activate() {

@@ -18,7 +18,8 @@ struct Operation {
   bool may_pair = false;   // whether bfloat16 instructions may be used, which drop subnormals
   bool quantize_inputs = false;
   Index batch_ndim = 0;
-  WeightFormat format;  // of packed weights
+  WeightFormat format;   // of packed weights
+  Index table_rows = 0;  // of those whose rows are looked up
 
   Type q{}, k{}, v{}, sinks{}, sums{};
   double scale = 1, softcap = 0;

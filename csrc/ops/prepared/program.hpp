@@ -33,6 +33,7 @@ struct Step {
     multiply,  // (X, W, b, W, b, ...), with an operation and a result for each W
     attend,    // (Q, K, V, mask, bias, sinks)
     activate,  // (Z)
+    look_up,   // (indices, packed), with int64 indices as float64 of shape (..., 1)
     rows       // as `function` says; a norm's second result is its sum
   } kind;
   RowFunction function;
@@ -55,7 +56,10 @@ inline bool is_complete(const Step& step) {
            operands <= kRowOperands && results >= 1 && results <= 2 &&
            step.numbers.size() == (step.function >= RowFunction::layer_norm);
   const bool attends = step.kind == Step::Kind::attend;
-  return operations == 1 && results == 1 && operands == (attends ? 6 : 1) &&
+  return operations == 1 && results == 1 &&
+         operands == (attends                            ? 6
+                      : step.kind == Step::Kind::look_up ? 2
+                                                         : 1) &&
          step.numbers.size() == (attends ? 3 : 0);
 }
 

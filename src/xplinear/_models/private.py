@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import UnsupportedOperatorException
+from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["UnsupportedOperatorException", "tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensor", "UnsupportedOperatorException", "tree_leaves", "tree_map_only"]
 
+EXTENSION = torch._C  # whose questions Dynamo leaves in its graph
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 TO_COPY = torch.ops.aten._to_copy.default
 # What torch and its compiler note on a parameter of a subclass.

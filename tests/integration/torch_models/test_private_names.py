@@ -70,6 +70,6 @@ def private_names(path, inherited=True):
 
 def test_they_are_all_listed_and_all_in_one_file():
     assert private_names(Path(private.__file__)) <= {"_C", *IN_SOURCES, *(n for _, n in LISTED)}
-    ours = {"_bias", "_key", "_own_names", "_count_expansion", "_state", "_weights"}
+    ours = {"_bias", "_key", "_own_names", "_replace", "_count_expansion", "_state", "_weights"}
     for path in WING.glob("*/*.py"):
         assert private_names(path, inherited=False) <= ours, path

@@ -24,6 +24,7 @@ from .library import PLAIN
 
 # By the address of their memory, which some are still to be packed into.
 _PACKED: "weakref.WeakValueDictionary[int, PackedTensors]" = weakref.WeakValueDictionary()
+_WAITING: "weakref.WeakValueDictionary[int, PackedTensors]" = weakref.WeakValueDictionary()
 
 
 def encode_route(library: Library, call: EncodeCall) -> EncodeRoute | str:
@@ -92,6 +93,14 @@ def memory_of(packed: Array) -> Array:
     return memory if memory is not None and memory.shape == packed.shape else packed.numpy()
 
 
+def pack_waiting(tensors: Iterable[Array]) -> None:
+    """`memory_of` for a whole model's tensors, which takes no time once all are packed."""
+    for tensor in tensors if _WAITING else ():
+        if tensor.data_ptr() in _WAITING:
+            memory_of(tensor)
+            _WAITING.pop(tensor.data_ptr(), None)
+
+
 class PackedTensors(PackedWeights):
     """Its `tensor` exists before the packing does, so that a compiled graph sees no change."""
 
@@ -102,6 +111,8 @@ class PackedTensors(PackedWeights):
         with torch.inference_mode(False):
             self.tensor = torch.frombuffer(self._reserved, dtype=torch.uint8)
         _PACKED[self._reserved.ctypes.data] = self
+        if call.may_keep:
+            _WAITING[self._reserved.ctypes.data] = self
 
     def _unpack(self, start: int, stop: int) -> list[Array]:
         columns = [part.columns for _, part in self.arrangement.parts]

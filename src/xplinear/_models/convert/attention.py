@@ -11,8 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import attention
+from ... import _kernel, attention
 from ..._backends.torch import tracing
+from ..._backends.torch.operators.attention import ATTENTION
+from ..._backends.torch.states import traced_guard
+from ..._core.settings import PORTABLE
 from .. import private
 from ..weights import operators
 from ..weights.frozen import FrozenWeight
@@ -22,6 +25,7 @@ _NAMES = {"sdpa": "xplinear_sdpa", "eager": "xplinear_eager"}
 _SELECTIONS = ("indices", "block_indices", "head_mask")
 # With fewer scores, skipping some would not repay three more operations.
 _LEAST_SCORES_TO_SKIP = 1 << 16
+_HAS_KERNEL = _kernel.ISA is not None and not PORTABLE
 
 
 class ConfigView:
@@ -184,9 +188,24 @@ def _attend(
     if tracing.is_exporting() and any(type(W) is FrozenWeight for W in module.parameters()):
         sinks, causal, softcap = more.get("sinks"), bool(more.get("causal")), more.get("softcap")
         Y = operators.ATTENTION(Q, K, V, mask, bias, sinks, causal, scale, softcap, rounds)
+    elif torch.compiler.is_dynamo_compiling() and bias is None and _is_usual(Q, K, V, mask, more):
+        # Tracing the plan would leave hundreds of guards to check at every call.
+        group, diagonal = Q.shape[1] // K.shape[1], 0 if more.get("causal") else None
+        Y, _ = ATTENTION(
+            Q, K, V, mask, None, None, group, None, diagonal, scale, None, False, rounds
+        )
     else:
         Y = attention(Q, K, V, mask=mask, bias=bias, scale=scale, grouped=grouped, **more)
     return Y.transpose(1, 2).contiguous(), None
+
+
+def _is_usual(Q: Any, K: Any, V: Any, mask: Any, more: dict[str, Any]) -> bool:
+    """Whether `attention` would surely hand these to its operator as they are."""
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or traced_guard(Q, K, V, mask):
+        return False
+    is_plain = more.get("softcap") is None and more.get("sinks") is None
+    fits = K.shape == V.shape and K.shape[1] * (Q.shape[1] // K.shape[1]) == Q.shape[1]
+    return _HAS_KERNEL and is_plain and fits and Q.dtype is K.dtype is V.dtype is torch.float32
 
 
 def _keys_with_weight(Q: torch.Tensor, added: torch.Tensor) -> torch.Tensor | None:
