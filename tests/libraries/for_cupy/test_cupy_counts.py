@@ -124,14 +124,13 @@ def test_rows_wait_only_for_indices_on_the_device(xp):
         assert [copy.nbytes for copy in seen.copies if copy.direction == "to host"] == reads
 
 
-@pytest.mark.parametrize(
-    ("storage", "reads"), [(None, 0), ("float16", 1), ("int8", 1), ("int8_rotated", 1), ("int4", 1)]
-)
-def test_freezing_waits_only_to_check_a_storage(xp, storage, reads):
-    layer = Linear(xp.asarray(operands()[1]))
+@pytest.mark.parametrize("storage", [None, "float16", "int8", "int8_rotated", "int4"])
+def test_freezing_waits_only_to_sample_the_rows_and_check_a_storage(xp, storage):
+    layer = Linear(xp.asarray(random((192, N))))
     with cuda_simulator.record() as seen:
         layer.freeze(storage)
-    assert [copy.nbytes for copy in seen.copies if copy.direction == "to host"] == [1] * reads
+    reads = {None: [], "float16": [1]}.get(storage, [64 * N * 4, 1])
+    assert [copy.nbytes for copy in seen.copies if copy.direction == "to host"] == reads
 
 
 @pytest.mark.parametrize(("spec", "layout"), [("bln,mn->blm", "out_in"), ("bln,nm->blm", "in_out")])
