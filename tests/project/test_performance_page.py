@@ -69,8 +69,8 @@ def test_each_cpu_has_a_column_and_the_readme_their_range(root):
     assert (root / "README.md").read_text() == MARKED.replace("?", "2.0x to 3.0x")
     assert cells(root) == [
         ["A, 2 threads", "B, 2 threads", "Accuracy"],
-        ["**4.00x**, worst 2.00x", "not measured", "least cosine: 0.9992 (0.9000)"],
         ["**3.00x**", "**2.00x** †", "least cosine: 0.9997 (0.9000)"],
+        ["**4.00x**, worst 2.00x", "not measured", "least cosine: 0.9992 (0.9000)"],
     ]
 
 
