@@ -56,6 +56,9 @@ ROWS = {
         "`attention` on torch", "torch-attention-lengths", "torch's fused attention"
     ),
     "attention-masks": Row("`attention` with a mask", "attention-masks", "torch's fused attention"),
+    "attention-quantized": Row(
+        "`attention` with `quantize_inputs`", "attention-quantized", "`attention` without"
+    ),
     "experts": Row("`indexed_linear` on NumPy", "experts-*", "a NumPy loop"),
     "accelerate": Row("Models under `accelerate`", "accelerate-inference", "the plain model"),
     "encoders-onnx": Row(

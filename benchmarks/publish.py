@@ -11,7 +11,7 @@ from .report import BUSY, grouped, note, table
 
 DATA, PLOT = Path("docs/figures/speed.json"), Path("docs/figures/speed.png")
 PAGES = Path("docs/performance.md"), Path("README.md")
-# The data file maps a CPU's name to its "setting" and to the "rows" of every case that ran on it.
+# The data file maps a CPU's name to its "setting", xplinear's "version", and the cases' "rows".
 Data = dict[str, Record]
 
 _GENERATED = re.compile(r"(<!-- figure: (\S+) -->).*?(<!-- end -->)", re.DOTALL)
@@ -20,11 +20,14 @@ _UNMEASURED = "not measured"
 
 
 def publish(runs: list[Record], root: Path) -> None:
-    """The runs replace all that their CPUs had. Other CPUs keep their figures."""
+    """The runs replace all that their CPUs had. Other CPUs keep figures of the same version."""
     by_cpu: dict[str, list[Record]] = {}
     for run in sorted(runs, key=lambda run: run["started"]):
         by_cpu.setdefault(_cpu(run["hardware"]), []).append(run)
-    data = load(root / DATA) | {cpu: _merged(its_runs) for cpu, its_runs in by_cpu.items()}
+    fresh = {cpu: _merged(its_runs) for cpu, its_runs in by_cpu.items()}
+    versions = {measured["version"] for measured in fresh.values()}
+    data = {cpu: its for cpu, its in load(root / DATA).items() if its.get("version") in versions}
+    data |= fresh
     texts = {page: rewritten((root / page).read_text(encoding="utf-8"), data) for page in PAGES}
     # A line for each case, so that changes can be read.
     texts[DATA] = json.dumps(data, ensure_ascii=False).replace(' {"comparison"', '\n{"comparison"')
@@ -74,7 +77,11 @@ def _merged(runs: list[Record]) -> Record:
     last = runs[-1]
     setting = f"Caches: {last['hardware']['caches']}. Measured on {last['started'][:10]}"
     rounded = json.loads(json.dumps(records), parse_float=lambda text: float(f"{float(text):.6g}"))
-    return {"setting": f"{setting} with {facts}.", "rows": rounded}
+    return {
+        "setting": f"{setting} with {facts}.",
+        "version": software.get("xplinear"),
+        "rows": rounded,
+    }
 
 
 def _records(row: Row, data: Data) -> dict[str, list[Record]]:

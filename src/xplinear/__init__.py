@@ -10,7 +10,7 @@ from ._core.typing import Layout
 from ._standard.activations import Activation
 from ._standard.formats import Storage
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Activation",

@@ -88,3 +88,9 @@ def test_a_row_with_a_case_missing_is_left_out(root):
     assert (root / "README.md").read_text() == MARKED
     publish.publish([partial, run("A", 2, "smollm-decode", 3)], root)
     assert [row[0] for row in cells(root)[1:]] == ["**3.00x**"]
+
+
+def test_a_new_version_drops_the_figures_of_the_last(root):
+    publish.publish([run("A", 1, "smollm-decode", 3) | {"software": {"xplinear": "1"}}], root)
+    publish.publish([run("B", 2, "smollm-decode", 2) | {"software": {"xplinear": "2"}}], root)
+    assert (root / "README.md").read_text() == MARKED.replace("?", "2.0x")
