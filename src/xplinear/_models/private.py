@@ -58,6 +58,8 @@ def swap(one: torch.Tensor, other: torch.Tensor) -> None:
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     if func.namespace == "c10d" and func._opname.endswith("_"):  # whose schemas do not say
         return list(tree_leaves(args[0]))
+    if not func._schema.is_mutable:
+        return []
     written = [
         args[position] if position < len(args) else kwargs.get(formal.name)
         for position, formal in enumerate(func._schema.arguments)

@@ -191,14 +191,14 @@ class FrozenWeight(Wrapper):
 
     @classmethod
     def shortcut(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        weights = [W for W in private.tree_leaves((args, kwargs)) if type(W) is FrozenWeight]
-        if not weights[0].layers:
-            return _traced(func, args, kwargs)
         place, operation = _OPERATIONS.get(func, (0, None))
-        if operation and type(args[place]) is FrozenWeight:
+        if operation and type(args[place]) is FrozenWeight and args[place].layers:
             with torch.no_grad():  # autograd has recorded the operation already
                 if (result := operation(*args, **kwargs)) is not None:
                     return result
+        weights = [W for W in private.tree_leaves((args, kwargs)) if type(W) is FrozenWeight]
+        if not weights[0].layers:
+            return _traced(func, args, kwargs)
         if not func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
             weights[0]._count_expansion()
         return NotImplemented
