@@ -1,5 +1,6 @@
-"""Add a folder of compact torch models for the current version of their state dicts."""
+"""Add a folder of this release's torch models: write_compact_models.py RELEASE."""
 
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,9 +11,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from xplinear._models.io.saved import VERSION
-from xplinear.torch import FreezeConfig, freeze, state_dict
+from xplinear.torch import FreezeConfig, accelerate, freeze, state_dict
 
-FOLDER = Path(__file__).parent / f"models{VERSION}"
+FOLDER = Path(__file__).parent / f"models{VERSION}_{sys.argv[1]}"
 TOKENS = torch.tensor([[4, 0, 2]])
 FOLDER.mkdir()
 torch.set_grad_enabled(False)
@@ -25,15 +26,17 @@ def tied(*middle):
     return model
 
 
-for storage in (None, "bfloat16", "int8", "int4"):
+for storage in (None, "bfloat16", "int8", "int8_rotated", "int4"):
     model = tied(nn.Linear(32, 32), nn.GELU(), nn.BatchNorm1d(3))
     freeze(model, storage)
     save_file(state_dict(model), FOLDER / f"{storage or 'packed'}.safetensors")
     np.save(FOLDER / f"{storage or 'packed'}.npy", model(TOKENS).numpy())
 
 model = tied(nn.Sequential(nn.Linear(32, 32), nn.GELU()))
-freeze(model, "int8")
-torch.save({"model": model, "tokens": TOKENS, "Y": model(TOKENS)}, FOLDER / "model_fused.pt")
+model[0].weight[:, 3] *= 300  # an input of unlike size
+for name, convert in (("accelerated", accelerate), ("int8", lambda each: freeze(each, "int8"))):
+    convert(model)
+    torch.save({"model": model, "tokens": TOKENS, "Y": model(TOKENS)}, FOLDER / f"model_{name}.pt")
 program = torch.export.export(model, (TOKENS,))
 for node in program.graph.nodes:
     node.meta.pop("stack_trace", None)  # which has this machine's paths
