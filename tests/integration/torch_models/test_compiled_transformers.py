@@ -37,7 +37,7 @@ def spans(monkeypatch):
 )
 @torch.no_grad()
 def test_a_padded_batch(spans, name, storage):
-    model = build(name)
+    model = build(name, **{"num_layers" if name == "t5" else "num_hidden_layers": 1})
     if storage:
         freeze(model, storage, embeddings=True)
     options = {"skip_padding": True}

@@ -24,13 +24,18 @@ class Skipping(NamedTuple):
     steps: list[Step]
     packing: dict[fx.Node, Length]
     masks: list[fx.Node]
+    shape: tuple[Length, Length]  # the batch, and the padded length
     keeps_first: bool  # whether something reads position 0, as a pooler does
 
     def bound(self, whole: Program, packed: Program, first_mask: int) -> Callable[..., Any]:
-        masks, keeps_first = slice(first_mask, first_mask + len(self.masks)), self.keeps_first
+        places, keeps_first = slice(first_mask, first_mask + len(self.masks)), self.keeps_first
+        shape_of = whole.reader_of(self.shape)
 
         def run(inputs: Sequence[Any]) -> Any:
-            spans = _spans(inputs[masks], keeps_first)
+            # A mask's lengths may be symbols of their own, so only now are they known to fit.
+            masks, (batch, length) = inputs[places], shape_of(inputs)
+            fit = all(m.shape[::3] == (batch, length) and m.shape[2] in (1, length) for m in masks)
+            spans = _spans(masks, keeps_first) if fit else ()
             return packed.run(inputs, spans) if spans else whole.run(inputs)
 
         return run
@@ -144,7 +149,8 @@ def skipping(
         keeps_first = True
     packing = {node: POSITIONS * tokens.width(node) for node in skipped - padded}
     narrowed = [_narrowed(s, tokens, packing) if s.results[0].base in skipped else s for s in steps]
-    return Skipping(narrowed, packing, [*dict.fromkeys(s.mask for s in attentions)], keeps_first)
+    masks = [*dict.fromkeys(step.mask for step in attentions)]
+    return Skipping(narrowed, packing, masks, (tokens.batch, tokens.length), keeps_first)
 
 
 def _attends_to_itself(
@@ -159,13 +165,13 @@ def _attends_to_itself(
         return source.operands[0] if source.function == "product" else projected(source.operands[0])
 
     (q, k, v, boolean, *_), (_, lowest, highest) = step.operands, step.numbers
-    if step.mask is None or step.mask in run or len(mask := View.of(step.mask).shape) != 4:
+    if step.mask is None or step.mask in run or len(View.of(step.mask).shape) != 4:
         return False
     # Beside a diagonal, a query may be left with keys that have the lowest bias.
     is_exact = isinstance(lowest, int) and isinstance(highest, int)
     is_exact = is_exact and (boolean is not None or min(-lowest, highest) > 1 << 32)
     sizes = [(each.shape[0], each.shape[-2]) for each in (q, k, v) if len(each.shape) == 4]
-    fits = [*sizes, (mask[0], mask[3])] == 4 * [(tokens.batch, tokens.length)]
+    fits = sizes == 3 * [(tokens.batch, tokens.length)]
     axes = tokens.by_token(step.results[0])
     sources = set(map(projected, (q, k, v)))
     return bool(

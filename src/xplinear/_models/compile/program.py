@@ -1,7 +1,7 @@
 """A run as the kernel takes it: buffers, shared scratch memory, and a table of numbers."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -79,7 +79,7 @@ class Program:
             (appended(*map(plain, y.shape)), appended(*map(plain, y.stride())), y.dtype)
             for y in map(value_of, outputs)
         ]
-        self._evaluate = function_of([POSITIONS, *given], tuple(numbers))
+        self._symbols, self._evaluate = given, function_of([POSITIONS, *given], tuple(numbers))
         self._arrays, self._given = slice(len(arrays)), slice(len(arrays), len(arrays) + len(given))
         self._empty = ACCESS.maker("float32")["empty"]
         del self._buffers, self._scalars  # or Dynamo's examples would live as long as the program
@@ -93,6 +93,11 @@ class Program:
             result.zero_()
         pack_waiting(arrays)
         return results if self._run(numbers, spans, *arrays, *results) else None
+
+    def reader_of(self, lengths: tuple[Length, ...]) -> Callable[[Sequence[Any]], Any]:
+        """From a call's inputs to the values of these."""
+        evaluate = function_of(self._symbols, lengths)
+        return lambda inputs: evaluate(*inputs[self._given])
 
     def _share_scratch(self, steps: list[Step], packed: Mapping[fx.Node, Length]) -> list[Length]:
         """Gives each inner tensor a buffer, if it can one that a dead tensor of its size had."""

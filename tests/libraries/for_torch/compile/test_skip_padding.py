@@ -7,6 +7,7 @@ import torch
 from random_models import WIDTH, Encoder, assert_near, batch, compiled
 from torch.nn import functional as F
 
+from xplinear import attention
 from xplinear.torch import freeze
 
 pytestmark = pytest.mark.one_graph
@@ -29,6 +30,19 @@ def test_seen_positions_are_unchanged_and_the_rest_finite(kernel, seed):
             assert_near(found[mask], model(x, mask)[mask], 2e-3 if seed % 3 == 1 else 1e-5)
             assert found.isfinite().all()
             assert mask.sum() <= sum(kernel.spans[1::2]) <= is_token.sum()
+
+
+def test_a_mask_whose_lengths_are_symbols_of_its_own(kernel):
+    def function(x, is_token, W):
+        q = F.linear(x, W)[:, None]
+        return attention(q, q, q, mask=is_token[:, None, None])[:, 0]
+
+    fast, W = skipping(function), torch.randn(8, WIDTH) / 7
+    for lengths in [(5, 2), (9, 3, 4)]:
+        kernel.spans.clear()
+        x, is_token = batch(*lengths)
+        assert_near(fast(x, is_token, W)[is_token], function(x, is_token, W)[is_token])
+        assert tuple(kernel.spans[1::2]) == lengths
 
 
 def test_a_lone_sequence_and_a_batch_without_padding(kernel):
