@@ -12,7 +12,7 @@ from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.runs import AttentionRoute
 from ..._core.typing import OwnArray as Array
-from . import kernels, scores, sources
+from . import kernels, scores
 
 # Beyond this, cuBLAS's products should win.
 _MOST_QUERIES = 16
@@ -20,7 +20,6 @@ _KEYS = 128  # in a split, and so the threads of a block
 _ROWS = 8  # queries that one block serves
 _MOST_BLOCKS = 2**31 - 1
 _REASON = "two kernels read the keys and values in place, split across the GPU"
-_TEXT = sources.read("decoding.cu")
 
 
 def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
@@ -63,12 +62,6 @@ def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
 
 @functools.cache
 def _kernels(dtype: str, key_dtype: str, value_dtype: str) -> tuple[Any, Any]:
-    macros = {
-        "ELEMENT": dtype,
-        "KEY": key_dtype,
-        "VALUE": value_dtype,
-        "KEYS": _KEYS,
-        "ROWS": _ROWS,
-    }
-    source = kernels.defined(macros) + scores.TEXT + _TEXT
-    return cupy.RawKernel(source, "attend_to_split"), cupy.RawKernel(source, "join_splits")
+    macros = {"KEY": key_dtype, "VALUE": value_dtype, "KEYS": _KEYS, "ROWS": _ROWS}
+    kernel = functools.partial(kernels.kernel, dtype=dtype, files=("scores", "decoding"), **macros)
+    return kernel("attend_to_split"), kernel("join_splits")

@@ -15,14 +15,12 @@ from ..._core.runs import DecodeRoute, FrozenGradientRoute, FrozenRoute, Indexed
 from ..._core.typing import OwnArray as Array
 from ..._core.weights import BALANCE, Arrangement, Parts, Weights, row_runs
 from ..._standard.formats import gguf, int8
-from . import blas, indexed, kernels, sources
+from . import blas, indexed, kernels
 from .routes import linear_route, operand_dtype
 
 # Up to this many rows of X, reading the weights takes longer than the arithmetic.
 MOST_FUSED_ROWS = 8
 
-_FORMATS = sources.read("weights.cu")
-_TEXT = _FORMATS + sources.read("frozen.cu")
 _OCTET = 8
 _MOST_INPUTS = 2**30  # the kernels count them in 32 bits
 _MOST_CHOICES = 65535  # along a grid's second axis
@@ -208,10 +206,8 @@ def _kernel_name(held: Arrangement) -> str:
 
 def _has_decoder(held: Arrangement) -> bool:
     # Integer weights that are kept as they are have no scales, though "int8" names a format too.
-    is_known = (
-        held.decoded_dtype in dtypes.REALS and f"struct from_{_kernel_name(held)} " in _FORMATS
-    )
-    return is_known and held.shape[1] <= _MOST_INPUTS
+    is_known = f"struct from_{_kernel_name(held)} " in kernels.source("weights")
+    return is_known and held.decoded_dtype in dtypes.REALS and held.shape[1] <= _MOST_INPUTS
 
 
 def _sizes(library: Library, held: Arrangement) -> tuple[int, ...]:
@@ -256,7 +252,7 @@ def _kernel(
         "IQ4_LEVELS": _two_words(gguf.IQ4_LEVELS),
         "MXFP4_LEVELS": _two_words(gguf.MXFP4_LEVELS),
     }
-    return cupy.RawKernel(kernels.defined(macros) + kernels.source(dtype, activation) + _TEXT, name)
+    return kernels.kernel(name, dtype, activation, ("kernels", "weights", "frozen"), **macros)
 
 
 def _two_words(levels: tuple[int, ...]) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import cupy
 
@@ -14,12 +13,12 @@ from ..._core.runs import IndexedRoute
 from ..._core.typing import OwnArray as Array
 from ..._standard import tiled
 from ..._standard.indexed import with_index_rules
-from . import kernels, sources
+from . import kernels
 
 # The fused kernel reads a matrix for each row; tiles move each expert's about six times.
 MOST_FUSED_ROWS_AN_EXPERT = 6
 
-_TEXT = sources.read("indexed.cu")
+_kernel = functools.partial(kernels.kernel, files=("kernels", "indexed"))
 _RUNS = 64
 
 
@@ -43,9 +42,8 @@ def fused_route(library: Library, call: IndexedCall) -> IndexedRoute | str:
             b = None if b is None else cupy.ascontiguousarray(b)
             W = W if plain.layout == "out_in" else W.swapaxes(1, 2)
             strides = [stride // W.itemsize for stride in W.strides]
-            split = (
-                kernels.WARP if abs(strides[2]) <= abs(strides[1]) else 4
-            )  # lanes read neighbours
+            # Lanes read neighbours.
+            split = kernels.WARP if abs(strides[2]) <= abs(strides[1]) else 4
             warps = rows * -(-plain.m * split // kernels.WARP)
             Y = cupy.empty(plain.shape, plain.dtype)
             kernels.run(function, warps * kernels.WARP, Y, X, W, index, b, *sizes, *strides, split)
@@ -79,8 +77,3 @@ def _sort(distinct: int, keys: Array) -> tuple[Array, Array]:
     kernels.launch(_kernel("count_keys"), counts, keys, keys.size, _RUNS)
     kernels.launch(_kernel("place_keys"), counts, order, places, keys, keys.size, _RUNS)
     return order, places
-
-
-@functools.cache
-def _kernel(name: str, dtype: str = "float32", activation: str | None = None) -> Any:
-    return cupy.RawKernel(kernels.source(dtype, activation) + _TEXT, name)

@@ -1,41 +1,42 @@
-"""The CUDA kernels of `kernels.cu`: their sources, and how each is launched.
+"""The CUDA kernels in `sources/`: how each is compiled and launched.
 
 Callers enter the operands' device first. Launches go to that device's current stream.
 """
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import cupy
 
 from ..._core.typing import OwnArray as Array
-from . import sources
 
 THREADS = 256  # in a block
 WARP = 32
 PACK_BYTES = 16  # what one thread of `finish` updates
 
-ELEMENTS = sources.read("elements.cu")
-_TEXT = ELEMENTS + sources.read("kernels.cu")
 
-
-def source(dtype: str, activation: str | None) -> str:
-    """The CUDA source of all kernels, for elements of a real floating `dtype`."""
-    return defined({"ELEMENT": dtype, "ACTIVATION": _struct(activation or "identity")}) + _TEXT
-
-
-def defined(macros: dict[str, Any]) -> str:
-    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+@functools.cache
+def source(file: str) -> str:
+    return (Path(__file__).with_name("sources") / f"{file}.cu").read_text("ascii")
 
 
 def has_activation(activation: str) -> bool:
-    return f"struct {_struct(activation)} {{" in _TEXT
+    return f"struct {_struct(activation)} {{" in source("kernels")
 
 
 @functools.cache
-def kernel(name: str, dtype: str = "float32", activation: str | None = None) -> Any:
-    """CuPy compiles it at its first launch on each device."""
-    return cupy.RawKernel(source(dtype, activation), name)
+def kernel(
+    name: str,
+    dtype: str = "float32",
+    activation: str | None = None,
+    files: tuple[str, ...] = ("kernels",),
+    **macros: object,
+) -> Any:
+    """For elements of a real floating `dtype`. CuPy compiles it at each device's first launch."""
+    macros |= {"ELEMENT": dtype, "ACTIVATION": _struct(activation or "identity")}
+    defined = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
+    return cupy.RawKernel(defined + "".join(map(source, ("elements", *files))), name)
 
 
 def run(function: Any, threads: int, *arguments: Any) -> None:

@@ -1,15 +1,13 @@
 """Rounding float32 gradients to float16 whatever their size, by the kernels of `narrowing.cu`."""
 
 import functools
-from typing import Any
 
 import cupy
 
 from ..._core.typing import OwnArray as Array
-from . import kernels, sources
+from . import kernels
 
-_TEXT = sources.read("narrowing.cu")
-
+_kernel = functools.partial(kernels.kernel, dtype="float16", files=("kernels", "narrowing"))
 _PER_THREAD = 16
 
 
@@ -21,8 +19,3 @@ def narrowed(values: Array) -> tuple[Array, Array]:
     kernels.run(_kernel("find_peaks"), blocks * threads, peaks, values, values.size)
     halves, arguments = cupy.empty(values.shape, "float16"), (factor, values, peaks, blocks)
     return kernels.launch(_kernel("narrow"), halves, *arguments, per_thread=_PER_THREAD), factor
-
-
-@functools.cache
-def _kernel(name: str) -> Any:
-    return cupy.RawKernel(kernels.source("float16", None) + _TEXT, name)

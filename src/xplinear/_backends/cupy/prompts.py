@@ -1,8 +1,6 @@
 """Attention for many queries: cuBLAS's two products, around the kernels of `prompts.cu`."""
 
-import functools
 import math
-from typing import Any
 
 import cupy
 
@@ -13,7 +11,7 @@ from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.runs import AttentionRoute
 from ..._core.typing import OwnArray as Array
-from . import blas, kernels, scores, sources
+from . import blas, kernels, scores
 
 _MOST_KEYS = 4096
 _MOST_SCORES = 1 << 23  # in a block: 32 MiB of float32
@@ -24,7 +22,7 @@ _ALIGNMENT = 8  # of rows, in elements, for the tensor cores
 # overflow a float32 sum. The values of any other dtype could.
 _SUM_IN_FLOAT16, _SUM = 2.0**15, 0.5
 _REASON = "one block of scores exists at a time, between two of cuBLAS's products"
-_TEXT = sources.read("prompts.cu")
+_FILES = ("scores", "prompts")
 
 
 def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
@@ -52,7 +50,8 @@ class _Pass:
         is_uniform = all(library.dtype_name(array) == call.dtype for array in operands[:3])
         is_half = is_uniform and blas.multiplies(call.dtype, call.device)
         self.work = call.dtype if is_half else self.wide
-        self.weigh, self.join = _kernels(call.dtype, self.work)
+        self.weigh = kernels.kernel("weigh", call.dtype, files=_FILES, WEIGHT=self.work)
+        self.join = kernels.kernel("join_blocks", call.dtype, files=_FILES, WEIGHT=self.work)
 
         outers, inners, heads = scores.leading_axes(call.shape)
         shared = scores.shared_heads(operands.K, operands.V)
@@ -124,9 +123,3 @@ class _Pass:
         array = self.library.astype(array, self.work)
         array = array.reshape(count or 1, rows, array.shape[-1])
         return cupy.broadcast_to(blas.readable(array), (self.matrices, *array.shape[1:]))
-
-
-@functools.cache
-def _kernels(dtype: str, work: str) -> tuple[Any, Any]:
-    source = kernels.defined({"ELEMENT": dtype, "WEIGHT": work}) + scores.TEXT + _TEXT
-    return cupy.RawKernel(source, "weigh"), cupy.RawKernel(source, "join_blocks")

@@ -3,10 +3,6 @@
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.typing import OwnArray as Array
-from . import sources
-from .kernels import ELEMENTS
-
-TEXT = ELEMENTS + sources.read("scores.cu")
 
 _LEADING_AXES = 3
 _TYPES = ("float32", "float16", "bfloat16", "float64")  # as `read_any` numbers them
