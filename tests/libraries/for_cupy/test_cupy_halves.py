@@ -31,7 +31,7 @@ def test_a_frozen_layer_is_two_launches_a_block_and_one_more(xp, monkeypatch, dt
     with cuda_simulator.record() as seen:
         Y = layer(sent)
     assert dtypes_of(seen) == [dtype] * 3
-    assert [launch.name for launch in seen.launches] == ["expand_to_half"] * 3 + ["conclude"]
+    assert [launch.name for launch in seen.launches] == ["expand_to_half"] * 3 + ["finish_rounded"]
     assert_linear(xp, Y, X, weights_of(xp, layer), b, activation="gelu")
     if storage == "int4":
         for source in own_sources(seen):

@@ -81,7 +81,8 @@ def half_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     if call.x_dtype != call.dtype or not _suits_halves(call, held):
         return ""
     expand = _kernel("expand_to_half", _kernel_name(held), call.dtype)
-    conclude = _kernel_for("conclude", call, held)
+    b_dtype = call.b_dtype or call.dtype
+    finish = kernels.kernel("finish_rounded", call.dtype, call.activation, BIAS=b_dtype)
 
     def run(X: Array, weights: Weights, b: Any) -> Array:
         with call.device:
@@ -89,7 +90,8 @@ def half_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
             factors = cupy.empty(call.m, "float32") if call.dtype == "float16" else None
             for rows, W in _in_halves(library, expand, weights, X.dtype, factors):
                 blas.multiply(X, W.T, Z[:, rows])
-            return kernels.launch(conclude, cupy.empty(call.shape, X.dtype), Z, factors, b, call.m)
+            Y = cupy.empty(call.shape, X.dtype)
+            return kernels.launch(finish, Y, Z, factors, b, 0.0, call.m)
 
     return Route("dot", run, f"the weights are decoded to {call.dtype} for cuBLAS")
 

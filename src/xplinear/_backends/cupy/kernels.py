@@ -34,7 +34,7 @@ def kernel(
     **macros: object,
 ) -> Any:
     """For elements of a real floating `dtype`. CuPy compiles it at each device's first launch."""
-    macros |= {"ELEMENT": dtype, "ACTIVATION": _struct(activation or "identity")}
+    macros = {"ELEMENT": dtype, "BIAS": dtype, "ACTIVATION": _struct(activation), **macros}
     defined = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
     return cupy.RawKernel(defined + "".join(map(source, ("elements", *files))), name)
 
@@ -58,5 +58,5 @@ def finish(function: Any, Y: Array, b: Array, number: float) -> Array:
     return launch(function, Y, b, number, period, per_thread=PACK_BYTES // Y.itemsize)
 
 
-def _struct(activation: str) -> str:
-    return activation.title().replace("_", "")
+def _struct(activation: str | None) -> str:
+    return (activation or "identity").title().replace("_", "")

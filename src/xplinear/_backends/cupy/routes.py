@@ -152,6 +152,6 @@ def _epilogue(library: Library, call: LinearCall) -> Callable[[Array, Any], Arra
         if not rounds:
             return library.astype(finish(function, Z, b, number), call.dtype)
         Y = cupy.empty(call.shape, library.dtype(work))
-        return launch(function, Y, Z, b, number, 1 if b is None else b.size)
+        return launch(function, Y, Z, None, b, number, 1 if b is None else b.size)
 
     return run

@@ -83,17 +83,6 @@ extern "C" __global__ void expand_to_half(Pack* out, float* factors, PARTS, SIZE
 }
 #endif
 
-#ifdef KERNEL_conclude
-// Y = activation(Z * factors + b), for rows of `m`. Both `factors` and b may be null.
-extern "C" __global__ void conclude(Element* Y, const float* Z, const float* factors, const BIAS* b,
-                                    Index m, Index size) {
-  const Index i = thread_index(), output = i % m;
-  if (i >= size) return;
-  const float z = factors ? Z[i] * factors[output] : Z[i];
-  Y[i].write(Activation::value(b ? z + b[output].read() : z));
-}
-#endif
-
 // A warp copies its row to shared memory, about 2 KiB at a time, and decodes it from there. So
 // every format is loaded 16 bytes to a lane, although GGUF's blocks may be aligned to only 1 or 2.
 constexpr int kStagedRuns = 2048 / FORMAT::kBytes, kStagedBytes = kStagedRuns * FORMAT::kBytes;

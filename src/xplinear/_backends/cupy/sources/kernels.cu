@@ -1,5 +1,5 @@
-// The CuPy backend's elementwise kernels, on C-contiguous arrays. kernels.py defines ACTIVATION,
-// and puts elements.cu before this text. It includes no header, so NVRTC compiles it quickly.
+// The CuPy backend's elementwise kernels, on C-contiguous arrays. kernels.py defines ACTIVATION and
+// BIAS, and puts elements.cu before this text. It includes no header, so NVRTC compiles it quickly.
 
 // Each activation gives its value and dy times its slope. All keep NaN, as fmax would not. Where
 // an exponential overflows, it does so in a denominator, and the quotient is rightly zero.
@@ -124,11 +124,14 @@ extern "C" __global__ void finish(Element* Y, const Element* __restrict__ b, dou
   }
 }
 
-// The same, from float32 sums to a half-precision Y.
-extern "C" __global__ void finish_rounded(Element* Y, const float* Z, const Element* b,
-                                          double number, Index period, Index size) {
-  Index i = thread_index();
-  if (i < size) Y[i].write(Activation::value(Z[i] + (b ? b[i % period].read() : Real(number))));
+// The same, from float32 sums to a half-precision Y. Unless `factors` is null, they repeat as b
+// does, and multiply the sums.
+extern "C" __global__ void finish_rounded(Element* Y, const float* Z, const float* factors,
+                                          const BIAS* b, double number, Index period, Index size) {
+  const Index i = thread_index(), column = i % period;
+  if (i >= size) return;
+  const float z = factors ? Z[i] * factors[column] : Z[i];
+  Y[i].write(Activation::value(z + (b ? b[column].read() : Real(number))));
 }
 
 extern "C" __global__ void pull_back(Element* dZ, const Element* Z, const Element* dY, Index size) {
