@@ -74,6 +74,7 @@ def _recast(array: Array, subclass: type) -> Array:
 class MlxLibrary(Library):
     """Its arrays lie in memory that all devices share, so they have no device."""
 
+    is_lazy = True
     pickles_float64 = False
 
     def dtype_name(self, array: Array) -> str:
@@ -83,17 +84,11 @@ class MlxLibrary(Library):
         own: Any = super().signature(X, W, b)
         return own and (*own, mx.default_device().type)  # which decides on float64
 
-    def stamp(self, array: Array) -> tuple[Any, ...]:
-        return ()
-
     def pinned(self, array: Array) -> Array:
         return mx.reshape(array, array.shape)  # writing to an array never changes another
 
     def tied(self, base: Array, there: views.Change, back: views.Change) -> Array:
         return views.tied(base, there, back, _recast)
-
-    def is_at_hand(self, array: Array) -> bool:
-        return False  # its arrays are lazy
 
     def default_dtypes(self, device: Any) -> tuple[str, str]:
         return "int32", "float32"
@@ -119,9 +114,6 @@ class MlxLibrary(Library):
 
     def copy(self, array: Array) -> Array:
         return mx.contiguous(self.detached(array))  # writing to an array never changes another
-
-    def can_fill(self, like: Array) -> bool:
-        return False  # its arrays are lazy
 
 
 BACKEND = Backend(MlxLibrary("mlx", _Namespace()), {})

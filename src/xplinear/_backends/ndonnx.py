@@ -93,6 +93,8 @@ class _Namespace:
 
 
 class NdonnxLibrary(Library):
+    is_lazy = True
+
     def shape(self, array: Array) -> Shape:
         if None not in array.shape:
             return tuple(array.shape)
@@ -107,9 +109,6 @@ class NdonnxLibrary(Library):
     def signature(self, X: Any, W: Any, b: Any) -> None:
         return None  # an unknown length refers to its array
 
-    def stamp(self, array: Array) -> tuple[Any, ...]:
-        return ()
-
     def pinned(self, array: Array) -> Array:
         return array.copy()  # of the graph's handle
 
@@ -118,9 +117,6 @@ class NdonnxLibrary(Library):
 
     def checked(self, index: Array, count: int, check: Any) -> Array:
         return taken_from_range(self, index, count)
-
-    def is_at_hand(self, array: Array) -> bool:
-        return False
 
     def reported(self, shape: Shape) -> Shape:
         return tuple(None if isinstance(length, Length) else length for length in shape)
@@ -139,9 +135,6 @@ class NdonnxLibrary(Library):
 
     def copy(self, array: Array) -> Array:
         return array.copy()
-
-    def can_fill(self, like: Array) -> bool:
-        return False  # each write would add to the graph
 
     def reshape(self, array: Array, shape: Shape) -> Array:
         if _is_known(shape):

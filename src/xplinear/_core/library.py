@@ -41,6 +41,7 @@ class Library:
     has_fixed_defaults = False  # whether users cannot change the default dtypes
     is_dense_in_memory = True  # False where no call can take the definition as it stands
     is_standard = True  # False where operands of the result's dtype may still need converting
+    is_lazy = False  # whether an operation only adds to a graph, which is computed later
     pickles_float64 = True  # False where such an array comes back as float32
     has_views = False  # whether `reinterpret` works
     einsum: Any = None  # the library's own, where it beats a batch of tiny matrix products
@@ -114,7 +115,7 @@ class Library:
     def stamp(self, array: OwnArray) -> tuple[Any, ...]:
         """Facts that an update in place would most likely change, if they cost next to nothing."""
         try:
-            is_on_cpu = array.__dlpack_device__()[0] == _DLPACK_CPU
+            is_on_cpu = self.is_at_hand(array) and array.__dlpack_device__()[0] == _DLPACK_CPU
             return (sampled(np.from_dlpack(array)),) if is_on_cpu else ()
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
             return ()  # the standard lets a library refuse
@@ -129,7 +130,7 @@ class Library:
 
     def is_at_hand(self, array: Array) -> bool:
         """Whether reading its values neither waits for a device nor computes anything."""
-        return self.can_read(array)
+        return not self.is_lazy and self.can_read(array)
 
     def is_static(self, length: Any) -> bool:
         """False for a length that is unknown or symbolic."""
@@ -278,7 +279,7 @@ class Library:
 
     def can_fill(self, like: Array) -> bool:
         """Whether `fill_rows` works, with no copy, on new arrays of this one's kind."""
-        return bool(array_api_compat.is_writeable_array(like))
+        return not self.is_lazy and bool(array_api_compat.is_writeable_array(like))
 
     def fill_rows(self, matrix: Array, start: int, block: Array) -> Array:
         """`matrix`, which is used up, with `block` as its rows from `start` on."""

@@ -25,11 +25,8 @@ class CuPyLibrary(NumPyLike):
         bias: Any = (b.shape, b.dtype, b.data.device_id) if isinstance(b, _ndarray) else type(b)
         return X.shape, X.dtype, X.data.device_id, W.shape, W.dtype, W.data.device_id, bias
 
-    def stamp(self, array: Array) -> tuple[Any, ...]:
-        return ()  # reading an element would wait for the device
-
     def is_at_hand(self, array: Array) -> bool:
-        return False
+        return False  # reading an element would wait for the device
 
     def computing(self, device: Any) -> Any:
         return cupy.cuda.Device(device)  # None is the current one
