@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from reference import assert_linear, random
 
-from xplinear import Linear, _kernel, explain, linear
-from xplinear._backends import accelerate
+from xplinear import Linear, _kernel, explain, indexed_linear, linear
+from xplinear._backends import accelerate, grouped
 from xplinear._core.settings import PORTABLE
 from xplinear._plan import cache
 
@@ -41,3 +41,14 @@ def test_only_float32_products_of_many_rows_stay_with_it(xp, blas):
     assert explain(sent[0][:2], sent[1]).route == "kernel"
     assert explain(sent[0], xp.asarray(W, "float16")).route == "kernel"
     assert Linear(sent[1]).freeze().explain(sent[0]).route == "kernel"
+
+
+def test_so_do_experts_with_many_rows_each(xp, blas, monkeypatch):
+    sorted_on_host, sort = [], grouped._sorted
+    monkeypatch.setattr(grouped, "_sorted", lambda *given: sorted_on_host.append(1) or sort(*given))
+    W = random((4, 8, 16))
+    for rows, is_left in ((63, False), (64, blas == "accelerate")):
+        X, index = random((rows, 16)), np.arange(rows) % 4
+        Y = indexed_linear(xp.asarray(X), xp.asarray(W), xp.asarray(index))
+        assert bool(sorted_on_host) == is_left
+        assert_linear(xp, Y[::4], X[::4], W[0], None)

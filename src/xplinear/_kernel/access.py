@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._core.calls import LinearCall
+from .._core.routes import Unsuited
 from .._core.typing import Array, OwnArray, Shape
 from . import native
 
@@ -28,6 +29,10 @@ class Access:
     may_pair = False  # whether the library's own product uses the CPU's bfloat16 instructions
     # Why the kernel must not read these operands now, or None. None itself where it always may.
     guard: Callable[..., str | None] | None = None
+
+    def left_to_library(self, call: LinearCall) -> tuple[Unsuited, ...]:
+        """The rows for which the library's own product has better instructions than the kernel."""
+        return ()
 
     def maker(self, dtype: str) -> dict[str, Any]:
         """The options with which an operation allocates its result."""

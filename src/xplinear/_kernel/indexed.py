@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from .._core import dtypes
 from .._core.indexed import ExpertGradientCall, IndexedCall, check_index
 from .._core.library import Library
-from .._core.routes import Route
+from .._core.routes import ANY_ROWS, Route, Unsuited
 from .._core.runs import ExpertGradientRoute, IndexedRoute
 from .._core.typing import Array, OptionalArray
 from . import native, packed, routes
@@ -39,7 +39,10 @@ def product(access: Access, library: Library, call: IndexedCall) -> IndexedRoute
             _refuse(library, index, call.experts)
         return Y
 
-    return Route("kernel", run, _REASON, access.guard)
+    # The library would multiply each expert's share of the rows.
+    shares = () if is_frozen else access.left_to_library(plain)
+    unsuited = tuple(Unsuited(ANY_ROWS[rows.start * call.experts :], why) for rows, why in shares)
+    return Route("kernel", run, _REASON, access.guard, unsuited=unsuited)
 
 
 def gradients(

@@ -50,7 +50,8 @@ def linear(access: Access, library: Library, call: LinearCall) -> LinearRoute | 
         multiply(X, W, b, Y)
         return Y
 
-    return _product(access, library, call, run, operation)._replace(unsuited=_left_to_blas(call))
+    unsuited = (*_left_to_blas(call), *access.left_to_library(call))
+    return _product(access, library, call, run, operation)._replace(unsuited=unsuited)
 
 
 def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:

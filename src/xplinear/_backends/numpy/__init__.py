@@ -18,20 +18,22 @@ from ..blockwise import Blockwise
 from . import blas
 from .library import NumPyLibrary
 
-_LIBRARY = NumPyLibrary("numpy")
+
+class NumPyAccess(Access):
+    left_to_library = staticmethod(partial(accelerate.rows_left_to, "numpy"))
 
 
-ACCESS = Access()
+ACCESS = NumPyAccess()
 # A 512 x 512 block of float32 scores is 1 MiB, about one core's L2 cache.
 BLOCKWISE = Blockwise(np, side=512)
 
 BACKEND = Backend(
-    _LIBRARY,
+    NumPyLibrary("numpy"),
     {
         calls.LinearCall: (
             TINY_BATCHES,
             blas.integer_route,
-            accelerate.leaving_large_products(partial(kernel.linear, ACCESS)),
+            partial(kernel.linear, ACCESS),
             blas.floating_route,
         ),
         calls.FrozenCall: (
@@ -48,10 +50,7 @@ BACKEND = Backend(
             partial(frozen.rows, ACCESS),
         ),
         calls.ArrangeCall: (partial(kernel.arrange, ACCESS),),
-        IndexedCall: (
-            accelerate.leaving_large_groups(partial(indexed.product, ACCESS)),
-            grouped.INDEXED,
-        ),
+        IndexedCall: (partial(indexed.product, ACCESS), grouped.INDEXED),
         ExpertGradientCall: (partial(indexed.gradients, ACCESS), grouped.GRADIENTS),
         calls.ActivationCall: (partial(kernel.activation, ACCESS),),
         calls.ActivationGradientCall: (partial(kernel.activation_gradient, ACCESS),),

@@ -11,6 +11,7 @@ from ... import _kernel
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
 from ..._kernel.access import Access
+from . import heuristics
 from .library import PLAIN
 from .states import KERNEL_READS_TENSORS, guard
 
@@ -25,6 +26,7 @@ _kernel.threads.borrow_team(torch._C.__file__)
 
 class TorchAccess(Access):
     may_pair = True
+    left_to_library = staticmethod(heuristics.left_to_torch)
     # For the routes that have no operator.
     guard = staticmethod(partial(guard, ("profiler",)))
 

@@ -36,9 +36,9 @@ def too_small(call: LinearCall) -> tuple[Unsuited, ...]:
     return (Unsuited(range(least), "the product is too small to repay the kernel's checks"),)
 
 
-def left_to_bfloat16_instructions(call: LinearCall) -> tuple[Unsuited, ...]:
+def left_to_torch(call: LinearCall) -> tuple[Unsuited, ...]:
     if call.dtype != "bfloat16" or not HAS_BFLOAT16:
-        return ()
+        return accelerate.rows_left_to("torch", call)
     has_dots = call.layout == "out_in" and call.n >= limits.LEAST_BFLOAT16_DOT_INPUTS
     most = limits.MOST_BFLOAT16_DOT_ROWS if has_dots else limits.MOST_BFLOAT16_ROWS
     most = max(most, limits.MOST_BFLOAT16_WORK // max(call.n * call.m, 1))

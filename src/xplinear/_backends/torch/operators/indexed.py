@@ -4,7 +4,6 @@ Eager calls that need a gradient stay with the route that calls `linear` for eac
 """
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +16,7 @@ from ...._core.runs import ExpertGradientRoute, IndexedRoute
 from ...._core.typing import OwnArray as Array
 from ...._core.typing import Shape
 from ...._kernel import indexed
-from ... import accelerate
-from .. import heuristics, states
+from .. import states
 from ..access import ACCESS
 from ..library import LIBRARY
 from ..weights import Packing, memory_of
@@ -36,20 +34,14 @@ from .registration import (
 )
 from .routes import joined
 
-_kernels = accelerate.leaving_large_groups(partial(indexed.product, ACCESS))
-
 
 def route(library: Library, call: IndexedCall) -> IndexedRoute | str:
     plain = call.product
     if declined := _why_not(call):
         return declined
-    bare = None if states.is_compiling() else _kernels(library, call)
+    bare = None if states.is_compiling() else indexed.product(ACCESS, library, call)
     if isinstance(bare, str):
         return bare
-    if bare is not None and call.frozen is None:
-        for rows, reason in heuristics.left_to_bfloat16_instructions(plain):
-            if call.rows // call.experts in rows:
-                return reason
     if call.frozen is None and not linear.has_operator(plain):
         return "" if bare is None else joined(bare, bare.run, ("profiler",))
     dtype = library.dtype(plain.dtype)

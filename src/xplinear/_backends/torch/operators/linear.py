@@ -14,7 +14,6 @@ from ...._core.runs import LinearRoute
 from ...._core.typing import OwnArray as Array
 from ...._core.typing import Shape
 from ...._kernel import routes
-from ... import accelerate
 from .. import functional, heuristics, states
 from ..access import ACCESS
 from ..library import LIBRARY
@@ -33,7 +32,6 @@ from .routes import joined
 
 _SERVED_BACKWARD = ("gradient", "profiler", "compiler")
 _SERVED = (*_SERVED_BACKWARD, "autocast")
-_kernels = accelerate.leaving_large_products(partial(routes.linear, ACCESS))
 
 
 def route(library: Library, call: LinearCall) -> LinearRoute | str:
@@ -90,15 +88,10 @@ def has_operator(call: LinearCall) -> bool:
 
 
 def _bare(call: LinearCall) -> LinearRoute | str:
-    found = _kernels(LIBRARY, call)
+    found = routes.linear(ACCESS, LIBRARY, call)
     if isinstance(found, str):
         return found
-    slower = (
-        *heuristics.too_small(call),
-        *heuristics.left_to_bfloat16_instructions(call),
-        *found.unsuited,
-    )
-    return found._replace(unsuited=slower)
+    return found._replace(unsuited=(*heuristics.too_small(call), *found.unsuited))
 
 
 def _labelled(run: Callable[..., Array], *operands: Any) -> Array:
