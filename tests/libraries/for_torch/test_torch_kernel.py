@@ -108,15 +108,6 @@ def test_a_transform_that_wraps_only_the_result(operands):
     assert_close(gradient(torch.tensor(1.0)), F.linear(*operands).sum())
 
 
-@pytest.mark.parametrize("state", ["transform", "dispatch mode"])
-def test_a_torch_without_a_private_probe(operands, monkeypatch, state):
-    unknown = states.STATES[state]._replace(question=states.probe("_no_such_function"))
-    monkeypatch.setitem(states.STATES, state, unknown)
-    monkeypatch.setattr(states, "_are_usual", lambda *_: False)  # the kernel has the real ones
-    assert not takes_kernel(*operands)
-    assert_close(linear(*operands), F.linear(*operands))
-
-
 @each_operand
 def test_a_subclass_that_only_dispatches(operands, position):
     class Doubling(torch.Tensor):

@@ -16,11 +16,7 @@ from .library import PLAIN
 from .states import KERNEL_READS_TENSORS, guard
 
 # What torch's compiled code allocates with. It skips the dispatcher, and so half of the time.
-_empty_strided = getattr(
-    torch._C._dynamo.guards,
-    "_empty_strided_cpu",
-    lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device="cpu"),
-)
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu
 _kernel.threads.borrow_team(torch._C.__file__)
 
 

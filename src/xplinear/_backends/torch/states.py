@@ -30,15 +30,9 @@ is_compiling = torch.compiler.is_dynamo_compiling
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 is_casting: Callable[[], bool] = partial(torch.is_autocast_enabled, "cpu")
 has_function_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
-
-
-def probe(name: str) -> Callable[[], Any]:
-    """For what no public call sees. A torch without this one is taken to be in that state."""
-    return getattr(torch._C, name, lambda: True)
-
-
-has_transforms = probe("_are_functorch_transforms_active")
-count_dispatch_modes = probe("_len_torch_dispatch_stack")
+# For what no public call sees.
+has_transforms: Callable[[], bool] = torch._C._are_functorch_transforms_active
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 
 def _has_harmful_modes() -> bool:
