@@ -1,6 +1,5 @@
 """The kernel's routes, for any library that gives `Access`. It reads any strides in place."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -43,15 +42,8 @@ def linear(access: Access, library: Library, call: LinearCall) -> LinearRoute | 
         return declined
     form = {"in_out": call.layout == "in_out", "batch_ndim": call.batch_ndim}
     operation = _operation(call, may_pair=access.may_pair, **form)
-    multiply, empty = access.adapt(operation.multiply), access.for_any_rows(call)
-
-    def run(X: Array, W: Array, b: Any) -> Array:
-        Y = empty(X)
-        multiply(X, W, b, Y)
-        return Y
-
     unsuited = (*_left_to_blas(call), *access.left_to_library(call))
-    return _product(access, library, call, run, operation)._replace(unsuited=unsuited)
+    return _product(access, library, call, operation)._replace(unsuited=unsuited)
 
 
 def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
@@ -59,14 +51,7 @@ def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> FrozenR
     if declined := why_not(call.dtype, call.activation) or packed.why_unreadable(arrangement):
         return declined
     operation = _operation(call, **packed.options(arrangement))
-    multiply, empty = access.adapt(operation.multiply), access.for_any_rows(call)
-
-    def run(X: Array, weights: packed.PackedWeights, b: Any) -> Array:
-        Y = empty(X)
-        multiply(X, weights.memory, b, Y)
-        return Y
-
-    return _product(access, library, call, run, operation)
+    return _product(access, library, call, operation, is_packed=True)
 
 
 def arrange(access: Access, library: Library, call: ArrangeCall) -> ArrangeRoute | str:
@@ -123,13 +108,16 @@ def _operation(call: LinearCall, **options: Any) -> Any:
 
 
 def _product(
-    access: Access,
-    library: Library,
-    call: LinearCall,
-    run: Callable[[Array, Any, Any], Array],
-    operation: Any,
+    access: Access, library: Library, call: LinearCall, operation: Any, *, is_packed: bool = False
 ) -> LinearRoute:
     """The kernel reads floating arrays only, so integer operands are cast first."""
+    multiply, empty = access.adapt(operation.multiply), access.for_any_rows(call)
+
+    def run(X: Array, W: Any, b: Any) -> Array:
+        Y = empty(X)
+        multiply(X, W.memory if is_packed else W, b, Y)
+        return Y
+
     casts = [dtype in dtypes.INTEGERS for dtype in (call.x_dtype, call.w_dtype, call.b_dtype)]
     if not any(casts):
         outputs = call.m if len(call.w_shape) > 1 else None
