@@ -48,6 +48,11 @@ class LinearCall(NamedTuple):
         return complex if self.dtype in dtypes.COMPLEXES else float
 
     @property
+    def is_uniform(self) -> bool:
+        """Whether every array has the result's dtype."""
+        return self.x_dtype == self.w_dtype == (self.b_dtype or self.dtype) == self.dtype
+
+    @property
     def batch_ndim(self) -> int:
         return max(len(self.w_shape) - 2, 0)
 
@@ -62,6 +67,18 @@ class LinearCall(NamedTuple):
         """The product alone."""
         return self._replace(bias="none", b_shape=None, b_dtype=None, activation=None)
 
+    def input_gradient(self, dz_dtype: str) -> "LinearCall":
+        """For a matrix W: the call that gives each row's term of dX, in float32 or wider."""
+        return self.without_epilogue()._replace(
+            x_shape=self.shape,
+            x_dtype=dz_dtype,
+            layout="in_out" if self.layout == "out_in" else "out_in",
+            n=self.m,
+            m=self.n,
+            shape=(*self.shape[:-1], self.n),
+            dtype=dtypes.accumulator(self.dtype),
+        )
+
 
 class FrozenCall(NamedTuple):
     """A `LinearCall` on frozen weights. Routes are ``run(X, weights, b)``."""
@@ -71,11 +88,7 @@ class FrozenCall(NamedTuple):
 
     def gradient(self, dz_dtype: str) -> "FrozenGradientCall":
         """The call that gives dX, in float32 or wider."""
-        call = self.product.without_epilogue()
-        turned = call._replace(x_shape=call.shape, shape=call.x_shape, n=call.m, m=call.n)
-        wide = dtypes.accumulator(call.dtype)
-        product = turned._replace(layout="in_out", x_dtype=dz_dtype, dtype=wide)
-        return FrozenGradientCall(product, self.weights)
+        return FrozenGradientCall(self.product.input_gradient(dz_dtype), self.weights)
 
 
 class FrozenGradientCall(NamedTuple):

@@ -61,18 +61,8 @@ class IndexedCall(NamedTuple):
 
     def input_gradient(self, dz_dtype: str) -> "IndexedCall":
         """The call that gives each row's term of dX, in float32 or wider."""
-        call = self.product.without_epilogue()
-        turned = call._replace(
-            x_shape=call.shape,
-            x_dtype=dz_dtype,
-            layout="in_out" if call.layout == "out_in" else "out_in",
-            n=call.m,
-            m=call.n,
-            shape=(*self.leading, call.n),
-            dtype=dtypes.accumulator(call.dtype),
-        )
         frozen = self.frozen and tuple(FrozenExpert(each.weights, None) for each in self.frozen)
-        return IndexedCall(turned, self.experts, frozen)
+        return IndexedCall(self.product.input_gradient(dz_dtype), self.experts, frozen)
 
 
 class ExpertGradientCall(NamedTuple):

@@ -28,8 +28,7 @@ def fused_route(library: Library, call: IndexedCall) -> IndexedRoute | str:
         return ""
     if rows > MOST_FUSED_ROWS_AN_EXPERT * call.experts:
         return f"cuBLAS is faster beyond {MOST_FUSED_ROWS_AN_EXPERT} rows an expert"
-    is_uniform = plain.x_dtype == plain.w_dtype == (plain.b_dtype or plain.dtype) == plain.dtype
-    if not is_uniform or plain.dtype not in dtypes.REALS:
+    if not plain.is_uniform or plain.dtype not in dtypes.REALS:
         return "the fused kernel needs real operands of one dtype"
     if plain.activation is not None and not kernels.has_activation(plain.activation):
         return f"there is no CUDA kernel for {plain.activation}"

@@ -32,7 +32,7 @@ _NAN_AT_AN_INFINITY = ("gelu", "gelu_tanh", "silu", "quick_gelu")
 
 
 def linear_route(library: Library, call: LinearCall) -> LinearRoute:
-    uniform = call.x_dtype == call.w_dtype == (call.b_dtype or call.dtype) == call.dtype
+    uniform = call.is_uniform
     # An operand of another dtype may not fit a half result's range, though the result does.
     work = library.dtype(call.dtype if uniform else dtypes.accumulator(call.dtype))
     fused = _fuses_bias(call)

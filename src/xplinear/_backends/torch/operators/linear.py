@@ -81,8 +81,7 @@ def _repays(call: LinearCall, dtype: str, rows: Any) -> bool:
 
 
 def has_operator(call: LinearCall) -> bool:
-    is_uniform = call.x_dtype == call.w_dtype == (call.b_dtype or call.dtype) == call.dtype
-    if not is_uniform or len(call.w_shape) != 2 or call.bias == "number":
+    if not call.is_uniform or len(call.w_shape) != 2 or call.bias == "number":
         return False
     return len(call.b_shape or ()) <= len(call.shape)
 
