@@ -1,6 +1,7 @@
 """torch's flags for compiling and exporting are the whole process's. Ours are each thread's."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -37,3 +38,14 @@ def test_an_eager_call_keeps_its_route_and_its_values(meanwhile, rows):
     with ThreadPoolExecutor(1) as pool:
         meanwhile(lambda: found.append(pool.submit(results, rows).result()))
     assert found == [results(rows)]
+
+
+@pytest.mark.one_graph
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("meanwhile", [while_compiling, while_exporting])
+def test_a_batched_gradient_stays_right_beside_a_huge_bias(meanwhile):
+    zeros, V = torch.zeros(1, 4, 2), torch.ones(1, 1, 4, 2, requires_grad=True)
+    attend = partial(xplinear.attention, zeros, zeros, bias=torch.full((4, 4), -1e9))
+    with ThreadPoolExecutor(1) as pool:
+        meanwhile(lambda: pool.submit(lambda: torch.vmap(attend)(V).sum().backward()).result())
+    torch.testing.assert_close(V.grad, torch.ones_like(V))

@@ -18,6 +18,7 @@ from ..._core.runs import AttentionRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
 from ..._standard.routes import as_scores, is_empty, window_mask, with_rank, within_window
+from . import tracing
 from .library import PLAIN, has_shape, live_shape
 
 _KEYWORDS = ("mask", "bias", "causal", "scale", "grouped", "window")
@@ -99,7 +100,7 @@ def _takes_groups(
     library: Library, call: AttentionCall, operands: tuple[Array, ...], allowed: Any, causal: bool
 ) -> bool:
     """Whether `enable_gqa` costs nothing. Repeating K and V costs less than holding the scores."""
-    if not torch.compiler.is_compiling() and torch.jit.is_tracing():
+    if not tracing.is_compiling() and torch.jit.is_tracing():
         return False  # the ONNX exporter that reads such traces may refuse it
     if call.device.type != "cuda":
         return True
@@ -117,9 +118,7 @@ def _takes_groups(
 def _trains(*arrays: Array) -> bool:
     """Whether a backward pass may follow. A batched tensor does not tell."""
     is_asked = any(array is not None and array.requires_grad for array in arrays)
-    may_be_batched = (
-        not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-    )
+    may_be_batched = not tracing.is_compiling() and torch._C._are_functorch_transforms_active()
     return torch.is_grad_enabled() and (is_asked or may_be_batched)
 
 
@@ -128,7 +127,7 @@ def _has_flash(Q: Array) -> bool:
     if not (Q.is_cuda and torch.cuda.is_available()):
         return True
     cuda: Any = torch.backends.cuda
-    is_on = torch.compiler.is_compiling() or (
+    is_on = tracing.is_compiling() or (
         cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()
     )
     return bool(is_on and torch.cuda.get_device_properties(Q.device).major >= 8)
