@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from unittest import mock
 
 import backends
 import numpy as np
@@ -14,10 +15,19 @@ def forbidden(*arguments, **options):
     raise AssertionError("a kernel was called")
 
 
+class Unusable:
+    """An operation may be prepared, for operands that the definitions cannot take."""
+
+    def __getattr__(self, method):
+        return forbidden
+
+
 def main(xp):
     if _kernel.native is not None:
-        for name in ("multiply", "multiply_packed", "finish", "pull_back", "attend", "pack"):
-            setattr(_kernel.native, name, forbidden)
+        for name in ("encode", "pack"):
+            mock.patch.object(_kernel.native, name, forbidden).start()
+        for name in ("native.Operation", "attention._operation"):
+            mock.patch(f"xplinear._kernel.{name}", return_value=Unusable()).start()
     if xp.library == "cupy":
         importlib.import_module("xplinear._backends.cupy.routes").kernel = lambda *names: forbidden
 
