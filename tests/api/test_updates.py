@@ -47,8 +47,9 @@ def test_an_operand_that_the_gradient_does_not_read_may_change(xp):
 
 @pytest.mark.only("torch")
 @pytest.mark.parametrize("turn", [lambda W: W, lambda W: W.T])
-def test_an_update_that_torch_does_not_count(xp, turn):
-    X, W = xp.asarray(random((3, 80)).copy()), turn(xp.asarray(random((80, 80)).copy()))
+@pytest.mark.parametrize("n", [2, 80])
+def test_an_update_that_torch_does_not_count(xp, turn, n):
+    X, W = xp.asarray(random((3, n)).copy()), turn(xp.asarray(random((n, n)).copy()))
     Y, pullback = linear_vjp(X, W)
     W.data -= 0.1
     with pytest.raises(RuntimeError, match="W was updated"):

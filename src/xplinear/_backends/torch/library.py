@@ -19,7 +19,6 @@ from ..._core.typing import Shape
 from . import tracing
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_LEAST_SAMPLED = 1 << 12
 _DTYPE_NAMES = {getattr(torch, name): name for name in dtypes.SUPPORTED}
 
 
@@ -116,15 +115,14 @@ class TorchLibrary(Library):
         )
 
     def stamp(self, array: Array) -> tuple[Any, ...]:
-        """Samples too, where they are cheap or likely to tell: `W.data -= g` counts no version."""
+        """Samples too, where they are at hand: `W.data -= g` counts no version."""
         if tracing.is_compiling() or torch.jit.is_tracing():
             return ()
         version = None if array.is_inference() else array._version
-        size = array.numel() if type(array) in PLAIN else 0
-        is_sampled = version is None or array.requires_grad or size >= _LEAST_SAMPLED
-        if not (is_sampled and self.is_at_hand(array) and self.is_dense(array)):
+        if not (self.is_at_hand(array) and self.is_dense(array)):
             return (version,)
-        plain, step = array.detach(), sampling_step(size)
+        plain, size = array.detach(), array.numel()
+        step = sampling_step(size)
         if plain.is_contiguous():
             return version, plain.as_strided((size // step,), (step,)).tolist()
         return version, plain.take(torch.arange(0, size, step, device="cpu")).tolist()
