@@ -92,6 +92,14 @@ class TestTheRule:
         W[7] = random(256)  # so they cannot be centred
         assert not is_balanced(W)
 
+    @pytest.mark.parametrize(("m", "count", "factor"), [(2, 4, 500), (2, 8, 100), (1, 16, 500)])
+    def test_several_small_columns_of_very_few_outputs(self, m, count, factor):
+        for seed in range(8):
+            X, W = random((64, 256), seed=seed), random((m, 256), seed=seed + 8)
+            X[:, :: 256 // count] *= factor
+            W[:, :: 256 // count] /= factor
+            assert errors(X, W, "int8_rotated") < 0.03
+
     def test_a_pruned_matrix(self):
         X, W = in_unlike_units(m=2000)
         assert errors(X, W * (random(W.shape, seed=5) > 2), "int8_rotated") < 0.03

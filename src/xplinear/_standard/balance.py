@@ -114,7 +114,7 @@ def _are_unlike(sizes: OwnArray, columns: OwnArray) -> bool:
 
     def differ(columns: OwnArray, tops: OwnArray) -> bool:
         return (
-            bool(np.any(tops < np.minimum(by_chance, _TINY)))
+            _are_too_many(np.where(tops < _TINY, tops**counts, 1))
             or _rms(np.maximum(by_chance / tops, 1)) > limit
             or _rms(columns) > limit * (1 + 1 / ((depth + 1) // 2))
         )
@@ -126,6 +126,13 @@ def _are_unlike(sizes: OwnArray, columns: OwnArray) -> bool:
     scatter = np.sqrt(max(squares, 0) / max(counts.sum() - n, 1))  # within the columns
     power = _USUAL_SCATTER / max(scatter, _USUAL_SCATTER)
     return differ(columns**power, tops**power)
+
+
+def _are_too_many(chances: OwnArray) -> bool:
+    """Of n columns, k have a chance under p each with a chance of at most (n p)ᵏ / k!."""
+    k = np.arange(1, len(chances) + 1)
+    logs = k * np.log(len(chances) * np.sort(chances)) - np.cumsum(np.log(k))
+    return bool(logs.min() < np.log(_CHANCE))
 
 
 def _medians(sizes: OwnArray, axis: int = 0) -> OwnArray:
