@@ -26,6 +26,7 @@ def test_levels_of_every_library_are_refused(xp):
 
 OTHERS = ["weight_scale", "weight_mask", "weight_g", "lora_A.weight", "bias_orig", "bias_scale"]
 OTHERS += ["parametrizations.bias.original", "input_quantizer._pre_quant_scale", "mask", "gain"]
+OTHERS += ["lora.down.weight"]
 
 
 @pytest.mark.parametrize("sibling", OTHERS)
@@ -33,6 +34,13 @@ OTHERS += ["parametrizations.bias.original", "input_quantizer._pre_quant_scale",
 def test_what_may_change_a_floating_weight_is_refused(prefix, sibling):
     with pytest.raises(ValueError, match=f"{prefix}{sibling}.*pass only those"):
         Linear.from_state_dict({prefix + "weight": W, prefix + sibling: np.float32(0.01)}, prefix)
+
+
+@pytest.mark.parametrize("sibling", [{"extra_bias": W[:, 0]}, {"mask_weight": W}, {"alpha": 0.01}])
+def test_whatever_else_the_layers_own_module_holds_is_refused(sibling):
+    tensors = {f"fc.{name}": value for name, value in ({"weight": W} | sibling).items()}
+    with pytest.raises(ValueError, match="may change what this layer computes"):
+        Linear.from_state_dict(tensors, "fc.")
 
 
 def test_a_pruned_layers_masks_are_applied(xp):

@@ -208,3 +208,10 @@ def test_int4_errs_no_more_than_q4_0_in_any_block(xp):
     assert (ours <= theirs * (1 + 1e-9)).all()
     assert ours[15:].sum() < 0.93 * theirs[15:].sum()
     assert layer.nbytes * 8 == 4.5 * W.size
+
+
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize(("kind", "dtype"), [("F32", "float32"), ("F16", "float16")])
+def test_swapped_numbers_of_their_own_dtype_are_refused(xp, kind, dtype):
+    with pytest.raises(ValueError, match="bytes swapped"):
+        FrozenLinear.from_gguf(xp.asarray(random((64, 256), dtype).byteswap()), kind)

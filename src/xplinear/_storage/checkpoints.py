@@ -33,7 +33,7 @@ _SCHEMES = (
         "Call Linear(module.weight, module.bias), or remove the reparametrization before saving.",
     ),
     _Scheme(
-        r"(lora|ia3|hada|lokr|oft|boft|vera|delta)_.*|base_layer\..*",
+        r"(lora|ia3|hada|lokr|oft|boft|vera|delta)[._].*|base_layer\..*",
         "adapted, as by LoRA",
         "Merge the adapter before saving, as peft's merge_and_unload does.",
     ),
@@ -43,8 +43,8 @@ _SCHEMES = (
         _APPLY,
     ),
 )
-# Other layers' tensors, and scales that only say how a faster kernel may round X or the result.
-_UNRELATED = r".*(weight|bias)|(input|output|activation|[qkv]|kv)_(scale|zero_point)(_ub)?"
+# Scales that only say how a faster kernel may round X or the result.
+_UNRELATED = r"(input|output|activation|[qkv]|kv)_(scale|zero_point)(_ub)?"
 
 
 class MissingTensorError(KeyError, ValueError):
@@ -106,8 +106,12 @@ def _may_matter(tensors: Mapping[str, Any], prefix: str, name: str) -> bool:
     """Whether it is a tensor of the layer's own module, other than a counter."""
     if "." in name or re.fullmatch(_UNRELATED, name):
         return False
+    if name.endswith(("weight", "bias")):  # "head_weight" may be another layer's in a flat dict
+        return name not in ("weight", "bias") and prefix.endswith(".")
     value = tensors[prefix + name]
-    return hasattr(value, "shape") and (len(value.shape) > 0 or not _holds_levels(value))
+    if not hasattr(value, "shape"):
+        return isinstance(value, float)
+    return len(value.shape) > 0 or not _holds_levels(value)
 
 
 def _holds_levels(weight: Any) -> bool:

@@ -42,7 +42,12 @@ def check_byte_order(library: Library, kind: str, rows: Array) -> None:
     Refused are only numbers whose signs and exponents are noise, and that look like a real tensor's
     in the other order. It is not enough that scales are of all sizes.
     """
-    if kind in _FLOAT_BYTES and library.dtype_name(rows) == "uint8":
+    if kind in _FLOAT_BYTES and library.dtype_name(rows) != "uint8":
+        if library.has_views and min(library.shape(rows)) > 0:
+            corner = library.copy(rows[:_LEAST_SAMPLE, :_SAMPLE])
+            check_byte_order(library, kind, library.reinterpret(corner, "uint8"))
+        return
+    if kind in _FLOAT_BYTES:
         first, last, step = 0, _FLOAT_BYTES[kind] - 1, _FLOAT_BYTES[kind]
     elif kind in BLOCKS and BLOCKS[kind].halves:
         first, step = BLOCKS[kind].halves[0], BLOCKS[kind].nbytes
