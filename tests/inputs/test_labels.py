@@ -18,6 +18,7 @@ from xplinear import (
     einlinear,
     einlinear_vjp,
     explain,
+    indexed_linear_vjp,
     linear,
     linear_vjp,
 )
@@ -321,3 +322,32 @@ def test_a_frozen_layers_state_dict_keeps_its_labels(columns):
     np.testing.assert_array_equal(layer(table), np.eye(3))
     with pytest.raises(ValueError, match="labels differ"):
         layer(table.iloc[:, ::-1])
+
+
+def test_scales_and_offsets_are_matched_with_the_outputs():
+    levels, factors = pd.DataFrame([[1, 2], [3, 4]], NAMES), pd.Series([1.0, 10], REORDERED)
+    in_order = factors[NAMES]
+    for given in (
+        (levels, factors),
+        (levels, 1.0, factors.to_frame()),
+        (levels.to_numpy(), factors, None, in_order),
+    ):
+        with pytest.raises(ValueError, match="output labels differ"):
+            FrozenLinear.from_quantized(*given)
+    assert FrozenLinear.from_quantized(levels, in_order)([1, 1]).tolist() == [30, 7]
+
+
+def test_frozen_experts_compare_their_outputs_with_the_cotangent():
+    _, pullback = indexed_linear_vjp(X, (Linear(pd.DataFrame(W, NAMES)).freeze(),), [0, 0])
+    with pytest.raises(ValueError, match="output labels differ"):
+        pullback(pd.DataFrame(X, columns=REORDERED))
+    np.testing.assert_array_equal(pullback(pd.DataFrame(X, columns=NAMES))[0], X @ W)
+
+
+def test_a_state_dict_keeps_the_rule_of_pandas_for_labels_that_json_lacks():
+    days = pd.date_range("2020", periods=2)
+    layer = FrozenLinear.from_state_dict(Linear(pd.DataFrame(W, None, days)).freeze().state_dict())
+    np.testing.assert_array_equal(layer(pd.DataFrame(X, None, days)), X @ W.T)
+    for others in (days[::-1], UNRELATED):
+        with pytest.raises(ValueError, match="feature labels differ"):
+            layer(pd.DataFrame(X, None, others))

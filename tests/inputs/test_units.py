@@ -105,3 +105,15 @@ def test_a_mask_behind_an_array_like_is_refused_if_it_hides_something():
         with pytest.raises(TypeError, match=r"masked array.*filled"):
             linear(X, [1, 1])
     assert linear(Wrapper(np.ma.array([1.0, 2.0], mask=False)), [1, 1]) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*is a quantity")
+def test_imported_layers_keep_the_unit_of_their_bias(u):
+    b, packed = np.ones(1) * u.m, np.full((1, 1, 8), 0x99, "uint8")
+    for layer in (
+        FrozenLinear.from_gguf(np.float32(ONE), "F32", b),
+        FrozenLinear.from_matmul_nbits(packed, np.float32([1]), None, b, K=1, N=1, block_size=16),
+    ):
+        assert layer(2 * ONE * u.m) == 3
+        with pytest.raises(ValueError, match="added as they are"):
+            layer(2 * ONE * u.km)

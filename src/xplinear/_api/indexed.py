@@ -100,7 +100,7 @@ def indexed_linear_vjp(
     plan, operands = _planned(X, W, index, b, activation, layout)
     refuse_complex("indexed_linear_vjp", plan.call.product.dtype)
     Y, pullback = indexed_vjp(plan, *operands)
-    given = X, None if plan.call.frozen else W, index, b
+    given = X, W[0]._state.labels if plan.call.frozen else W, index, b
     return Y, minding_labels(pullback, given, lambda: terms(plan.call, *given))
 
 

@@ -39,7 +39,7 @@ def from_gguf(data: Any, kind: Any, b: Any, activation: Any, quantize_inputs: An
         dtype, holder = str(record.kernel_name), dict(arrangement.parts)["values"].dtype
         convert = partial(_floating_parts, str(record.name), dtype, holder)
         weights = arranged(arrangement, operands, convert, [data])
-    return FrozenState(weights, like, bias, activation, None)
+    return FrozenState(weights, like, bias, activation, labels.of_layer(None, b, "out_in"))
 
 
 def from_quantized(
@@ -74,6 +74,14 @@ def from_quantized(
         }
         size = groups.size_of(library, factors, n, group_size)
         name, zero = _storage_of(library, levels)
+    labels.check(
+        labels.Term("levels", given_levels, [labels.OUTPUT, labels.FEATURE]),
+        labels.Term("b", b, [labels.OUTPUT]),
+        *(
+            labels.Term(argument, given[argument], [labels.OUTPUT, "group"][: array.ndim])
+            for argument, array in zip(given, arrays, strict=True)
+        ),
+    )
     record = affine(name, size, zero, int(offsets is not None))
     convert = partial(_affine_parts, record)
     arrangement = arrangement_of(like, record, (m, n), quantize_inputs)

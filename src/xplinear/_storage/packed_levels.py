@@ -56,8 +56,8 @@ def from_checkpoint(
     named = {name: tensors[prefix + name] for name in (*needed, *_OPTIONAL) if name in own}
     operands = gather(named)
     arrays = dict(zip(named, operands.arrays, strict=True))
-    b, library = arrays.pop("bias", None), operands.backend.library
-    host = {name: _on_host(library, array) for name, array in arrays.items()}
+    library = operands.backend.library
+    host = {name: _on_host(library, array) for name, array in arrays.items() if name != "bias"}
     for name in needed:
         is_words = name in ("qweight", "qzeros", "weight")
         if host[name].ndim != 2 or (host[name].dtype.name in _WORDS) != is_words:
@@ -66,7 +66,7 @@ def from_checkpoint(
             raise unreadable(prefix, f"{cause}, and not a matrix of {kind}")
     read = {"mlx": _mlx, "awq": _awq}.get(layer.packing, _gptq)
     options = activation, quantize_inputs, layer.group_size
-    return _layer(operands, read(prefix, layer, host), layer.bits, b, options)
+    return _layer(operands, read(prefix, layer, host), layer.bits, named.get("bias"), options)
 
 
 def from_matmul_nbits(
@@ -102,7 +102,7 @@ def from_matmul_nbits(
     elif "zeros" in arrays:
         zeros = matrix("zeros", blocks, ("uint8", *reals))
     found = _Levels(levels, matrix("scales", blocks, reals), zeros)
-    return _layer(operands, found, bits, arrays.get("b"), (activation, quantize_inputs, size))
+    return _layer(operands, found, bits, named["b"], (activation, quantize_inputs, size))
 
 
 def _likely_method(tensors: Mapping[str, Any], prefix: str, own: list[str]) -> str:

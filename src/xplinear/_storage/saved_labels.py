@@ -46,11 +46,9 @@ def has_axes_or_units(labels: LayerLabels | None) -> bool:
 
 def as_json(labels: LayerLabels) -> str:
     """A label that JSON lacks, such as a date, is kept as its text."""
-    if not all(map(_is_plain, labels.inputs or ())):
-        labels = labels._replace(is_strict=False)  # which compares labels as text too
     return json.dumps(
         {
-            key: value and [_plain(each) for each in value]
+            key: value and [each if _is_plain(each) else str(each) for each in value]
             for key, value in of_labels(labels).items()
         }
     )
@@ -71,10 +69,6 @@ def _is_plain(label: Any) -> bool:
     if type(label) is tuple:  # of an index with several levels
         return all(map(_is_plain, label))
     return label is None or type(label) in (str, int, float, bool)
-
-
-def _plain(label: Any) -> Any:
-    return label if _is_plain(label) else str(label)
 
 
 def _hashable(label: Any) -> Any:

@@ -260,11 +260,11 @@ def _compare(
 ) -> None:
     if first is None or second is None or len(first) != len(second) or first == second:
         return
-    # As text, because Arrow and polars turn the labels 0 and 1 into "0" and "1".
+    # As text, because Arrow and polars turn the labels 0 and 1 into "0" and "1", and JSON a date.
     texts = [list(map(str, labels)) for labels in (first, second)]
-    is_reordered = set(first) == set(second) or (
-        texts[0] != texts[1] and set(texts[0]) == set(texts[1])
-    )
+    if texts[0] == texts[1] and set(first) != set(second):
+        return
+    is_reordered = set(first) == set(second) or set(texts[0]) == set(texts[1])
     # Default labels are only positions, unless the other side has them in another order.
     if not is_reordered and any(map(_is_default, texts)):
         return
@@ -273,7 +273,7 @@ def _compare(
     by_position = "or call .to_numpy() on one of them to match by position."
     if is_reordered:
         raise ValueError(f"{found} Put {a}'s {kind}s in {b}'s order, {by_position}")
-    if is_strict or (texts[0] != texts[1] and not set(texts[0]).isdisjoint(texts[1])):
+    if is_strict or not set(texts[0]).isdisjoint(texts[1]):
         raise ValueError(f"{found} Select the same {kind}s in both, {by_position}")
 
 
