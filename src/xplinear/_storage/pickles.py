@@ -30,7 +30,7 @@ def stamped(labels: LayerLabels | None, number: int = 2, /, **state: Any) -> dic
         and found.library.dtype_name(value) == "float64"
     }
     state |= {**bits, "as_bits": list(bits)} if bits else {}
-    number = 4 if bits or saved_labels.has_axes_or_units(labels) else number
+    number = 4 if bits or (labels and (labels.axes or labels.units)) else number
     return {"format": number, **state, **saved_labels.of_labels(labels)}
 
 
@@ -82,11 +82,11 @@ def to_frozen(given: dict[str, Any]) -> FrozenState:
         n = state["in_features"]
         record = saved.saved_format(state["storage"], state["parameters"], n)
         arrangement = arrangement_of(like, record, (shape[0], n), state["quantize_inputs"])
-        parts = saved.checked_parts(arrangement, arrays)
+        parts, per_input, bias = saved.checked_arrays(
+            arrangement, state.get("per_input", ()), arrays
+        )
         saved.check_factors(record, arrangement.backend.library, parts)
-        per_input = saved.own_per_input(arrangement, state.get("per_input", ()), arrays)
         saved.check_shape("like", like, (1, 1))
-        bias = saved.own_bias(arrangement, arrays)
         labels = saved_labels.to_labels(state, n, shape[0])
     weights = loaded_weights(arrangement, parts, per_input)
     return FrozenState(weights, like, bias, state["activation"], labels)
@@ -95,23 +95,12 @@ def to_frozen(given: dict[str, Any]) -> FrozenState:
 @contextlib.contextmanager
 def _loading(state: Any, own_keys: tuple[str, ...]) -> Iterator[dict[str, Any]]:
     """Check what both kinds of layer hold, and report any refusal inside as damage."""
-    version = state.get("format") if isinstance(state, dict) else None
-    if type(version) is int and version > FORMAT:
-        raise ValueError(
-            f"This layer was pickled in format {version}, and this release of xplinear "
-            f"reads formats up to {FORMAT}. Upgrade xplinear."
-        )
-    try:
-        if type(version) is not int or version < 1:
-            raise ValueError(f"format is {version!r}, but must be a whole number from 1 up.")
+    source, number = "This pickled layer", state.get("format") if isinstance(state, dict) else None
+    saved.check_number(source, "format", number, FORMAT)
+    with saved.reporting_damage(source):
         _check_has(state, ("activation", "labels", *own_keys))
         check_activation(state["activation"])
         yield state | {key: _from_bits(key, state.get(key)) for key in state.get("as_bits", ())}
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"The stored layer is damaged. {error} Load an intact copy, or make the layer again "
-            "from its weights."
-        ) from error
 
 
 def _from_bits(key: str, bits: Any) -> Array:

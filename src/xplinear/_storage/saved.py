@@ -1,12 +1,13 @@
 """The rules for frozen weights that were saved, in a pickle or a state dict."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._core.library import Library
-from .._core.typing import Array, OptionalArray
+from .._core.typing import Array, OptionalArray, Shape
 from .._core.weights import BALANCE, ORDER, Arrangement, Format, Parts, PerInput
 from .._dispatch import backend_of
 from .._plan.inputs.operands import gather
@@ -20,6 +21,30 @@ PER_INPUT = (*BALANCE, *ORDER)
 _NAMED = FORMATS | GGUF_FORMATS
 # What `from_quantized` may add to the levels.
 _ZEROS = {"affine4": range(-255, 129), "affine8": (0, -128)}
+
+
+@contextlib.contextmanager
+def reporting_damage(source: str) -> Iterator[None]:
+    """`source` begins the message of any refusal inside."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{source} is damaged. {error} Load an intact copy, with no tensor cast or cut, or "
+            "make the layer again from its weights."
+        ) from error
+
+
+def check_number(source: str, name: str, number: Any, latest: int) -> None:
+    """Of a pickle's format, or a state dict's version."""
+    with reporting_damage(source):
+        if type(number) is not int or number < 1:
+            raise ValueError(f"{name} is {number!r}, but must be a whole number from 1 up.")
+    if number > latest:
+        raise ValueError(
+            f"{source} is of {name} {number}, and this release of xplinear reads {name}s up to "
+            f"{latest}. Upgrade xplinear."
+        )
 
 
 def saved_format(storage: Any, parameters: Any, n: Any) -> Format:
@@ -62,20 +87,38 @@ def arrays_of_one_kind(named: Mapping[str, Any]) -> dict[str, Array]:
     return dict(zip(named, gather(dict(named)).arrays, strict=True))
 
 
-def checked_parts(arrangement: Arrangement, arrays: Mapping[str, Array]) -> Parts:
-    wanted, storage = dict(arrangement.parts), arrangement.format.name
-    for name in PARTS:
+def checked_arrays(
+    arrangement: Arrangement, per_input: Any, arrays: Mapping[str, Array]
+) -> tuple[Parts, PerInput, OptionalArray]:
+    """The parts, and copies of the vectors that `per_input` names and of the bias."""
+    library, record, (m, n) = arrangement.backend.library, arrangement.format, arrangement.shape
+    valid: list[tuple[str, ...]] = [(), BALANCE] if record.balanced_range else [()]
+    valid += [ORDER] if record.name in STORED_RANGES else []
+    if not isinstance(per_input, (list, tuple)) or tuple(per_input) not in valid:
+        raise ValueError(f"per_input is {per_input!r}, which does not fit storage {record.name!r}.")
+    wanted: dict[str, tuple[str, Shape]]
+    wanted = {name: (part.dtype, (m, part.columns)) for name, part in arrangement.parts}
+    wanted |= {name: ("int32" if name in ORDER else "float32", (n,)) for name in per_input}
+    for name in (*PARTS, *PER_INPUT):
         if (name in arrays) != (name in wanted):
-            found = "present" if name in arrays else "None"
-            raise ValueError(f"{name} is {found}, which does not fit storage {storage!r}.")
-    for name, part in wanted.items():
-        dtype = arrangement.backend.library.dtype_name(arrays[name])
-        if dtype != part.dtype:
+            found = "present" if name in arrays else "None" if name in PARTS else "missing"
+            fit = f"storage {record.name!r}" if name in PARTS else f"per_input {per_input!r}"
+            raise ValueError(f"{name} is {found}, which does not fit {fit}.")
+    for name, (dtype, shape) in wanted.items():
+        if (found := library.dtype_name(arrays[name])) != dtype:
             raise ValueError(
-                f"{name} has dtype {dtype}, but storage {storage!r} needs {part.dtype}."
+                f"{name} has dtype {found}, but storage {record.name!r} needs {dtype}."
             )
-        check_shape(name, arrays[name], (arrangement.shape[0], part.columns))
-    return {name: arrays[name] for name in wanted}
+        check_shape(name, arrays[name], shape)
+        if name in per_input:
+            _check_vector(library, name, arrays[name])
+    if "bias" in arrays:
+        check_shape("bias", arrays["bias"], (m,))
+    return (
+        {name: arrays[name] for name, _ in arrangement.parts},
+        {name: library.copy(arrays[name]) for name in per_input},
+        library.copy(arrays["bias"]) if "bias" in arrays else None,
+    )
 
 
 def check_factors(record: Format, library: Library, parts: Parts) -> None:
@@ -89,27 +132,7 @@ def check_factors(record: Format, library: Library, parts: Parts) -> None:
                 raise ValueError(f"{name} has NaN or infinite values.")
 
 
-def own_per_input(arrangement: Arrangement, names: Any, arrays: Mapping[str, Array]) -> PerInput:
-    """Checked copies of the vectors that were saved under `names`."""
-    library, record = arrangement.backend.library, arrangement.format
-    valid: list[tuple[str, ...]] = [(), BALANCE] if record.balanced_range else [()]
-    valid += [ORDER] if record.name in STORED_RANGES else []
-    if not isinstance(names, (list, tuple)) or tuple(names) not in valid:
-        raise ValueError(f"per_input is {names!r}, which does not fit storage {record.name!r}.")
-    for name in PER_INPUT:
-        if (name in arrays) != (name in names):
-            found = "present" if name in arrays else "missing"
-            raise ValueError(f"{name} is {found}, but per_input is {names!r}.")
-    for name in names:
-        _check_vector(library, name, arrays[name], arrangement.shape[1])
-    return {name: library.copy(arrays[name]) for name in names}
-
-
-def _check_vector(library: Library, name: str, vector: Array, n: int) -> None:
-    dtype, wanted = library.dtype_name(vector), "int32" if name in ORDER else "float32"
-    if dtype != wanted:
-        raise ValueError(f"{name} has dtype {dtype}, but must have {wanted}.")
-    check_shape(name, vector, (n,))
+def _check_vector(library: Library, name: str, vector: Array) -> None:
     if library.is_dense_in_memory and not library.can_read(vector):
         return
     values = library.to_numpy(vector)
@@ -117,15 +140,8 @@ def _check_vector(library: Library, name: str, vector: Array, n: int) -> None:
         raise ValueError(f"{name} has NaN or infinite values.")
     if name == "multipliers" and not np.isin(np.frexp(values)[0], (0, 0.5)).all():
         raise ValueError("multipliers has values that are neither a power of two nor 0.")
-    if name == "order" and not np.array_equal(np.sort(values), np.arange(n)):
+    if name == "order" and not np.array_equal(np.sort(values), np.arange(len(values))):
         raise ValueError("order does not name each input once.")
-
-
-def own_bias(arrangement: Arrangement, arrays: Mapping[str, Array]) -> OptionalArray:
-    if "bias" not in arrays:
-        return None
-    check_shape("bias", arrays["bias"], arrangement.shape[:1])
-    return arrangement.backend.library.copy(arrays["bias"])
 
 
 def check_count(name: str, value: Any) -> None:
@@ -138,6 +154,6 @@ def check_is_array(name: str, value: Any) -> None:
         raise ValueError(f"{name} is a {type(value).__name__}, but must be an array.")
 
 
-def check_shape(name: str, array: Array, wanted: tuple[int, ...]) -> None:
+def check_shape(name: str, array: Array, wanted: Shape) -> None:
     if tuple(array.shape) != wanted:
         raise ValueError(f"{name} has shape {tuple(array.shape)}, but must have shape {wanted}.")

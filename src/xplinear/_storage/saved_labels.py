@@ -40,10 +40,6 @@ def to_labels(state: dict[str, Any], n: int, m: int) -> LayerLabels | None:
     return LayerLabels(inputs, outputs, is_strict, axes, units)
 
 
-def has_axes_or_units(labels: LayerLabels | None) -> bool:
-    return labels is not None and (labels.axes, labels.units) != (None, None)
-
-
 def as_json(labels: LayerLabels) -> str:
     """A label that JSON lacks, such as a date, is kept as its text."""
     return json.dumps(

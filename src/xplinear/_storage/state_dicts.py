@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -71,7 +71,8 @@ def to_frozen(
     if prefix + _DESCRIPTION not in tensors:
         mend = " Load dense weights with Linear.from_state_dict, and freeze that."
         raise missing(tensors, prefix + _DESCRIPTION, mend * (prefix + "weight" in tensors))
-    with _reporting_damage(prefix):
+    source = f"This state dict under {prefix!r}" if prefix else "This state dict"
+    with saved.reporting_damage(source):
         known = _DESCRIPTION, *saved.PARTS, *saved.PER_INPUT, "bias", _LABELS
         names = [name for name in known if prefix + name in tensors]
         arrays = saved.arrays_of_one_kind({name: tensors[prefix + name] for name in names})
@@ -81,16 +82,10 @@ def to_frozen(
         for name, array in encoded.items():
             _check_is_text(library, name, array)
     texts = {name: _read(library, prefix + name, array) for name, array in encoded.items()}
-    with _reporting_damage(prefix):
+    with saved.reporting_damage(source):
         fields = _parsed(_DESCRIPTION, texts[_DESCRIPTION])
-        if type(version := fields.get("version")) is not int or version < 1:
-            raise ValueError(f"version is {version!r}, but must be a whole number from 1 up.")
-    if version > VERSION:
-        raise ValueError(
-            f"This state dict is of version {version}, and this release of xplinear "
-            f"reads versions up to {VERSION}. Upgrade xplinear."
-        )
-    with _reporting_damage(prefix):
+    saved.check_number(source, "version", fields.get("version"), VERSION)
+    with saved.reporting_damage(source):
         fields = _checked_fields(fields, arrays)
         shape = fields["out_features"], fields["in_features"]
         record = saved.saved_format(fields["storage"], fields["parameters"], shape[1])
@@ -105,36 +100,24 @@ def to_frozen(
         )
     check_quantize_inputs(quantize_inputs, record)
     like = _like(library, fields["dtype"], operands.device)
-    with _reporting_damage(prefix):
+    with saved.reporting_damage(source):
         arrangement = arrangement_of(like, record, shape, quantize_inputs)
         is_bits = "values" in arrays and library.dtype_name(arrays["values"]) == "uint16"
         if is_bits and arrangement.parts[0][1].dtype == record.kernel_name == "bfloat16":
             arrays["values"] = library.reinterpret(arrays["values"], "bfloat16")
-        parts, bias = saved.checked_parts(arrangement, arrays), saved.own_bias(arrangement, arrays)
-        per_input = saved.own_per_input(arrangement, fields["per_input"], arrays)
-    convert, sources = partial(_checked_rows, prefix, record, tuple(parts)), list(parts.values())
+        parts, per_input, bias = saved.checked_arrays(arrangement, fields["per_input"], arrays)
+    convert, sources = partial(_checked_rows, source, record, tuple(parts)), list(parts.values())
     weights = arranged(arrangement, operands, convert, sources, 1 << 22, per_input=per_input)
     return FrozenState(weights, like, bias, activation or fields["activation"], labels)
 
 
 def _checked_rows(
-    prefix: str, record: Format, names: tuple[str, ...], library: Library, *rows: Array
+    source: str, record: Format, names: tuple[str, ...], library: Library, *rows: Array
 ) -> Parts:
     parts = dict(zip(names, rows, strict=True))
-    with _reporting_damage(prefix):
+    with saved.reporting_damage(source):
         saved.check_factors(record, library, parts)
     return parts
-
-
-@contextlib.contextmanager
-def _reporting_damage(prefix: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"The state dict is damaged{f' under {prefix!r}' if prefix else ''}. {error} Load an "
-            "intact copy, with no tensor cast or cut."
-        ) from error
 
 
 def _check_is_text(library: Library, name: str, array: Array) -> None:
