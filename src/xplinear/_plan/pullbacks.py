@@ -47,26 +47,37 @@ class Kept:
                 )
 
 
-def activated(
-    backend: Backend, call: LinearCall, Z: Array
-) -> tuple[Array, Callable[[Array], Array]]:
-    """Y, and the map from dY to dZ. Z is kept for that, so the caller is free to change Y."""
-    library, name = backend.library, call.activation
-    if name is None:
-        wide = dtypes.accumulator(call.dtype)
-        return (
-            Z,
-            lambda dY: dY if library.dtype_name(dY) == call.dtype else library.astype(dY, wide),
-        )
-    wide = library.preactivation_dtype(call.dtype)
-    Y = route(backend, ActivationCall(name, wide, call.dtype, call.device)).run(Z)
-    pull_back = route(backend, ActivationGradientCall(name, wide, call.device)).run
-    return Y, lambda dY: pull_back(Z, library.astype(dY, library.dtype_name(Z)))
+def product_vjp(
+    backend: Backend,
+    call: LinearCall,
+    Z: Array,
+    operands: dict[str, Any],
+    kept: Kept,
+    gradients: Callable[[Array, tuple[str, ...]], tuple[Any, ...]],
+) -> tuple[Array, Pullback]:
+    """Y and its pullback, from Z before the activation and ``gradients(dZ, wanted)``.
 
+    `operands` are X, W and b. Z is kept, so the caller is free to change Y.
+    """
+    library, name, Y = backend.library, call.activation, Z
+    if name is not None:
+        wide = library.preactivation_dtype(call.dtype)
+        Y = route(backend, ActivationCall(name, wide, call.dtype, call.device)).run(Z)
+        pull_back = route(backend, ActivationGradientCall(name, wide, call.device)).run
 
-def factors_of(wanted: tuple[str, ...]) -> list[str]:
-    """The operands of a product that these gradients read."""
-    return [other for name, other in (("X", "W"), ("W", "X")) if name in wanted]
+    def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
+        wanted = wanted_gradients(library, operands, wrt)
+        dZ = checked_cotangent(library, dY, Y, call.shape)
+        if not wanted:
+            return None, None, None
+        kept.check(["index", *(read for own, read in (("X", "W"), ("W", "X")) if own in wanted)])
+        if name is not None:
+            dZ = pull_back(Z, library.astype(dZ, library.dtype_name(Z)))
+        elif library.dtype_name(dZ) != call.dtype:
+            dZ = library.astype(dZ, dtypes.accumulator(call.dtype))
+        return gradients(dZ, wanted)
+
+    return Y, pullback
 
 
 def wanted_gradients(

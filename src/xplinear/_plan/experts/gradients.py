@@ -1,12 +1,11 @@
 """The gradients of `indexed_linear`: those of `linear`, summed over each expert's own rows."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from ..._core.indexed import ExpertGradientCall
 from ..._core.typing import Array, Pullback
 from ..._dispatch import route
-from ..pullbacks import Kept, activated, checked_cotangent, factors_of, wanted_gradients
+from ..pullbacks import Kept, product_vjp
 from .plan import IndexedPlan
 
 
@@ -20,15 +19,10 @@ def indexed_vjp(
     bare = plan.route
     if product.activation is not None:
         bare = route(backend, call.with_result(library.preactivation_dtype(product.dtype)))
-    Y, through_activation = activated(backend, product, bare.run(X, W, index, b))
     operands = {"X": X, "W": None, "b": None} if call.frozen else {"X": X, "W": W, "b": b}
 
-    def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
-        wanted = wanted_gradients(library, operands, wrt)
-        dZ = checked_cotangent(library, dY, Y, product.shape)
-        kept.check(["index", *factors_of(wanted)])
+    def gradients(dZ: Array, wanted: tuple[str, ...]) -> tuple[Any, ...]:
         dX = dW = db = None
-        dZ = through_activation(dZ) if wanted else dZ
         dz_dtype = library.dtype_name(dZ)
         if "X" in wanted:
             no_bias = (None,) * call.experts if call.frozen else None
@@ -43,4 +37,4 @@ def indexed_vjp(
             dW, db = route(backend, sums).run(X, dZ, index)
         return dX, dW, db
 
-    return Y, pullback
+    return product_vjp(backend, product, bare.run(X, W, index, b), operands, kept, gradients)

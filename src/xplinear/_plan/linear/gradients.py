@@ -1,6 +1,5 @@
 """The gradients of ``Z = X Wᵀ + b``: ``dX = dZ W``, ``dW = dZᵀ X`` and ``db = Σ dZ``."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from ..._core import dtypes, lengths
@@ -11,7 +10,7 @@ from ..._core.typing import Array, OptionalArray, Pullback, Shape
 from ..._core.weights import Weights
 from ..._dispatch import route
 from ..inputs.operands import Operands
-from ..pullbacks import Kept, activated, checked_cotangent, factors_of, wanted_gradients
+from ..pullbacks import Kept, product_vjp
 from .plan import Plan, assemble, plan_linear
 
 
@@ -26,16 +25,8 @@ def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array
         product = route(
             backend, FrozenCall(bare, W.arrangement) if isinstance(W, Weights) else bare
         )
-    Y, through_activation = activated(backend, call, product.run(X, W, b))
 
-    def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
-        operands = {"X": X, "W": None if isinstance(W, Weights) else W, "b": b}
-        wanted = wanted_gradients(library, operands, wrt)
-        dZ = checked_cotangent(library, dY, Y, call.shape)
-        if not wanted:
-            return None, None, None
-        kept.check(factors_of(wanted))
-        dZ = through_activation(dZ)
+    def gradients(dZ: Array, wanted: tuple[str, ...]) -> tuple[Any, ...]:
         dZ_rows, factor = dZ[..., None] if len(call.w_shape) == 1 else dZ, None
         is_plain = not (call.batch_ndim or isinstance(W, Weights))
         if call.activation and is_plain and call.x_dtype == call.w_dtype == call.dtype:
@@ -46,7 +37,8 @@ def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array
             _bias_gradient(library, call, dZ) if "b" in wanted else None,
         )
 
-    return Y, pullback
+    operands = {"X": X, "W": kept.arrays[1], "b": b}
+    return product_vjp(backend, call, product.run(X, W, b), operands, kept, gradients)
 
 
 def _input_gradient(
