@@ -30,8 +30,6 @@ _MATRIX_LABELS = {
 class AttentionGraph:
     """One call, with `dY` for its gradients."""
 
-    KEYWORDS = ("mask", "bias", "sinks", "causal", "scale", "grouped", "window", "softcap")
-
     def __init__(
         self, library: Library, call: AttentionCall, operands: AttentionOperands, dY: Array = None
     ) -> None:

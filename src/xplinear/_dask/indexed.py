@@ -10,11 +10,7 @@ import numpy as np
 
 from .._core import dtypes
 from .._core.indexed import ExpertGradientCall, IndexedCall
-from .._core.library import Library
-from .._core.routes import Route
-from .._core.runs import ExpertGradientRoute, IndexedRoute
 from .._core.typing import OwnArray as Array
-from .._dispatch import NUMPY
 from . import indexed_tasks, tasks, weights
 from .graph import (
     Chunks,
@@ -26,27 +22,8 @@ from .graph import (
     result_meta,
 )
 
-_REASON = "each block takes its own library's route when it is computed"
 
-
-def product_route(library: Library, call: IndexedCall) -> IndexedRoute | str:
-    if call.frozen is not None and call.frozen[0].weights.backend is not NUMPY:
-        return "each expert's weights have chunks of their own"
-    return Route("blockwise", functools.partial(_product, call), _REASON)
-
-
-def gradient_route(library: Library, call: ExpertGradientCall) -> ExpertGradientRoute:
-    def run(X: Array, dZ: Array, index: Array) -> tuple[Array, Array]:
-        only_w, only_b = call._replace(db_dtype=None), call._replace(dw_dtype=None)
-        return (
-            call.dw_dtype and _sums(only_w, X, dZ, index),
-            call.db_dtype and _sums(only_b, X, dZ, index),
-        )
-
-    return Route("blockwise", run, _REASON)
-
-
-def _product(call: IndexedCall, X: Array, W: Any, index: Array, b: Any) -> Array:
+def product(call: IndexedCall, X: Array, W: Any, index: Array, b: Any) -> Array:
     plain, rows = call.product, _row_labels(call)
     operands = _row_operands(call, X, index)
     if call.frozen is None:
@@ -64,6 +41,13 @@ def _product(call: IndexedCall, X: Array, W: Any, index: Array, b: Any) -> Array
     task = functools.partial(indexed_tasks.product, _for_tasks(call), call.frozen is not None)
     cells = grid.map("indexed", task, [*map(grid.cut, operands), *held], np.empty(0, plain.dtype))
     return grid.add_up(cells, [*rows, "m"], meta)
+
+
+def gradients(call: ExpertGradientCall, X: Array, dZ: Array, index: Array) -> tuple[Array, Array]:
+    return (
+        call.dw_dtype and _sums(call._replace(db_dtype=None), X, dZ, index),
+        call.db_dtype and _sums(call._replace(dw_dtype=None), X, dZ, index),
+    )
 
 
 def _sums(call: ExpertGradientCall, X: Array, dZ: Array, index: Array) -> Array:

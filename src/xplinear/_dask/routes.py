@@ -1,5 +1,6 @@
 """Dask's routes: each builds a graph, and computes nothing."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,14 +11,14 @@ from .._core.indexed import ExpertGradientCall, IndexedCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
 from .._core.runs import (
-    ActivationGradientRoute,
-    ActivationRoute,
     AttentionGradientRoute,
     AttentionRoute,
     DecodeRoute,
     EncodeRoute,
+    ExpertGradientRoute,
     FrozenGradientRoute,
     FrozenRoute,
+    IndexedRoute,
     LinearRoute,
     RowsRoute,
 )
@@ -76,37 +77,42 @@ def _rows(library: Library, call: calls.RowsCall) -> RowsRoute:
     return Route("blockwise", partial(weights.rows, call))
 
 
-def _activation(library: Library, call: calls.ActivationCall) -> ActivationRoute:
+def _indexed(library: Library, call: IndexedCall) -> IndexedRoute | str:
+    if call.frozen is not None and call.frozen[0].weights.backend is not NUMPY:
+        return "each expert's weights have chunks of their own"
+    return Route("blockwise", partial(indexed.product, call), _REASON)
+
+
+def _expert_gradients(library: Library, call: ExpertGradientCall) -> ExpertGradientRoute:
+    return Route("blockwise", partial(indexed.gradients, call), _REASON)
+
+
+def _activation(
+    library: Library, call: calls.ActivationCall | calls.ActivationGradientCall
+) -> Route[Callable[..., Array]]:
     task = partial(tasks.routed, call._replace(device=None))
-    return Route("blockwise", lambda Z: elementwise("activation", task, [Z], call.dtype))
+    return Route("blockwise", lambda *arrays: elementwise("activation", task, arrays, call.dtype))
 
 
-def _activation_gradient(
-    library: Library, call: calls.ActivationGradientCall
-) -> ActivationGradientRoute:
-    task = partial(tasks.routed, call._replace(device=None))
-    return Route("blockwise", lambda *Z_and_dY: elementwise("slope", task, Z_and_dY, call.dtype))
-
-
-def _graph_type(call: calls.AttentionCall) -> type[AttentionGraph | WindowedGraph]:
+def _graph(
+    library: Library, call: calls.AttentionCall, operands: calls.AttentionOperands, dY: Array = None
+) -> AttentionGraph | WindowedGraph:
     has_window = call.lower_diagonal is not None and 0 not in (*call.shape, call.keys)
-    return WindowedGraph if has_window else AttentionGraph
+    return (WindowedGraph if has_window else AttentionGraph)(library, call, operands, dY)
 
 
-def _attention(library: Library, call: calls.AttentionCall) -> AttentionRoute | str:
-    return call.beyond(AttentionGraph.KEYWORDS) or Route(
-        "blockwise", lambda operands: _graph_type(call)(library, call, operands).attention()
-    )
+def _attention(library: Library, call: calls.AttentionCall) -> AttentionRoute:
+    """The blocks' own routes get the whole call, and decline the keywords that they do not know."""
+    return Route("blockwise", lambda operands: _graph(library, call, operands).attention())
 
 
 def _attention_gradients(
     library: Library, call: calls.AttentionGradientCall
-) -> AttentionGradientRoute | str:
+) -> AttentionGradientRoute:
     def run(operands: calls.AttentionOperands, dY: Array, saved: None = None) -> dict[str, Array]:
-        graph = _graph_type(call.forward)(library, call.forward, operands, dY)
-        return graph.gradients(call.wanted)
+        return _graph(library, call.forward, operands, dY).gradients(call.wanted)
 
-    return call.forward.beyond(AttentionGraph.KEYWORDS) or Route("blockwise", run)
+    return Route("blockwise", run)
 
 
 BACKEND = Backend(
@@ -118,10 +124,10 @@ BACKEND = Backend(
         calls.EncodeCall: (_encode,),
         calls.DecodeCall: (_decode,),
         calls.RowsCall: (_rows,),
-        IndexedCall: (indexed.product_route,),
-        ExpertGradientCall: (indexed.gradient_route,),
+        IndexedCall: (_indexed,),
+        ExpertGradientCall: (_expert_gradients,),
         calls.ActivationCall: (_activation,),
-        calls.ActivationGradientCall: (_activation_gradient,),
+        calls.ActivationGradientCall: (_activation,),
         calls.AttentionCall: (_attention,),
         calls.AttentionGradientCall: (_attention_gradients,),
     },
