@@ -4,7 +4,6 @@ import functools
 import operator
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
 from .._core import dtypes
@@ -13,7 +12,7 @@ from .._core.library import Library
 from .._core.typing import OwnArray as Array
 from .._standard.routes import split_heads
 from . import tasks
-from .graph import Grid, Operand, common_chunks, result_meta
+from .graph import Grid, Operand, chunks_along, result_meta
 
 # The last two axes of each operand. Only the queries "L" are ever cut.
 _MATRIX_LABELS = {
@@ -84,14 +83,6 @@ class AttentionGraph:
 
     def _chunks(self, label: str) -> tuple[Any, ...]:
         """Cut wherever Q, K or V is; where they are all NumPy arrays, wherever the others are."""
-        for names in (("Q", "K", "V"), tuple(self.operands)):
-            found = [
-                chunks
-                for array, labels in map(self.operands.__getitem__, names)
-                if isinstance(array, da.Array)
-                for own, chunks in zip(labels, array.chunks, strict=True)
-                if own == label and sum(chunks) == self.lengths[label]
-            ]
-            if found:
-                return common_chunks(found)
-        return (self.lengths[label],)
+        length, operands = self.lengths[label], list(self.operands.values())
+        found = chunks_along(label, length, operands[:3]) or chunks_along(label, length, operands)
+        return found or (length,)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dask
@@ -158,6 +158,18 @@ def result_meta(operands: Mapping[str, Any], ndim: int, dtype: str) -> Array:
 def example_block(value: Any) -> Any:
     """An empty array of the type of a Dask array's blocks; any other value as it is."""
     return value._meta if isinstance(value, da.Array) else value
+
+
+def chunks_along(label: str, length: int | None, operands: Iterable[Operand]) -> Chunks | None:
+    """The `common_chunks` of the Dask arrays that span this axis; None if none does."""
+    found = [
+        chunks
+        for array, labels in operands
+        if isinstance(array, da.Array)
+        for own, chunks in zip(labels, array.chunks, strict=True)
+        if own == label and (sum(chunks) == length or math.isnan(sum(chunks)))
+    ]
+    return common_chunks(found) if found else None
 
 
 def common_chunks(chunkings: Sequence[Chunks]) -> Chunks:

@@ -1,7 +1,6 @@
 """The graphs of `indexed_linear`: a task has some rows, and some outputs of every expert."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from .graph import (
     Operand,
     automatic_chunks,
     bounded_rows,
-    common_chunks,
+    chunks_along,
     result_meta,
 )
 
@@ -69,19 +68,12 @@ def _sums(call: ExpertGradientCall, X: Array, dZ: Array, index: Array) -> Array:
 def _grid(call: IndexedCall, operands: Sequence[Operand], outputs: Chunks | None) -> Grid:
     """The operands' chunks along the rows. `outputs` are cut until a block of W is small enough."""
     plain, rows = call.product, _row_labels(call)
-    lengths = dict(zip(rows, call.leading, strict=True))
     known = [1 if length is None else length for length in call.leading]
     automatic = automatic_chunks((*known, max(plain.n, plain.m)), plain.dtype, 1)
-    chunks = {}
-    for label, fallback in zip(rows, automatic, strict=False):
-        cuts = [
-            own
-            for array, labels in operands
-            if isinstance(array, da.Array)
-            for name, own in zip(labels, array.chunks, strict=True)
-            if name == label and (sum(own) == lengths[label] or math.isnan(sum(own)))
-        ]
-        chunks[label] = common_chunks(cuts) if cuts else fallback
+    chunks = {
+        label: chunks_along(label, length, operands) or fallback
+        for label, length, fallback in zip(rows, call.leading, automatic, strict=False)
+    }
     output_bytes = call.experts * plain.n * np.dtype(plain.w_dtype).itemsize
     chunks["m"] = (plain.m,) if outputs is None else bounded_rows(outputs, output_bytes)
     return Grid({**chunks, "e": (call.experts,), "n": (plain.n,)}, axes=[*chunks, "n"])

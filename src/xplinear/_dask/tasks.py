@@ -18,6 +18,7 @@ from .._core.typing import Shape
 from .._dispatch import NUMPY, route
 from .._kernel import threads
 from .._plan.inputs.operands import Operands, gather
+from .._plan.inputs.shapes import features
 from .frozen_tasks import FrozenBlock
 
 
@@ -122,12 +123,7 @@ def attention_gradients(
 def _on_blocks(
     call: LinearCall, library: Library, device: Any, X: Array, w_shape: Shape, b: Any
 ) -> LinearCall:
-    if len(w_shape) == 1:
-        n, columns = w_shape[0], w_shape[1:]
-    elif call.layout == "out_in":
-        n, columns = w_shape[-1], w_shape[-2:-1]
-    else:
-        n, columns = w_shape[-2], w_shape[-1:]
+    n, m = features(w_shape, call.layout)
     if X.shape[-1] != n:
         raise mismatch(X.shape, w_shape)
     return call._replace(
@@ -137,8 +133,8 @@ def _on_blocks(
         x_dtype=library.dtype_name(X),
         b_dtype=None if call.b_shape is None else library.dtype_name(b),
         n=n,
-        m=columns[0] if columns else 1,
-        shape=(*X.shape[:-1], *columns),
+        m=m,
+        shape=X.shape[:-1] if len(w_shape) == 1 else (*X.shape[:-1], m),
         device=device,
     )
 
