@@ -1,7 +1,8 @@
 """What a Dask worker runs on blocks of frozen weights."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ class FrozenBlock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         arrays = [*self.weights.parts().values(), *self.weights.per_input.values()]
-        return _loaded, (Storage.of(self.weights.arrangement), arrays, self.token)
+        return partial(arranged, token=self.token), (Storage.of(self.weights.arrangement), *arrays)
 
     def __sizeof__(self) -> int:  # what the scheduler weighs a transfer by
         return self.weights.arrangement.nbytes
@@ -54,9 +55,12 @@ class FrozenBlock:
         return self.token
 
 
-def arranged(storage: Storage, *arrays: Array) -> FrozenBlock:
+def arranged(storage: Storage, *arrays: Array, token: str | None = None) -> FrozenBlock:
     """From the parts, and then the vectors."""
-    return _loaded(storage, arrays, uuid.uuid4().hex)
+    held = storage.arrangement(arrays[0])
+    named = dict(zip([*dict(held.parts), *storage.per_input], arrays, strict=True))
+    per_input = {name: named.pop(name) for name in storage.per_input}
+    return FrozenBlock(loaded_weights(held, named, per_input), token or uuid.uuid4().hex)
 
 
 def encoded(storage: Storage, convert: Callable[..., Parts] | None, *sources: Array) -> Parts:
@@ -93,10 +97,3 @@ def rows(m: int, dtype: str, block: FrozenBlock, start: Array, indices: Array) -
             block.weights, indices[is_here]
         )
     return found
-
-
-def _loaded(storage: Storage, arrays: Sequence[Array], token: str) -> FrozenBlock:
-    held = storage.arrangement(arrays[0])
-    named = dict(zip([*dict(held.parts), *storage.per_input], arrays, strict=True))
-    per_input = {name: named.pop(name) for name in storage.per_input}
-    return FrozenBlock(loaded_weights(held, named, per_input), token)
