@@ -47,6 +47,14 @@ def test_a_padded_batch(spans, name, storage):
     assert any(spans) if name == "bert" else spans
 
 
+def test_a_decoder_s_layers_are_one_call_however_long_its_cache(spans):
+    model, prompt = build("llama"), inputs("llama")["input_ids"][:1]
+    wanted = model.generate(prompt, min_new_tokens=6, max_new_tokens=6)
+    model.compile(backend="xplinear")
+    assert torch.equal(model.generate(prompt, min_new_tokens=6, max_new_tokens=6), wanted)
+    assert len(spans) == 6
+
+
 def one_layer(kind, name):
     model = kind(name, device="cpu", config_kwargs={"num_hidden_layers": 1})
     freeze(model, "int8")

@@ -97,7 +97,7 @@ class Lowering:
     def scaled_attention(self, Q: Any, K: Any, V: Any, mask: Any, *options: Any) -> list[Step]:
         is_causal, scale, is_grouped = options
         q, k, v = (self.view(each, [self.y.dtype]).shape for each in (Q, K, V))
-        _require(len(q) == len(k) >= 3 and q[:-3] == k[:-3] and k[:-1] == v[:-1])
+        _require(len(q) == len(k) >= 3 and q[:-3] == k[:-3] and k[:-2] == v[:-2])
         _require(not heuristics.torch_attends_faster(dtype_name(self.y.dtype), _OPEN))
         _require(is_causal is False or (is_causal is True and mask is None))
         _require(q[-3] == k[-3] or (is_grouped is True and isinstance(q[-3] + k[-3], int)))

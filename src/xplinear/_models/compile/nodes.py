@@ -82,7 +82,7 @@ _HARMLESS = {
     *("lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "invert", "floordiv", "mod", "where"),
     *("arange", "ones", "zeros", "full", "tensor", "new_ones", "new_zeros", "masked_fill"),
     *("gather", "repeat", "stack", "cos", "sin", "abs", "long", "int", "bool"),
-    *("item", "prod", "sym_float"),
+    *("item", "prod", "sym_float", "sym_sum", "sym_max", "sym_min"),
 }
 _KNOWN = {*_SIGNATURES, *VIEWS, *QUESTIONS, *_HARMLESS}
 _NAMES: dict[Any, str] = {
@@ -93,6 +93,7 @@ _NAMES: dict[Any, str] = {
         if callable(getattr(owner, name, None))
     },
     getattr: "getattr",
+    torch.ops.aten.sym_size.int: "size",
     operator.truediv: "div",
     attention.ATTENTION: "attention",
     frozen.FROZEN: "frozen_linear",
