@@ -46,9 +46,6 @@ class DaskLibrary(NumPyLike):
     def signature(self, X: Any, W: Any, b: Any) -> None:
         return None  # building a graph costs far more than planning it
 
-    def stamp(self, array: Array) -> tuple[Any, ...]:
-        return ()
-
     def pinned(self, array: Array) -> Array:
         return array.copy()  # of the graph's handle
 

@@ -50,7 +50,7 @@ def linear_route(
     wide = dtypes.accumulator(call.dtype)
     if activation is None and call.activation is not None:
         activation = ACTIVATIONS[call.activation].value
-    is_uniform = call.x_dtype == call.w_dtype == (call.b_dtype or wide) == call.dtype == wide
+    is_uniform = call.is_uniform and call.dtype == wide
     is_aligned = call.bias == "none" or (call.b_shape == (call.m,) and call.bias == "vector")
 
     def as_given(X: Array, W: Array, b: Any) -> Array:
