@@ -59,17 +59,24 @@ def balance_of(
 
 def _multipliers(sample: OwnArray, peaks: OwnArray, least: float) -> OwnArray:
     """None where the weights, which are centred, need none."""
-    rows, peaks = _medians(np.abs(sample), 1), peaks.astype("float64")
+    sizes = np.abs(sample)
+    rows, peaks = _medians(sizes, 1), peaks.astype("float64")
     if not rows.any():
         return None
     has_constant = len(sample) >= _ENOUGH_ROWS and not peaks.all()
     # Rows have scales of their own, so their sizes say nothing of the columns.
-    sample, rows = sample[rows > 0] / rows[rows > 0, None], rows[rows > 0].astype("float64")
-    sizes = np.abs(sample)
+    if not rows.all():
+        sample, sizes, rows = sample[rows > 0], sizes[rows > 0], rows[rows > 0]
+    sizes /= rows[:, None]
     columns = _medians(sizes).astype("float64")
     columns /= _medians(columns)
     is_unlike = has_constant or _are_unlike(sizes, columns)
-    divisors = _divisors(sample, columns, peaks) if is_unlike else np.ones_like(columns)
+    if not is_unlike and not np.any(rows.astype("float64") < least):
+        return None
+    divisors = np.ones_like(columns)
+    if is_unlike:
+        divisors = _divisors(sample / rows[:, None], columns, peaks)
+    rows = rows.astype("float64")
     typical = _medians(rows)
     shift = typical / np.clip(typical, 1 / _STORED_RANGE, _STORED_RANGE)
     # Tiny rows are raised, unless the largest weights leave no room for that.
@@ -106,7 +113,8 @@ def _are_unlike(sizes: OwnArray, columns: OwnArray) -> bool:
     """With allowances for chance, which is large where weights are few or have heavy tails."""
     if not columns.all():
         sizes, columns = sizes[:, columns > 0], columns[columns > 0]
-    counts, tops = np.count_nonzero(sizes, axis=0), sizes.max(axis=0).astype("float64")
+    counts = np.full(len(columns), len(sizes)) if sizes.min() else np.count_nonzero(sizes, axis=0)
+    tops = sizes.max(axis=0).astype("float64")
     n, depth, tops = len(counts), float(_medians(counts)), tops / _medians(tops)
     limit = _UNLIKE * (1 + 4 / n + 64 / (n * depth))
     # Each weight of a column is under t times the typical top with a chance of about t.
@@ -137,8 +145,10 @@ def _are_too_many(chances: OwnArray) -> bool:
 
 def _medians(sizes: OwnArray, axis: int = 0) -> OwnArray:
     """Of those that are not zero, or else zero. Of two in the middle it is the lower."""
-    ordered = np.moveaxis(sizes, axis, -1).copy()
+    ordered = sizes.swapaxes(axis, -1).copy()
     ordered.sort()
+    if ordered[..., 0].all():
+        return ordered[..., (ordered.shape[-1] - 1) // 2].copy()
     middles = ordered.shape[-1] - 1 - np.count_nonzero(ordered, axis=-1, keepdims=True) // 2
     return np.take_along_axis(ordered, middles, -1)[..., 0]
 
