@@ -254,6 +254,11 @@ def test_a_column_of_vectors_is_a_matrix(make):
     np.testing.assert_array_equal(Y, np.float32([[np.nan] * 2, *X @ W.T]), strict=True)
 
 
+@pytest.mark.parametrize("make", [pd.Series, pl.Series, pa.array])
+def test_a_missing_number_in_a_vector_is_nan(make):
+    np.testing.assert_array_equal(linear(make([[1.0, None], [2.0, 3.0]]), W[0]), [np.nan, 5.5])
+
+
 def test_mistakes_in_a_column_of_vectors():
     for column in (pd.Series([[1.0, 2], [3.0]]), pl.Series([[1.0, 2], [3.0]])):
         with pytest.raises(ValueError, match="ragged"):

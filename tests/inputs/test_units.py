@@ -117,3 +117,8 @@ def test_imported_layers_keep_the_unit_of_their_bias(u):
         assert layer(2 * ONE * u.m) == 3
         with pytest.raises(ValueError, match="added as they are"):
             layer(2 * ONE * u.km)
+
+
+def test_scales_and_offsets_need_one_unit(u):
+    with pytest.raises(ValueError, match="added as they are"):
+        FrozenLinear.from_quantized([[1]], np.ones(1) * u.km, np.ones(1) * u.m)

@@ -85,11 +85,18 @@ def _plain(argument: str, value: Any, found_units: list[Any]) -> Any:
 def _rows(argument: str, column: Array, found_units: list[Any]) -> list[Any]:
     """The vectors of a column, with NaN for each that is missing."""
     rows = [
-        None if tables.is_missing(row) else _plain(argument, row, found_units) for row in column
+        None if tables.is_missing(row) else _plain(argument, _with_nan(row), found_units)
+        for row in column
     ]
     first = _as_array(argument, next(row for row in rows if row is not None))
     missing = np.full(first.shape, np.nan, first.dtype if first.dtype.kind == "f" else None)
     return [missing if row is None else row for row in rows]
+
+
+def _with_nan(row: Any) -> Any:
+    if not isinstance(row, list) or _NUMBERS.issuperset(map(type, row)):
+        return row
+    return [np.nan if tables.is_missing(cell) else cell for cell in row]
 
 
 def _as_array(argument: str, value: Any) -> Array:

@@ -35,6 +35,11 @@ def check(found: dict[str, list[Any]]) -> None:
                     f"{argument} holds quantities in {_name(unit)} and in {_name(other)}, whose "
                     f"numbers would be added as they are. {_mend(argument)}"
                 )
+    if {"scales", "offsets"} <= units.keys() and _differ(units["scales"], units["offsets"]):
+        raise ValueError(
+            f"scales has the unit {_name(units['scales'])} and offsets {_name(units['offsets'])}, "
+            f"but their numbers would be added as they are. {_mend('offsets')}"
+        )
     factors = [units[argument] for argument in ("X", "W") if argument in units]
     # A layer is made without X, whose unit may yet make the two agree.
     if factors and "b" in units and "X" in found:
