@@ -125,7 +125,7 @@ static constexpr Index least_paired_rows(bool transposes, bool dots_pairs) {
   return !transposes ? 10 : dots_pairs ? 20 : 14;
 }
 // Nor do few inputs, or fewer multiplications in all, repay laying out X.
-constexpr Index kLeastPairedInputs = 32;
+constexpr Index kLeastPairedInputs = 16;
 constexpr double kLeastPairedProducts = 4e6;
 
 // From here, giving X the weights' rotation and balance costs little beside the product.

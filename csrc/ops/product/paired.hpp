@@ -35,7 +35,7 @@ class PairedPath : public PathBase<T> {
 
   static bool is_best(const Product& p) {
     const bool transposes = !p.packed && inputs_of_w_adjoin(p);
-    return gains_from_pairs() && p.m >= kPanel && p.n >= kLeastPairedInputs &&
+    return gains_from_pairs() && p.n >= kLeastPairedInputs &&
            1.0 * p.rows * p.n * p.m >= kLeastPairedProducts &&
            p.rows >= least_paired_rows(transposes, p.pairs);
   }
