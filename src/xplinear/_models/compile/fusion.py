@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import fx
@@ -16,7 +17,7 @@ def fused(steps: list[Step], outputs: Collection[fx.Node]) -> list[Step]:
     fusion = _Fusion(steps, outputs)
     for step in steps:
         fusion.add(step)
-    return _joined(_with_residuals(list(fusion.steps), fusion.readers))
+    return _joined(_with_residuals(_in_rows(list(fusion.steps), outputs), fusion.readers))
 
 
 class _Fusion:
@@ -29,8 +30,8 @@ class _Fusion:
         self.steps: dict[Step, None] = {}
 
     def add(self, step: Step) -> None:
-        rules = self._activation, self._copy, self._affine, self._gate, self._cast, self._heads
-        for rule in rules:
+        rules = self._activation, self._copy, self._affine, self._gate, self._cast
+        for rule in (*rules, self._heads, self._in_place):
             if merged := rule(step):
                 step, *sources = merged
                 for source in sources:
@@ -137,6 +138,20 @@ class _Fusion:
             step, operands=operands, operations=[step.operations[0] | {"group": group}]
         ), *copies
 
+    def _in_place(self, step: Step) -> tuple[Step, ...] | None:
+        """Attention needs no contiguous copies of its heads."""
+        operands, copies = list(step.operands), []
+        for place, view in enumerate(step.operands[:3] if step.function == "attention" else ()):
+            copy = self._exact_source(view, "copy")
+            if (
+                copy
+                and (source := copy.operands[0]).dtype == view.dtype
+                and source.strides[-1] == 1
+            ):
+                operands[place] = source
+                copies.append(copy)
+        return (replace(step, operands=operands), *copies) if copies else None
+
 
 def _is_activated(product: Step) -> bool:
     return product.operations[0]["activation"] is not None
@@ -145,6 +160,23 @@ def _is_activated(product: Step) -> bool:
 def _beside(first: Step, second: Step) -> Step:
     operands, results = first.operands + second.operands[1:], first.results + second.results
     return Step("product", operands, results, first.operations + second.operations)
+
+
+def _in_rows(steps: list[Step], outputs: Collection[fx.Node]) -> list[Step]:
+    """torch hands a transposed layout on from sum to sum. Inner tensors need not keep it."""
+    views: dict[fx.Node, set[View]] = {}
+    for view in (view for step in steps for view in (*step.results, *step.reads())):
+        views.setdefault(view.base, set()).add(view)
+    turned = {
+        view: view.laid_out(view.shape)
+        for view in (step.results[0] for step in steps)
+        if views[view.base] == {view} and view.base not in outputs and view.strides[-1:] != (1,)
+    }
+
+    def moved(operands: list[Any]) -> list[Any]:
+        return [turned.get(each, each) if isinstance(each, View) else each for each in operands]
+
+    return [replace(s, operands=moved(s.operands), results=moved(s.results)) for s in steps]
 
 
 def _with_residuals(steps: list[Step], readers: Counter[fx.Node]) -> list[Step]:

@@ -172,3 +172,20 @@ def test_norms_and_arithmetic_on_any_rows(kernel, dtype, shape):
     for ours, true in zip(compiled(function)(*operands), wanted, strict=True):
         assert_near(ours, true.to(dtype), 2 * torch.finfo(dtype).eps)
     assert kernel.calls == ["layer_norm divide subtract"]
+
+
+def test_a_transposed_residual_and_copied_heads_cost_no_steps(kernel):
+    def block(x, W):
+        x = x.mT + W[:4]  # transposed, as after a convolution
+        z = F.linear(F.layer_norm(x, (6,)), W)
+        q = z.view(2, 4, 2, 3).transpose(1, 2).contiguous()
+        k = (2 * z).view(2, 4, 2, 3).transpose(1, 2).contiguous()
+        y = F.scaled_dot_product_attention(q, k, z.view(2, 4, 2, 3).transpose(1, 2).contiguous())
+        x = x + F.linear(y.transpose(1, 2).reshape(2, 4, 6), W)
+        return F.layer_norm(x, (6,)), x + 1
+
+    x, W = torch.randn(2, 6, 4), torch.randn(6, 6)
+    for found, wanted in zip(compiled(block)(x, W), block(x, W), strict=True):
+        assert_near(found, wanted)
+        assert found.stride() == wanted.stride()
+    assert "copy" not in kernel.calls[0]
