@@ -4,8 +4,9 @@ The exception is a subclass, which has to spell the methods that it overrides or
 `test_private_names.py` lists both kinds, and says which one a new release has dropped.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -45,6 +46,14 @@ def wrapper(kind: Any, shape: Any, strides: Any, offset: Any, dtype: torch.dtype
         )
     torch._C._set_throw_on_mutable_data_ptr(blank)
     return blank
+
+
+def no_storage() -> Any:
+    """For a wrapper to hand out. `set_` would resize its own, and then read from address 0."""
+    with without_function_modes():
+        holder = torch.frombuffer(bytearray(1), dtype=torch.uint8)
+        torch._C._set_throw_on_mutable_data_ptr(holder)
+        return holder.untyped_storage()
 
 
 def swap(one: torch.Tensor, other: torch.Tensor) -> None:
@@ -132,6 +141,21 @@ def prepare_to_save(model: Any, needed: set[str]) -> set[str]:
     model._weight_conversions = []
     dropped = model._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()) - needed
     return dropped
+
+
+@contextlib.contextmanager
+def before_upload(model: Any, step: Callable[[], None]) -> Iterator[None]:
+    """Between `save_pretrained`'s writing of a folder and its pushing, where it has no hook."""
+
+    def upload(*args: Any, **kwargs: Any) -> Any:
+        step()
+        return type(model)._upload_modified_files(model, *args, **kwargs)
+
+    model._upload_modified_files = upload
+    try:
+        yield
+    finally:
+        del model._upload_modified_files
 
 
 def ignore_on_load(model: Any, missing: Iterable[str], unexpected: str) -> None:

@@ -5,15 +5,16 @@ import gc
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from conversions import assert_near, assert_same_state, reloaded, thawed
 from safetensors.torch import load_file, save_file
-from tiny_models import build, logits
+from tiny_models import build, inputs, logits
 
-from xplinear.torch import FreezeConfig, freeze, state_dict, thaw
+from xplinear.torch import FreezeConfig, compare, freeze, quantize, state_dict, thaw
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 TOWER = SIZES | {"num_attention_heads": 2}
@@ -135,3 +136,33 @@ def test_no_checkpoint_stays_mapped(llama, tmp_path):
     gc.collect()
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
     assert_same_state(loaded, llama)
+
+
+def test_a_folder_is_pushed_as_it_is_saved(llama, tmp_path, monkeypatch):
+    def upload(model, folder, *args, **kwargs):
+        pushed.append((folder / "config.json").read_text())
+
+    pushed = []
+    for name in ("hf_api", "create_and_tag_model_card"):
+        monkeypatch.setattr(transformers.modeling_utils, name, mock.Mock())
+    monkeypatch.setattr(type(llama), "_upload_modified_files", upload)
+    llama.save_pretrained(tmp_path / "pushed", push_to_hub=True)
+    llama.save_pretrained(tmp_path / "saved")
+    assert pushed == [(tmp_path / "saved/config.json").read_text()]
+
+
+def test_a_tie_to_a_module_outside_the_frozen_part_is_named_on_saving(tmp_path):
+    model = build("llama")
+    quantize(model.model)
+    with pytest.raises(RuntimeError, match="freeze the whole model"):
+        model.save_pretrained(tmp_path)
+    assert_same_state(opened(quantize(model), tmp_path), model)
+
+
+def test_compare_leaves_none_of_the_hooks_that_a_first_call_installs():
+    def run(model):
+        return model(**inputs("bert"), output_hidden_states=True).hidden_states
+
+    model = build("bert", num_hidden_layers=1)
+    assert 0 < compare(model, run, "int8")["int8"].error < 0.05
+    assert len(run(model)) == 2

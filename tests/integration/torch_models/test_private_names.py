@@ -24,7 +24,8 @@ NAMES = {
         _process_model_before_weight_loading""",
     "model": """_apply _buffers _hf_peft_config_loaded _keys_to_ignore_on_load_missing
         _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _load_from_state_dict _parameters
-        _save_to_state_dict _supports_flash_attn _supports_flex_attn _supports_sdpa""",
+        _save_to_state_dict _supports_flash_attn _supports_flex_attn _supports_sdpa
+        _upload_modified_files""",
     "config": "_attn_implementation",
     "experts": "_apply_gate _is_expert_parallel",
     "jagged": "_maybe_max_seqlen _maybe_min_seqlen _ragged_idx",

@@ -5,6 +5,7 @@ import glob
 import sys
 import time
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import private
 from ..convert import conversion, freezing
 from ..convert.ties import Tie, find_ties
 from ..huggingface.folders import targets_to_quantize
@@ -36,6 +36,8 @@ def compare(model: nn.Module, run: Run, storages: list[Any], skip: list[str]) ->
             freezing.check_values(tie, options)
     if not callable(run):
         raise TypeError("run must be a function of the model, such as `lambda model: model(X)`.")
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("The model has lazy modules, which run would change. Call it once first.")
     comparison, show = Comparison(), _progress()
     with _restoring(model):
         wanted = tensors_in(run(model))
@@ -111,13 +113,14 @@ def _frozen(model: nn.Module, weights: dict[str, Any], skip: list[str]) -> Itera
 
 @contextlib.contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    """Buffers too, which a call in training mode changes."""
+    """With the hooks that a first call may install, and the buffers that training changes."""
     modules = (each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule))
     classes = [(module, type(module)) for module in modules]
     dicts = [
         (held, dict(held))
         for module, _ in classes
-        for held in (vars(module), private.parameters(module), private.buffers(module))
+        for held in (vars(module), *vars(module).values())
+        if type(held) in (dict, OrderedDict)
     ]
     trained = (module for module, _ in classes if module.training)
     buffers = [(each, each.clone()) for module in trained for each in module.buffers(False)]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import distributed, nn
 
 from .. import private
 from ..convert.targets import Target, find_targets
@@ -58,20 +58,26 @@ def save_pretrained(
     state_dict: Any = None,
     *args: Any,
     **kwargs: Any,
-) -> Any:
+) -> None:
     """It stands in front of the model's method, which hides `state_dict` from a quantizer."""
+
+    def lock() -> None:
+        path = Path(save_directory, "config.json")
+        is_spread = distributed.is_available() and distributed.is_initialized()
+        is_writer = is_main_process and not (is_spread and distributed.get_rank())
+        if is_writer and path.is_file() and not private.saves_only_adapters(model):
+            fields = json.loads(path.read_text("utf-8"), object_hook=_locked)
+            path.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", "utf-8")
+
     model.hf_quantizer.given = state_dict
     try:
-        result = type(model).save_pretrained(
-            model, save_directory, is_main_process, None, *args, **kwargs
-        )
+        with private.before_upload(model, lock):
+            type(model).save_pretrained(
+                model, save_directory, is_main_process, None, *args, **kwargs
+            )
     finally:
         model.hf_quantizer.given = None
-    path = Path(save_directory, "config.json")
-    if is_main_process and path.is_file() and not private.saves_only_adapters(model):
-        fields = json.loads(path.read_text("utf-8"), object_hook=_locked)
-        path.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", "utf-8")
-    return result
+    lock()
 
 
 def _locked(fields: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
@@ -40,6 +40,7 @@ class FrozenWeight(Wrapper):
     inner_names: list[str]
     trains_when_thawed = False
     expansions: list[int]  # a count that its aliases share
+    no_storage: Any  # what it and its aliases give for their storage
     last_saved: "weakref.ref[Expansion] | None" = None
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True, **marks: Any) -> Any:
@@ -56,6 +57,7 @@ class FrozenWeight(Wrapper):
         replicas.watch(FrozenWeight)
         weight = cls.blank(shape, strides, external_bias.dtype_of(layers[0]))
         weight.is_in_out, weight.expansions = is_in_out, [0]
+        weight.no_storage = private.no_storage()
         weight.hold(layers)
         return weight
 
@@ -136,7 +138,7 @@ class FrozenWeight(Wrapper):
         if storage is None or not values.is_floating_point():
             values = values.to(self.dtype)
         # Rounding its own values again could move them, the more so after a cast.
-        if not torch.equal(values.to(self.dtype), self.dense().to(values.dtype).to(self.dtype)):
+        if not self._is_cast_to(values):
             if storage not in FORMATS:
                 raise refusal(f"take new values, as nothing writes {storage}", self.key)
             self.hold(self.of(values.to(self.dtype), self.is_in_out, self.options).layers)
@@ -189,6 +191,14 @@ class FrozenWeight(Wrapper):
         """peft and accelerate compare the addresses of weights."""
         return 0
 
+    def untyped_storage(self) -> Any:
+        return self.no_storage if self.layers else super().untyped_storage()
+
+    def storage(self) -> NoReturn:
+        """safetensors asks for this last, of a weight that an unconverted module has given it."""
+        whole = "If it is tied to a module outside the part that you froze, freeze the whole model."
+        raise RuntimeError(f"{refusal('give its memory to be saved', self.key)} {whole}")
+
     @classmethod
     def shortcut(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         place, operation = _OPERATIONS.get(func, (0, None))
@@ -228,6 +238,17 @@ class FrozenWeight(Wrapper):
         source = frozen_source(values)
         is_alias = source is not None and source.layers is self.layers
         return is_alias and source.is_in_out == self.is_in_out
+
+    def _is_cast_to(self, values: torch.Tensor) -> bool:
+        """Most other values differ in the first row already, which spares the expansion."""
+
+        def agree(own: torch.Tensor, given: torch.Tensor) -> bool:
+            own = own.to(self.dtype).to(given.dtype)
+            return bool(torch.equal(own.to(self.dtype), given.to(self.dtype)))
+
+        own = self.layers[0].rows(torch.zeros((), dtype=torch.int64, device="cpu"))
+        given = (values.mT if self.is_in_out else values)[(0,) * (self.ndim - 1)]
+        return agree(own, given) and agree(self.dense(), values)
 
     def _count_expansion(self) -> None:
         self.expansions[0] += 1

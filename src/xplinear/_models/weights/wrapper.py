@@ -81,6 +81,8 @@ class Wrapper(torch.Tensor):  # type: ignore[misc]
         return self.dense().tolist()
 
     def __dlpack__(self, **options: Any) -> Any:
+        if options.get("copy") is False:
+            raise BufferError("A frozen weight has no dense memory to share. Allow a copy.")
         return self.detach().clone().__dlpack__(**options)
 
     def __format__(self, spec: str) -> str:

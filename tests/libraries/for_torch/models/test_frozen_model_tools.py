@@ -88,6 +88,8 @@ def test_its_memory_is_never_touched(model):
     assert torch.equal(W[3].share_memory_(), W.clone()[3])
     assert torch.empty(0).set_(W.untyped_storage()).sum() == 0
     for each in (W, W.T, W[3], model.state_dict()["0.weight"]):
+        with pytest.raises(BufferError, match="no dense memory"):
+            each.__dlpack__(copy=False)
         with pytest.raises(RuntimeError, match="data pointer"):
             torch.utils.dlpack.to_dlpack(each)
         torch.from_dlpack(each).zero_()
@@ -272,3 +274,9 @@ def test_it_passes_to_a_spawned_process_and_trains_on_two_ranks(tmp_path):
         f"import {Path(__file__).stem} as test; test.spawn_and_train({str(tmp_path)!r})"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=600)
+
+
+def test_its_storage_cannot_be_read_at_any_size(model):
+    for W in (model[0].weight, model[0].weight.T):
+        with pytest.raises(RuntimeError, match="not resizable"):
+            torch.empty(0).set_(W.untyped_storage(), 0, W.shape, W.stride()).sum()

@@ -197,3 +197,10 @@ def test_the_report_ends_with_the_option_that_would_gain_most(model, options, wo
 def test_calling_a_report_says_what_happened(model):
     with pytest.raises(TypeError, match=r"report .* not the model.*without `model =`"):
         freeze(model)(TOKENS)
+
+
+def test_a_lazy_model_is_refused_and_stays_lazy():
+    model = nn.Sequential(nn.LazyLinear(8), nn.Linear(8, 8))
+    with pytest.raises(ValueError, match="Call it once first"):
+        compare(model, lambda model: model(torch.ones(1, 8)))
+    assert nn.parameter.is_lazy(model[0].weight)
