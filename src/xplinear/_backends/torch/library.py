@@ -161,7 +161,15 @@ class TorchLibrary(Library):
         return self.dtype_name(torch.tensor(numbers)) if tracing.is_compiling() else None
 
     def to_numpy(self, array: Array) -> Array:
-        return array.numpy(force=True)
+        if type(array) in PLAIN:
+            return array.numpy(force=True)
+        # A subclass may have no memory of its own, and then only an operation reaches its values.
+        plain = torch.empty(array.shape, dtype=array.dtype, device="cpu")
+        try:
+            plain.copy_((array.full_tensor() if hasattr(array, "full_tensor") else array).detach())
+        except (AttributeError, RuntimeError, ValueError) as error:
+            raise NotImplementedError(f"{type(array).__name__} gives no plain copy") from error
+        return plain.numpy()
 
     def from_numpy(self, array: Array, dtype: str, device: Any) -> Array:
         if not isinstance(array, np.ndarray):

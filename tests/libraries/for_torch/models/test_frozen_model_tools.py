@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from conversions import assert_near, converted, reloaded, thawed
 from torch import distributed, nn
 
-from xplinear import FrozenLinear
+from xplinear import FrozenLinear, Linear
 from xplinear.torch import freeze
 
 X = torch.linspace(-1, 1, 3 * 64).reshape(3, 64)
@@ -280,3 +280,11 @@ def test_its_storage_cannot_be_read_at_any_size(model):
     for W in (model[0].weight, model[0].weight.T):
         with pytest.raises(RuntimeError, match="not resizable"):
             torch.empty(0).set_(W.untyped_storage(), 0, W.shape, W.stride()).sum()
+
+
+def test_a_layer_over_a_subclass_without_memory_freezes(one_rank):
+    tensors = pytest.importorskip("torch.distributed.tensor")
+    W = torch.randn(16, 64)
+    spread = tensors.distribute_tensor(W, tensors.init_device_mesh("cpu", (1,)))
+    found = Linear(spread).freeze("int8").thaw().weight.full_tensor()
+    assert torch.equal(found, Linear(W).freeze("int8").thaw().weight)
