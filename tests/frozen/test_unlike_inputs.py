@@ -248,3 +248,12 @@ def test_a_numpy_layer_on_dask_inputs(xp, make):
 def test_a_reordered_layer_takes_the_route_of_a_plain_one(xp):
     X, plain = xp.asarray(random(80)), Linear(xp.asarray(random((24, 80)))).freeze("int8")
     assert reordered(xp.asarray).explain(X).route == plain.explain(X).route
+
+
+def test_int8_needs_no_balance_where_only_its_groups_differ(xp):
+    rng = np.random.default_rng(0)
+    levels = rng.integers(-127, 128, (20, 320))
+    levels[:, ::32] = rng.choice([-127, 127], (20, 10))
+    W = (levels * np.exp2(np.arange(320) // 32 * 3 - 12)).astype("float32")
+    layer = Linear(xp.asarray(W)).freeze("int8")
+    np.testing.assert_array_equal(xp.to_numpy(layer.thaw().weight), W)

@@ -37,11 +37,12 @@ class Balance(NamedTuple):
 
 
 def balance_of(
-    sample: OwnArray, lowest: OwnArray, highest: OwnArray, least: float
+    sample: OwnArray, lowest: OwnArray, highest: OwnArray, least: float, group: int
 ) -> Balance | None:
     """From some finite float32 rows and each column's extremes.
 
-    None if the columns are alike, unless the size of a row is under `least`.
+    None if the columns are alike, unless the size of a row is under `least`. With a `group`, so
+    many columns have scales of any size to themselves, and are compared only with each other.
     """
     with np.errstate(all="ignore"):
         middles = lowest / 2 + highest / 2
@@ -51,13 +52,13 @@ def balance_of(
         none = np.zeros_like(middles)
         for centres in [np.where(is_offset, middles, none), none][not is_offset.any() :]:
             peaks = np.maximum(highest - centres, centres - lowest)
-            multipliers = _multipliers(sample - centres, peaks, least)
+            multipliers = _multipliers(sample - centres, peaks, least, group)
             if multipliers is not None:
                 return Balance(multipliers, centres)
     return None
 
 
-def _multipliers(sample: OwnArray, peaks: OwnArray, least: float) -> OwnArray:
+def _multipliers(sample: OwnArray, peaks: OwnArray, least: float, group: int) -> OwnArray:
     """None where the weights, which are centred, need none."""
     sizes = np.abs(sample)
     rows, peaks = _medians(sizes, 1), peaks.astype("float64")
@@ -70,7 +71,9 @@ def _multipliers(sample: OwnArray, peaks: OwnArray, least: float) -> OwnArray:
     sizes /= rows[:, None]
     columns = _medians(sizes).astype("float64")
     columns /= _medians(columns)
-    is_unlike = has_constant or _are_unlike(sizes, columns)
+    is_unlike = has_constant or (
+        _are_unlike(sizes, columns) and (not group or _are_unlike_in_groups(sizes, group))
+    )
     if not is_unlike and not np.any(rows.astype("float64") < least):
         return None
     divisors = np.ones_like(columns)
@@ -134,6 +137,14 @@ def _are_unlike(sizes: OwnArray, columns: OwnArray) -> bool:
     scatter = np.sqrt(max(squares, 0) / max(counts.sum() - n, 1))  # within the columns
     power = _USUAL_SCATTER / max(scatter, _USUAL_SCATTER)
     return differ(columns**power, tops**power)
+
+
+def _are_unlike_in_groups(sizes: OwnArray, group: int) -> bool:
+    rows, n = sizes.shape
+    groups = np.pad(sizes, ((0, 0), (0, -n % group))).reshape(rows, -1, group)
+    sizes = np.where(groups > 0, groups / _medians(groups, 2)[..., None], 0).reshape(rows, -1)
+    columns = _medians(sizes).astype("float64")
+    return _are_unlike(sizes, columns / _medians(columns))
 
 
 def _are_too_many(chances: OwnArray) -> bool:

@@ -210,7 +210,9 @@ bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Ar
 
   std::vector<double> inputs(n);
   for (Index row = 0; row < rows; ++row) {
-    for (Index k = 0; k < n; ++k) inputs[k] = x.at({row, k});
+    double input_squares = 0;
+    for (Index k = 0; k < n; ++k)
+      inputs[k] = x.at({row, k}), input_squares += inputs[k] * inputs[k];
     for (Index column = 0; column < m; ++column) {
       double sum = b.at({row, column}), magnitude = 0, squares = 0;
       for (Index k = 0; k < n; ++k) {
@@ -218,7 +220,10 @@ bool quantized_is_right(const InstructionSet& set, const QuantizedKind& kind, Ar
         sum += inputs[k] * weight, magnitude += std::fabs(inputs[k] * weight),
             squares += weight * weight;
       }
-      for (Index k = n; rounds && k < w.width(); ++k) squares += std::pow(w.at(column, k), 2);
+      const bool rotates = kind.layout.is_rotated && !call.is_transposed;
+      for (Index k = n; rotates && k < w.width(); ++k) squares += std::pow(w.at(column, k), 2);
+      // A rotated row meets the padding's weights too, in terms that cancel.
+      if (rotates && n < kRotated && !rounds) magnitude = std::sqrt(input_squares * squares);
       // Inputs below 1 are rounded by at most 1/127, and independently: this is 7 deviations.
       // Rotated, they are near normal, and the largest is about twice as large.
       const double steps = kind.layout.is_rotated ? 8 : 4;

@@ -20,6 +20,7 @@ class Calling(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*:DeprecationWarning")
+@pytest.mark.one_graph
 @with_vectors
 def test_gradients_transforms_and_tracers(make):
     with torch.inference_mode():

@@ -9,6 +9,7 @@ from ..._core.library import Library
 from ..._core.typing import Array, OwnArray
 from ..._core.weights import Arrangement, PerInput, row_blocks
 from ..._standard.balance import Balance, balance_of
+from ..._standard.formats import int8
 
 # The rows that are sampled: the most, unless those would have more than so many weights.
 _MOST_ROWS, _LEAST_ROWS, _MOST_WEIGHTS = 64, 24, 1 << 17
@@ -42,11 +43,12 @@ def _balance(library: Library, W: Array, held: Arrangement) -> Balance | None:
     if held.format.balanced_range is None or m * n == 0:
         return None
     least, largest = held.format.balanced_range
+    group = int8.GROUP if held.format.name == "int8" else 0
 
     def balance(extremes: OwnArray) -> Balance | None:
         if not np.all(np.abs(extremes) <= largest):  # the encoder may have to refuse it
             return None
-        return balance_of(sample, extremes.min(axis=0), extremes.max(axis=0), least)
+        return balance_of(sample, extremes.min(axis=0), extremes.max(axis=0), least, group)
 
     count = min(max(_MOST_WEIGHTS // n, _LEAST_ROWS), _MOST_ROWS)
     step = -(-m // count) | 1  # odd, since rows often come in kinds that alternate

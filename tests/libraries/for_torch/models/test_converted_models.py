@@ -334,7 +334,7 @@ def test_work_grows_in_proportion_to_the_modules(work):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_freezing_lets_go_of_a_mapped_checkpoint(model, X, tmp_path):
     torch.save(model.state_dict(), path := tmp_path / "mapped.pt")
-    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    model.load_state_dict(torch.load(path, mmap=True, weights_only=True), assign=True)
     wanted, bias = model(X).detach(), model[0].bias
     assert str(path) in Path("/proc/self/maps").read_text()
     freeze(model, skip="3")

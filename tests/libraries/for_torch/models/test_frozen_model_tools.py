@@ -219,6 +219,7 @@ def test_sharding_is_refused(model, one_rank):
     assert is_compact(model)
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")  # in torch 2.5's own saver
 def test_a_distributed_checkpoint_loads_into_it(model, tmp_path, one_rank):
     from torch.distributed import checkpoint
 
