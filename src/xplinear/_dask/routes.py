@@ -32,6 +32,9 @@ from .windows import WindowedGraph
 
 _REASON = "each block takes its own library's route when it is computed"
 
+# Another might depend on the positions, which blocks of queries shift.
+_ATTENTION_KEYWORDS = "mask", "bias", "sinks", "causal", "scale", "grouped", "window", "softcap"
+
 
 def _linear(library: Library, call: calls.LinearCall) -> LinearRoute:
     def details(X: Array, W: Any, b: Any) -> str:
@@ -101,18 +104,19 @@ def _graph(
     return (WindowedGraph if has_window else AttentionGraph)(library, call, operands, dY)
 
 
-def _attention(library: Library, call: calls.AttentionCall) -> AttentionRoute:
-    """The blocks' own routes get the whole call, and decline the keywords that they do not know."""
-    return Route("blockwise", lambda operands: _graph(library, call, operands).attention())
+def _attention(library: Library, call: calls.AttentionCall) -> AttentionRoute | str:
+    return call.beyond(_ATTENTION_KEYWORDS) or Route(
+        "blockwise", lambda operands: _graph(library, call, operands).attention()
+    )
 
 
 def _attention_gradients(
     library: Library, call: calls.AttentionGradientCall
-) -> AttentionGradientRoute:
+) -> AttentionGradientRoute | str:
     def run(operands: calls.AttentionOperands, dY: Array, saved: None = None) -> dict[str, Array]:
         return _graph(library, call.forward, operands, dY).gradients(call.wanted)
 
-    return Route("blockwise", run)
+    return call.forward.beyond(_ATTENTION_KEYWORDS) or Route("blockwise", run)
 
 
 BACKEND = Backend(
