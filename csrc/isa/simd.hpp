@@ -168,5 +168,10 @@ XPLINEAR_INLINE void sum_across(Vec<T>* vectors) {
   if constexpr (2 * Run < kLanes<T>) sum_across<T, (Count + 1) / 2, 2 * Run>(vectors);
 }
 
+XPLINEAR_INLINE float sum_of_lanes(F32 v) {
+  sum_across<float, 1>(&v);
+  return v[0];
+}
+
 }  // namespace
 }  // namespace xplinear

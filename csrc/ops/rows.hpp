@@ -36,11 +36,6 @@ XPLINEAR_INLINE void along_row(Index columns, Use use) {
   if (column < columns) use(RowLanes<false>{column, columns - column});
 }
 
-XPLINEAR_INLINE float total_of(F32 values) {
-  sum_across<float, 1>(&values);
-  return values[0];
-}
-
 // An operand's or a result's rows as floats: in place where they are floats that adjoin, and else
 // through a buffer.
 class FloatRow {
@@ -181,12 +176,12 @@ class RowPlan {
     } else if (centres) {
       along_row(columns, [&](auto lanes) { totals += lanes.of(x); });
     }
-    const float mean = centres ? total_of(totals) / columns : 0;
+    const float mean = centres ? sum_of_lanes(totals) / columns : 0;
     along_row(columns, [&](auto lanes) {
       const F32 centred = lanes.only(lanes.of(x) - mean);
       squares = fma(centred, centred, squares);
     });
-    const float factor = 1 / __builtin_sqrtf(total_of(squares) / columns + call_.epsilon);
+    const float factor = 1 / __builtin_sqrtf(sum_of_lanes(squares) / columns + call_.epsilon);
     along_row(columns, [&](auto lanes) {
       F32 values = (lanes.of(x) - mean) * factor;
       if (weight) values *= lanes.of(weight);

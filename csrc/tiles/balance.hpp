@@ -7,11 +7,6 @@
 namespace xplinear {
 namespace {
 
-XPLINEAR_INLINE float sum_of_lanes(F32 v) {
-  sum_across<float, 1>(&v);
-  return v[0];
-}
-
 struct Balance {
   const float *multipliers, *centres;
 

@@ -81,10 +81,11 @@ class TestTheRule:
         assert errors(X, np.delete(W, 4, axis=0), storage, axis=0).max() < 2 * LIMITS[storage]
 
     def test_a_weight_that_the_sample_misses_does_not_blur_its_row(self):
-        X, W = random((64, 256)), random((1000, 256))
+        W = random((1000, 256))
         W[:, :3] *= [0, 1e-6, 1e-3]
         W[1, :3] = 1
-        assert errors(X, W, "int8_rotated", axis=0).max() < 0.03
+        kept = Linear(W).freeze("int8_rotated").thaw().weight
+        assert np.all(np.linalg.norm(kept - W, axis=1) < 0.02 * np.linalg.norm(W, axis=1))
 
     def test_columns_that_are_large_by_their_mean_do_not_raise_their_inputs(self):
         W = random((500, 256))
