@@ -283,7 +283,7 @@ def test_its_storage_cannot_be_read_at_any_size(model):
             torch.empty(0).set_(W.untyped_storage(), 0, W.shape, W.stride()).sum()
 
 
-@pytest.mark.filterwarnings("ignore:DTensor random operators")  # in torch 2.5
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its DTensor has no amax, so freeze refuses")
 def test_a_layer_over_a_subclass_without_memory_freezes(one_rank):
     tensors = pytest.importorskip("torch.distributed.tensor")
     W = torch.randn(16, 64)
