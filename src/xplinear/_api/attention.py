@@ -5,7 +5,7 @@ from typing import Any, TypedDict, Unpack, overload
 
 from numpy import ndarray
 
-from .._core.calls import AttentionGradientCall, AttentionOperands, SavingAttentionCall
+from .._core.calls import AttentionGradientCall, AttentionOperands
 from .._core.typing import ArrayT, Causal, Pullback
 from .._dispatch import is_dynamo_tracing, route
 from .._plan.attention.options import AttentionOptions
@@ -119,12 +119,12 @@ def attention_vjp(
     updating them.
     """
     given = AttentionOperands(Q, K, V, mask, bias, sinks)
-    (backend, call, _), operands = plan_attention(
+    (backend, call, forward), operands = plan_attention(
         given, AttentionOptions(causal, scale, grouped, window, softcap, quantize_inputs)
     )
     kept = Kept(**operands.named())
     operands = AttentionOperands(*kept.arrays)
-    Y, saved = route(backend, SavingAttentionCall(call)).run(operands)
+    Y, saved = (forward.saving and forward.saving(operands)) or (forward.run(operands), None)
     differentiable = {"Q": operands.Q, "K": operands.K, "V": operands.V, "bias": operands.bias}
     if sinks is not None:
         differentiable["sinks"] = operands.sinks

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self, overload
 import numpy as np
 
 from .._core import dtypes
+from .._core.calls import features
 from .._core.typing import Array, ArrayT, Layout, OptionalArray, Pullback
 from .._core.weights import Weights
 from .._dispatch import backend_of, is_dynamo_tracing
@@ -254,7 +255,7 @@ class Linear:
     def _hold(self, W: Any, b: Any, layout: Layout) -> None:
         """Check the arrays, and only then keep them."""
         self._library, self._W, self._b = checked_arrays(W, b, layout)
-        self._features = shapes.features(self._library.shape(self._W), layout)
+        self._features = features(self._library.shape(self._W), layout)
         self._layout = layout
 
 

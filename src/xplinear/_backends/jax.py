@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
+from .._core.calls import DecodeCall, FrozenCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
 from .._core.runs import LinearRoute
@@ -175,7 +175,7 @@ def _linear(library: Library, call: LinearCall) -> LinearRoute:
 _transposing_product = partial(_product, transposes=True)
 
 
-def _frozen(library: Library, call: FrozenCall | FrozenGradientCall) -> Route | str:
+def _frozen(library: Library, call: FrozenCall) -> Route | str:
     """Beside one row, XLA fuses the transposition with any decoding but that of GGUF's blocks."""
     has_blocks = call.weights.format.kernel_name in BLOCKS
     return jax_frozen.frozen_route(_product if has_blocks else _transposing_product, library, call)
@@ -183,10 +183,5 @@ def _frozen(library: Library, call: FrozenCall | FrozenGradientCall) -> Route | 
 
 BACKEND = Backend(
     JaxLibrary("jax", jnp),
-    {
-        LinearCall: (_linear,),
-        FrozenCall: (_frozen,),
-        FrozenGradientCall: (_frozen,),
-        DecodeCall: (jax_frozen.decode_route,),
-    },
+    {LinearCall: (_linear,), FrozenCall: (_frozen,), DecodeCall: (jax_frozen.decode_route,)},
 )

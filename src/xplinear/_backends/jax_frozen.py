@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._core import dtypes
-from .._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
+from .._core.calls import DecodeCall, FrozenCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Route
 from .._core.runs import DecodeRoute
@@ -26,17 +26,14 @@ def decode_route(library: Library, call: DecodeCall) -> DecodeRoute | str:
     return Route("portable", lambda **parts: _decode(library, held.format, held.shape[1], parts))
 
 
-def frozen_route(
-    product: Product, library: Library, frozen_call: FrozenCall | FrozenGradientCall
-) -> Route | str:
-    """Serves both kinds of call."""
+def frozen_route(product: Product, library: Library, frozen_call: FrozenCall) -> Route | str:
     call, held = frozen_call
     if is_read_in_place(library, call, held):
         return ""
     runs = expanded_runs(library, call, held)
     step = held.shape[0] if len(runs) == 1 else runs[0].stop
 
-    def run(X: Array, weights: Weights, b: Any = None) -> Array:
+    def run(X: Array, weights: Weights, b: Any) -> Array:
         with library.computing(call.device):
             arrays = X, weights.parts(), weights.per_input, b
             return _multiply(product, library, call, held, step, *arrays)

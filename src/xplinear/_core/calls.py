@@ -7,6 +7,15 @@ from . import dtypes
 from .typing import Array, OptionalArray, OwnArray, Shape
 from .weights import Arrangement, Parts, PerInput
 
+TURNED = {"out_in": "in_out", "in_out": "out_in"}
+
+
+def features(w: Shape, layout: str) -> tuple[int, int]:
+    """(n, m): the numbers of inputs and outputs of a W of shape `w`."""
+    if len(w) == 1:
+        return w[0], 1
+    return (w[-1], w[-2]) if layout == "out_in" else (w[-2], w[-1])
+
 
 class LinearCall(NamedTuple):
     """``activation(X Wᵀ + b)`` with every rule applied. Dtypes are names, such as "float32".
@@ -67,37 +76,36 @@ class LinearCall(NamedTuple):
         """The product alone."""
         return self._replace(bias="none", b_shape=None, b_dtype=None, activation=None)
 
+    def on(self, x_shape: Shape, w_shape: Shape) -> "LinearCall":
+        """The same product of other operands, whose shapes fit."""
+        n, m = features(w_shape, self.layout)
+        shape = x_shape[:-1] if len(w_shape) == 1 else (*x_shape[:-1], m)
+        b_shape = (m,) if self.bias == "vector" else self.b_shape
+        return self._replace(
+            x_shape=x_shape, w_shape=w_shape, b_shape=b_shape, n=n, m=m, shape=shape
+        )
+
     def input_gradient(self, dz_dtype: str) -> "LinearCall":
         """For a matrix W: the call that gives each row's term of dX, in float32 or wider."""
-        return self.without_epilogue()._replace(
-            x_shape=self.shape,
-            x_dtype=dz_dtype,
-            layout="in_out" if self.layout == "out_in" else "out_in",
-            n=self.m,
-            m=self.n,
-            shape=(*self.shape[:-1], self.n),
-            dtype=dtypes.accumulator(self.dtype),
-        )
+        wide, turned = dtypes.accumulator(self.dtype), TURNED[self.layout]
+        call = self.without_epilogue()._replace(x_dtype=dz_dtype, dtype=wide, layout=turned)
+        return call.on(self.shape, self.w_shape)
 
 
 class FrozenCall(NamedTuple):
     """A `LinearCall` on frozen weights. Routes are ``run(X, weights, b)``."""
 
-    product: LinearCall  # its `w_dtype` is that of the decoded weights
-    weights: Arrangement
-
-    def gradient(self, dz_dtype: str) -> "FrozenGradientCall":
-        """The call that gives dX, in float32 or wider."""
-        return FrozenGradientCall(self.product.input_gradient(dz_dtype), self.weights)
-
-
-class FrozenGradientCall(NamedTuple):
-    """``dX = dZ W`` for frozen (m, n) weights. Routes are ``run(dZ, weights)``."""
-
-    # dZ stands for its X. Its layout is "in_out", so its `n` is the weights' m. It has no bias
-    # and no activation.
+    # Its `w_dtype` is that of the decoded weights. The layout "in_out" asks for ``dX = dZ W``,
+    # with no bias and no activation.
     product: LinearCall
     weights: Arrangement
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.product.layout == "in_out"
+
+    def gradient(self, dz_dtype: str) -> "FrozenCall":
+        return FrozenCall(self.product.input_gradient(dz_dtype), self.weights)
 
 
 class RowsCall(NamedTuple):
@@ -226,12 +234,6 @@ class AttentionCall(NamedTuple):
         heads = shape[-3]
         group = self.group if heads == self.leading[-1] else 1
         return (*shape[:-3], heads // group, group, *shape[-2:])
-
-
-class SavingAttentionCall(NamedTuple):
-    """Routes are ``run(operands)``, and return Y and what spares the gradients work, or None."""
-
-    forward: AttentionCall
 
 
 class AttentionGradientCall(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, TypeVar
 
 from . import dtypes
-from .calls import FrozenCall, FrozenGradientCall, LinearCall
+from .calls import FrozenCall, LinearCall
 from .library import Library
 from .typing import Array, Shape
 from .weights import Arrangement
@@ -39,21 +39,15 @@ class IndexedCall(NamedTuple):
         """For a call whose lengths are known."""
         return int(math.prod(self.leading))
 
-    def of_expert(
-        self, expert: int, leading: Shape
-    ) -> LinearCall | FrozenCall | FrozenGradientCall:
+    def of_expert(self, expert: int, leading: Shape) -> LinearCall | FrozenCall:
         """The plain call on one expert, for an X with these leading axes."""
-        call = self.product
-        call = call._replace(x_shape=(*leading, call.n), shape=(*leading, call.m))
+        call = self.product.on((*leading, self.product.n), self.product.w_shape)
         if self.frozen is None:
             return call
         weights, b_dtype = self.frozen[expert]
-        call = call._replace(w_dtype=weights.decoded_dtype)
-        if call.layout == "in_out":
-            return FrozenGradientCall(call, weights)
         if b_dtype is not None:
             call = call._replace(bias="vector", b_shape=(call.m,), b_dtype=b_dtype)
-        return FrozenCall(call, weights)
+        return FrozenCall(call._replace(w_dtype=weights.decoded_dtype), weights)
 
     def with_result(self, dtype: str) -> "IndexedCall":
         """The call that stops before the activation."""
@@ -78,20 +72,11 @@ class ExpertGradientCall(NamedTuple):
 
     def of_rows(self, count: int) -> LinearCall:
         """``leftᵀ right``, as a call on the transpose of the first of `factors`."""
-        call = self.forward.product
-        height, width = call.w_shape
+        call = self.forward.product.without_epilogue()
+        (height, width), wide = call.w_shape, dtypes.accumulator(call.dtype)
         left, right = self.factors(call.x_dtype, self.dz_dtype)
-        return call.without_epilogue()._replace(
-            x_shape=(height, count),
-            w_shape=(count, width),
-            x_dtype=left,
-            w_dtype=right,
-            layout="in_out",
-            n=count,
-            m=width,
-            shape=call.w_shape,
-            dtype=dtypes.accumulator(call.dtype),
-        )
+        call = call._replace(x_dtype=left, w_dtype=right, dtype=wide, layout="in_out")
+        return call.on((height, count), (count, width))
 
     def factors(self, X: _T, dZ: _T) -> tuple[_T, _T]:
         """In the order of W's axes."""

@@ -55,6 +55,8 @@ class Route(NamedTuple, Generic[Run]):
     unsuited: tuple[Unsuited, ...] = ()
     # What `explain` adds to the reason.
     details: Callable[..., str] | None = None
+    # `run`, which also gives what spares the gradients work; or None if it cannot now.
+    saving: Callable[..., tuple[Any, Any] | None] | None = None
 
     def why_unsuited(self, rows: int | None) -> str:
         return next((each.reason for each in self.unsuited if (rows or 0) in each.rows), "")

@@ -27,7 +27,6 @@ class _AttentionGradient(Protocol):
 
 LinearRoute: TypeAlias = Route[Callable[[Array, Array, _Bias], Array]]
 FrozenRoute: TypeAlias = Route[Callable[[Array, _Arranged, OptionalArray], Array]]
-FrozenGradientRoute: TypeAlias = Route[Callable[[Array, _Arranged], Array]]
 RowsRoute: TypeAlias = Route[Callable[[_Arranged, Array], Array]]
 EncodeRoute: TypeAlias = Route[Callable[..., Parts]]
 DecodeRoute: TypeAlias = Route[_Decode]
@@ -35,7 +34,6 @@ ArrangeRoute: TypeAlias = Route[Callable[[Iterable[Parts]], Weights]]
 ActivationRoute: TypeAlias = Route[Callable[[Array], Array]]
 ActivationGradientRoute: TypeAlias = Route[Callable[[Array, Array], Array]]
 AttentionRoute: TypeAlias = Route[Callable[[AttentionOperands], Array]]
-SavingAttentionRoute: TypeAlias = Route[Callable[[AttentionOperands], tuple[Array, Any]]]
 AttentionGradientRoute: TypeAlias = Route[_AttentionGradient]
 IndexedRoute: TypeAlias = Route[Callable[[Array, _Experts, Array, _Experts], Array]]
 ExpertGradientRoute: TypeAlias = Route[

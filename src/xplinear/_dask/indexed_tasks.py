@@ -63,12 +63,6 @@ def _on_blocks(call: IndexedCall, device: Any, X: Array, index: Array, m: int) -
     except ValueError:
         raise mismatch(X.shape, index.shape) from None
     plain = call.product
-    product = plain._replace(
-        x_shape=X.shape,
-        w_shape=(m, plain.n) if plain.layout == "out_in" else (plain.n, m),
-        b_shape=None if plain.b_shape is None else (m,),
-        m=m,
-        shape=(*leading, m),
-        device=device,
-    )
+    w_shape = (m, plain.n) if plain.layout == "out_in" else (plain.n, m)
+    product = plain.on(X.shape, w_shape)._replace(shape=(*leading, m), device=device)
     return call._replace(product=product)

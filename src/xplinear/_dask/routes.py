@@ -16,7 +16,6 @@ from .._core.runs import (
     DecodeRoute,
     EncodeRoute,
     ExpertGradientRoute,
-    FrozenGradientRoute,
     FrozenRoute,
     IndexedRoute,
     LinearRoute,
@@ -56,12 +55,6 @@ def _is_elementwise(held: Arrangement) -> bool:
 
 def _frozen(library: Library, call: calls.FrozenCall) -> FrozenRoute | str:
     return "" if _is_elementwise(call.weights) else _linear(library, call.product)
-
-
-def _frozen_gradient(library: Library, call: calls.FrozenGradientCall) -> FrozenGradientRoute | str:
-    if _is_elementwise(call.weights):
-        return ""
-    return Route("blockwise", lambda dZ, W: linear.product(call.product, dZ, W, None))
 
 
 def _encode(library: Library, call: calls.EncodeCall) -> EncodeRoute | str:
@@ -124,7 +117,6 @@ BACKEND = Backend(
     {
         calls.LinearCall: (_linear,),
         calls.FrozenCall: (_frozen,),
-        calls.FrozenGradientCall: (_frozen_gradient,),
         calls.EncodeCall: (_encode,),
         calls.DecodeCall: (_decode,),
         calls.RowsCall: (_rows,),

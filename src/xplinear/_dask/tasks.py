@@ -18,7 +18,6 @@ from .._core.typing import Shape
 from .._dispatch import NUMPY, route
 from .._kernel import threads
 from .._plan.inputs.operands import Operands, gather
-from .._plan.inputs.shapes import features
 from .frozen_tasks import FrozenBlock
 
 
@@ -41,8 +40,6 @@ def product(call: LinearCall, X: Array, W: Any, b: Any) -> Array:
         backend, device, (X, b) = gather_blocks(X=X, b=b)
         arrangement = W.weights.arrangement
         call = _on_blocks(call, backend.library, device, X, arrangement.shape, b)
-        if call.layout == "in_out":
-            return route(backend, calls.FrozenGradientCall(call, arrangement)).run(X, W.weights)
         return route(backend, calls.FrozenCall(call, arrangement)).run(X, W.weights, b)
     backend, device, (X, W, b) = gather_blocks(X=X, W=W, b=b)
     call = _on_blocks(call, backend.library, device, X, W.shape, b)
@@ -123,20 +120,12 @@ def attention_gradients(
 def _on_blocks(
     call: LinearCall, library: Library, device: Any, X: Array, w_shape: Shape, b: Any
 ) -> LinearCall:
-    n, m = features(w_shape, call.layout)
-    if X.shape[-1] != n:
+    if call.b_shape is not None:
+        call = call._replace(b_shape=b.shape, b_dtype=library.dtype_name(b))
+    call = call._replace(x_dtype=library.dtype_name(X), device=device).on(X.shape, w_shape)
+    if X.shape[-1] != call.n:
         raise mismatch(X.shape, w_shape)
-    return call._replace(
-        x_shape=X.shape,
-        w_shape=w_shape,
-        b_shape=None if call.b_shape is None else b.shape,
-        x_dtype=library.dtype_name(X),
-        b_dtype=None if call.b_shape is None else library.dtype_name(b),
-        n=n,
-        m=m,
-        shape=X.shape[:-1] if len(w_shape) == 1 else (*X.shape[:-1], m),
-        device=device,
-    )
+    return call
 
 
 def _attention_on_blocks(

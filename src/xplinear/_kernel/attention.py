@@ -4,15 +4,10 @@ from functools import lru_cache
 from typing import Any
 
 from .._core import dtypes
-from .._core.calls import (
-    AttentionCall,
-    AttentionGradientCall,
-    AttentionOperands,
-    SavingAttentionCall,
-)
+from .._core.calls import AttentionCall, AttentionGradientCall, AttentionOperands
 from .._core.library import Library
 from .._core.routes import Route, Shortcut
-from .._core.runs import AttentionGradientRoute, SavingAttentionRoute
+from .._core.runs import AttentionGradientRoute
 from .._core.typing import Array, OptionalArray
 from . import ISA, native
 from .access import Access
@@ -43,25 +38,16 @@ def forward(access: Access, library: Library, call: AttentionCall) -> Route | st
         operation = operation.replace(ends_at_last_key=ends_at_last_key, empty=empty)
         return operation if operands is given else None
 
+    def saving(operands: AttentionOperands) -> tuple[Array, Array] | None:
+        # For few queries, saving would cost the forward pass its faster path.
+        if call.queries <= native.FEW_QUERIES or (guard and guard(*operands) is not None):
+            return None
+        saved = _room_to_save(access, call)
+        return run(operands, saved), saved
+
     guard = access.guard
     blocked = guard and (lambda operands: guard(*operands))
-    return Route("kernel", run, _REASON, blocked, shortcut=Shortcut(bind=bind))
-
-
-def saving(
-    access: Access, library: Library, saving_call: SavingAttentionCall
-) -> SavingAttentionRoute | str:
-    call = saving_call.forward
-    plain = forward(access, library, call)
-    if isinstance(plain, str):
-        return plain
-
-    def run(operands: AttentionOperands) -> tuple[Array, OptionalArray]:
-        # For few queries, saving would cost the forward pass its faster path.
-        saved = _room_to_save(access, call) if call.queries > native.FEW_QUERIES else None
-        return plain.run(operands, saved), saved
-
-    return plain._replace(run=run, shortcut=None)
+    return Route("kernel", run, _REASON, blocked, shortcut=Shortcut(bind=bind), saving=saving)
 
 
 def backward(

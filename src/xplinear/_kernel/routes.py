@@ -10,6 +10,7 @@ from .._core.calls import (
     ArrangeCall,
     FrozenCall,
     LinearCall,
+    RowsCall,
 )
 from .._core.library import Library
 from .._core.routes import ANY_ROWS, Route, Shortcut, Unsuited
@@ -19,6 +20,7 @@ from .._core.runs import (
     ArrangeRoute,
     FrozenRoute,
     LinearRoute,
+    RowsRoute,
 )
 from .._core.typing import Array
 from . import ABSENCE, ISA, native, packed
@@ -40,8 +42,7 @@ def why_not(dtype: str, activation: str | None = None) -> str:
 def linear(access: Access, library: Library, call: LinearCall) -> LinearRoute | str:
     if declined := why_not(call.dtype, call.activation):
         return declined
-    form = {"in_out": call.layout == "in_out", "batch_ndim": call.batch_ndim}
-    operation = _operation(call, may_pair=access.may_pair, **form)
+    operation = _operation(call, may_pair=access.may_pair, batch_ndim=call.batch_ndim)
     unsuited = (*_left_to_blas(call), *access.left_to_library(call))
     return _product(access, library, call, operation)._replace(unsuited=unsuited)
 
@@ -52,6 +53,20 @@ def frozen(access: Access, library: Library, frozen_call: FrozenCall) -> FrozenR
         return declined
     operation = _operation(call, **packed.options(arrangement))
     return _product(access, library, call, operation, is_packed=True)
+
+
+def rows(access: Access, library: Library, call: RowsCall) -> RowsRoute | str:
+    if declined := why_not(call.dtype) or packed.why_unreadable(call.weights):
+        return declined
+    operation = native.Operation(y=call.dtype, **packed.options(call.weights))
+    look_up, (m, n) = access.adapt(operation.look_up), call.weights.shape
+
+    def run(weights: packed.PackedWeights, indices: Array) -> Array:
+        Y = access.allocator((indices.shape[0], n), call.dtype)()
+        look_up(weights.memory, m, n, access.buffer(indices), Y)
+        return Y
+
+    return Route("kernel", run, "the kernel decodes only these rows", access.guard)
 
 
 def arrange(access: Access, library: Library, call: ArrangeCall) -> ArrangeRoute | str:
@@ -104,7 +119,8 @@ def _operation(call: LinearCall, **options: Any) -> Any:
     wide = dtypes.accumulator(call.dtype)
     given = call.x_dtype, call.w_dtype, call.b_dtype
     x, w, b = (wide if dtype in dtypes.INTEGERS else dtype for dtype in given)
-    return native.Operation(x=x, w=w, b=b, y=call.dtype, activation=call.activation, **options)
+    options |= {"activation": call.activation, "in_out": call.layout == "in_out"}
+    return native.Operation(x=x, w=w, b=b, y=call.dtype, **options)
 
 
 def _product(

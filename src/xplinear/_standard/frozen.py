@@ -4,55 +4,57 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core import dtypes
-from .._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall, RowsCall
+from .._core.calls import DecodeCall, FrozenCall, LinearCall, RowsCall
 from .._core.library import Library
 from .._core.routes import Find, Route
-from .._core.runs import FrozenGradientRoute, FrozenRoute, RowsRoute
+from .._core.runs import FrozenRoute, RowsRoute
 from .._core.typing import Array
 from .._core.weights import Arrangement, Parts, PerInput, Weights, row_runs
 
+# Gives some rows of the caller's W. They are not to be changed: they may be no copy.
+Decode = Callable[[Weights, slice | None], Array]
+
 
 def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> FrozenRoute:
-    """The products with each run of decoded rows, side by side."""
     call, held = frozen_call
-    decode, runs = decoder(library, held, find), expanded_runs(library, call, held)
-    if len(runs) == 1:
-        return _on_decoded(find(call), decode)
-    products = run_products(find, call, runs)
+    runs = expanded_runs(library, call, held)
+    # The terms of dX are added before they are rounded.
+    is_summed = frozen_call.is_gradient and len(runs) > 1
+    each = call._replace(dtype=dtypes.accumulator(call.dtype)) if is_summed else call
+    return on_decoded(library, each, call.dtype, runs, decoder(library, held, find), find)
 
-    def run(X: Array, weights: Weights, b: Any) -> Array:
-        pieces = [
-            product.run(X, decode(weights, rows), None if b is None else b[rows])
-            for rows, product in zip(runs, products, strict=True)
-        ]
+
+def on_decoded(
+    library: Library, call: LinearCall, dtype: str, runs: list[Any], decode: Decode, find: Find
+) -> FrozenRoute:
+    """`call` on each run of decoded rows: side by side, or for dX added up. Gives `dtype`."""
+    if len(runs) == 1 and call.dtype == dtype:
+        whole = find(call)
+
+        def decoding(function: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda X, weights, b: function(X, decode(weights, None), b)
+
+        details = whole.details and decoding(whole.details)
+        return whole._replace(run=decoding(whole.run), details=details)
+    runs = [rows or slice(0, call.w_shape[0]) for rows in runs]
+    usual, last = (find(on_rows(call, rows.stop - rows.start)) for rows in (runs[0], runs[-1]))
+    steps = [*[(rows, usual.run) for rows in runs[:-1]], (runs[-1], last.run)]
+
+    def side_by_side(X: Array, weights: Weights, b: Any) -> Array:
+        pieces = [run(X, decode(weights, rows), b if b is None else b[rows]) for rows, run in steps]
         with library.computing(call.device):
             return library.xp.concat(pieces, axis=-1)
 
-    return in_runs(products[0], run, runs)
-
-
-def frozen_gradient_route(
-    library: Library, gradient_call: FrozenGradientCall, find: Find
-) -> FrozenGradientRoute:
-    """The sum of the products with each run of decoded rows."""
-    call, held = gradient_call
-    decode, runs = decoder(library, held, find), expanded_runs(library, call, held)
-    if len(runs) == 1:
-        whole = find(call)
-        return Route(whole.name, lambda dZ, weights: whole.run(dZ, decode(weights, None), None))
-    wide = dtypes.accumulator(call.dtype)
-    products = run_products(find, call._replace(dtype=wide), runs)
-
-    def run(dZ: Array, weights: Weights) -> Array:
+    def added_up(dZ: Array, weights: Weights, b: Any) -> Array:
         total: Any = None
         with library.computing(call.device):
-            for rows, product in zip(runs, products, strict=True):
-                term = product.run(dZ[..., rows], decode(weights, rows), None)
-                term = library.astype(term, wide)  # autocast may have narrowed it
+            for rows, run in steps:
+                term = run(dZ[..., rows], decode(weights, rows), None)
+                term = library.astype(term, dtypes.accumulator(dtype))
                 total = term if total is None else total + term
-        return library.astype(total, call.dtype)
+        return library.astype(total, dtype)
 
-    return in_runs(products[0], run, runs)
+    return in_runs(usual, added_up if call.layout == "in_out" else side_by_side, runs)
 
 
 def rows_route(library: Library, call: RowsCall, find: Find) -> RowsRoute:
@@ -86,15 +88,11 @@ def rows_route(library: Library, call: RowsCall, find: Find) -> RowsRoute:
 
 COMPOSED_DEFINITIONS: dict[type, Callable[[Library, Any, Find], Route]] = {
     FrozenCall: frozen_route,
-    FrozenGradientCall: frozen_gradient_route,
     RowsCall: rows_route,
 }
 
 
-def decoder(
-    library: Library, held: Arrangement, find: Find
-) -> Callable[[Weights, slice | None], Array]:
-    """What gives some rows of the caller's W. They are not to be changed: they may be no copy."""
+def decoder(library: Library, held: Arrangement, find: Find) -> Decode:
     decode = find(DecodeCall(held)).run
     return lambda weights, rows: restored(
         library, held, decode(**weights.parts(rows)), weights.per_input
@@ -129,29 +127,11 @@ def expanded_runs(library: Library, call: LinearCall, held: Arrangement) -> list
 
 def on_rows(call: LinearCall, count: int) -> LinearCall:
     """`call` for `count` of the weights' rows."""
-    call = call._replace(w_shape=(count, call.w_shape[1]))
-    if call.layout == "in_out":
-        return call._replace(n=count, x_shape=(*call.x_shape[:-1], count))
-    b_shape = None if call.b_shape is None else (count,)
-    return call._replace(m=count, shape=(*call.shape[:-1], count), b_shape=b_shape)
+    x_shape = (*call.x_shape[:-1], count) if call.layout == "in_out" else call.x_shape
+    return call.on(x_shape, (count, call.w_shape[1]))
 
 
 def in_runs(product: Route, run: Callable[..., Array], runs: list[Any]) -> Route:
     """A route that repeats `product`, and goes by its name."""
     note = f"the weights are decoded {runs[0].stop} rows at a time"
     return Route(product.name, run, product.reason, details=lambda *operands: note)
-
-
-def run_products(find: Find, call: LinearCall, runs: list[Any]) -> list[Route]:
-    """The route of `call` for each run of rows."""
-    usual, last = (find(on_rows(call, rows.stop - rows.start)) for rows in (runs[0], runs[-1]))
-    return [usual] * (len(runs) - 1) + [last]
-
-
-def _on_decoded(product: Route, decode: Callable[..., Array]) -> Route:
-    def decoding(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda X, weights, b: function(X, decode(weights, None), b)
-
-    return product._replace(
-        run=decoding(product.run), details=product.details and decoding(product.details)
-    )

@@ -142,8 +142,7 @@ def marked(library: Library, Y: Array, is_valid: Array) -> Array:
 def each_expert(library: Library, call: IndexedCall, W: Any, b: Any) -> list[tuple[Any, ...]]:
     """What follows X among the operands of `call.of_expert`."""
     if call.frozen is not None:
-        is_gradient = call.product.layout == "in_out"
-        return [(W[e],) if is_gradient else (W[e], b[e]) for e in range(call.experts)]
+        return list(zip(W, b, strict=True))
     biases = [None] * call.experts if b is None else library.unstack(b)
     return list(zip(library.unstack(W), biases, strict=True))
 

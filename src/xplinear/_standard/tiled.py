@@ -97,11 +97,7 @@ def product(
 def _batched(call: LinearCall, tiles: int, height: int) -> LinearCall:
     if call.b_shape is not None:
         call = call._replace(bias="residual", b_shape=(tiles, 1, call.m))
-    return call._replace(
-        x_shape=(tiles, height, call.n),
-        w_shape=(tiles, *call.w_shape),
-        shape=(tiles, height, call.m),
-    )
+    return call.on((tiles, height, call.n), (tiles, *call.w_shape))
 
 
 def _sorter(library: Library) -> Sort:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from .._core.calls import features
 from .._core.typing import Array
 from .._dispatch import backend_of
 from .._plan.frozen.plan import FrozenState, arrangement_of, loaded_weights
@@ -43,9 +44,7 @@ def to_linear(given: dict[str, Any]) -> tuple[dict[str, Any], LayerLabels | None
         attributes = state["attributes"]
         if not isinstance(attributes, dict) or not all(isinstance(key, str) for key in attributes):
             raise ValueError(f"attributes is {attributes!r}, but must map names to values.")
-        return state, saved_labels.to_labels(
-            state, *shapes.features(library.shape(W), state["layout"])
-        )
+        return state, saved_labels.to_labels(state, *features(library.shape(W), state["layout"]))
 
 
 def of_frozen(layer: FrozenState) -> dict[str, Any]:

@@ -5,8 +5,8 @@ import cupy
 from ..._core import calls
 from ..._core.indexed import IndexedCall
 from ..._core.routes import Backend, Composed
-from .. import reordered
 from ..blockwise import Blockwise
+from ..reordered import REORDERED
 from . import decoding, frozen, indexed, prompts, routes
 from .library import CuPyLibrary
 
@@ -19,16 +19,11 @@ BACKEND = Backend(
     {
         calls.LinearCall: (routes.linear_route,),
         calls.FrozenCall: (
-            reordered.PRODUCT,
+            REORDERED,
             Composed(frozen.widening_route),
             frozen.in_place_route,
             frozen.fused_route,
             frozen.half_route,
-        ),
-        calls.FrozenGradientCall: (
-            reordered.RESULT,
-            frozen.in_place_route,
-            frozen.half_gradient_route,
         ),
         calls.DecodeCall: (frozen.decode_route,),
         IndexedCall: (indexed.fused_route, frozen.experts_route, Composed(indexed.tiled_route)),

@@ -7,11 +7,11 @@ from typing import Any
 import cupy
 
 from ..._core import dtypes
-from ..._core.calls import DecodeCall, FrozenCall, FrozenGradientCall, LinearCall
+from ..._core.calls import DecodeCall, FrozenCall, LinearCall
 from ..._core.indexed import IndexedCall
 from ..._core.library import Library
 from ..._core.routes import Find, Route
-from ..._core.runs import DecodeRoute, FrozenGradientRoute, FrozenRoute, IndexedRoute
+from ..._core.runs import DecodeRoute, FrozenRoute, IndexedRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.weights import BALANCE, Arrangement, Parts, Weights, row_runs
 from ..._standard.formats import gguf, int8
@@ -31,7 +31,7 @@ def widening_route(library: Library, frozen_call: FrozenCall, find: Find) -> Fro
     """A half storage may stand for float32 weights, and then its product is no step to a half."""
     call, held = frozen_call
     is_half = held.format.name is not None and _kernel_name(held) == call.x_dtype in dtypes.HALVES
-    if not is_half or call.dtype != "float32":
+    if not is_half or call.dtype != "float32" or frozen_call.is_gradient:
         return ""
     if not isinstance(fused := fused_route(library, frozen_call), str):
         return fused
@@ -39,7 +39,7 @@ def widening_route(library: Library, frozen_call: FrozenCall, find: Find) -> Fro
     return route._replace(run=lambda X, *more: route.run(library.astype(X, "float32"), *more))
 
 
-def in_place_route(library: Library, frozen_call: FrozenCall | FrozenGradientCall) -> Route | str:
+def in_place_route(library: Library, frozen_call: FrozenCall) -> Route | str:
     """Where the stored array is the weights in the product's dtype, nothing is decoded."""
     call, dtype = frozen_call.product, _kernel_name(frozen_call.weights)
     if dtype not in dtypes.SUPPORTED or len(frozen_call.weights.parts) > 1:
@@ -50,7 +50,7 @@ def in_place_route(library: Library, frozen_call: FrozenCall | FrozenGradientCal
     route: Route = linear_route(library, call)
     is_bits = frozen_call.weights.parts[0][1].dtype != dtype
 
-    def run(X: Array, weights: Weights, b: Any = None) -> Array:
+    def run(X: Array, weights: Weights, b: Any) -> Array:
         values: Array = weights.parts()["values"]
         return route.run(X, values.view(dtype) if is_bits else values, b)
 
@@ -61,7 +61,7 @@ def fused_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     call, held = frozen_call
     if (call.rows or 0) > MOST_FUSED_ROWS:
         return f"cuBLAS is faster beyond {MOST_FUSED_ROWS} rows"
-    if (declined := _why_not(call, held)) is not None:
+    if (declined := "" if frozen_call.is_gradient else _why_not(call, held)) is not None:
         return declined
     function, sizes = _kernel_for("multiply", call, held), _sizes(library, held)
 
@@ -76,11 +76,16 @@ def fused_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
 
 
 def half_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
-    """Only a half-precision result hides the rounding of the weights to its dtype."""
+    """Only a half-precision result hides the rounding of the weights to its dtype.
+
+    In float16 each row of weights needs its own factor, which dX's sum over the rows rules out.
+    """
     call, held = frozen_call
-    if call.x_dtype != call.dtype or not _suits_halves(call, held):
+    half = "bfloat16" if frozen_call.is_gradient else call.dtype
+    fits = call.x_dtype == half and max(call.rows or 0, *held.shape) <= blas.MOST_LENGTH
+    if not (fits and blas.multiplies(half, call.device)) or _why_not(call, held) is not None:
         return ""
-    expand = _kernel("expand_to_half", _kernel_name(held), call.dtype)
+    expand = _kernel("expand_to_half", _kernel_name(held), half)
     b_dtype = call.b_dtype or call.dtype
     finish = kernels.kernel("finish_rounded", call.dtype, call.activation, BIAS=b_dtype)
 
@@ -93,26 +98,15 @@ def half_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
             Y = cupy.empty(call.shape, X.dtype)
             return kernels.launch(finish, Y, Z, factors, b, 0.0, call.m)
 
-    return Route("dot", run, f"the weights are decoded to {call.dtype} for cuBLAS")
-
-
-def half_gradient_route(
-    library: Library, gradient_call: FrozenGradientCall
-) -> FrozenGradientRoute | str:
-    """Not for float16: each row of weights would need its own factor, and dX sums over the rows."""
-    call, held = gradient_call
-    if call.x_dtype != "bfloat16" or not _suits_halves(call, held):
-        return ""
-    expand = _kernel("expand_to_half", _kernel_name(held), call.x_dtype)
-
-    def run(dZ: Array, weights: Weights) -> Array:
+    def gradient(dZ: Array, weights: Weights, b: Any) -> Array:
         with call.device:
             dZ, dX = blas.readable(dZ.reshape(-1, call.n)), cupy.empty(call.shape, call.dtype)
             for rows, W in _in_halves(library, expand, weights, dZ.dtype, None):
                 blas.multiply(dZ[:, rows], W, dX.reshape(-1, call.m), adds=rows.start > 0)
             return dX
 
-    return Route("dot", run, "the weights are decoded to bfloat16 for cuBLAS")
+    reason = f"the weights are decoded to {half} for cuBLAS"
+    return Route("dot", gradient if frozen_call.is_gradient else run, reason)
 
 
 def experts_route(library: Library, call: IndexedCall) -> IndexedRoute | str:
@@ -195,11 +189,6 @@ def _why_not(call: LinearCall, held: Arrangement) -> str | None:
     if call.activation is not None and not kernels.has_activation(call.activation):
         return f"there is no CUDA kernel for {call.activation}"
     return None
-
-
-def _suits_halves(call: LinearCall, held: Arrangement) -> bool:
-    fits = max(call.rows or 0, *held.shape) <= blas.MOST_LENGTH
-    return fits and blas.multiplies(call.x_dtype, call.device) and _why_not(call, held) is None
 
 
 def _kernel_name(held: Arrangement) -> str:

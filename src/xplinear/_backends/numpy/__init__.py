@@ -8,13 +8,14 @@ from ..._core import calls
 from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend
 from ..._kernel import attention as kernel_attention
-from ..._kernel import frozen, indexed
+from ..._kernel import indexed
 from ..._kernel import routes as kernel
 from ..._kernel.access import Access
 from ..._kernel.encode import encode_route
 from ..._standard.contraction import TINY_BATCHES
-from .. import accelerate, grouped, reordered
+from .. import accelerate, grouped
 from ..blockwise import Blockwise
+from ..reordered import REORDERED
 from . import blas
 from .library import NumPyLibrary
 
@@ -36,26 +37,15 @@ BACKEND = Backend(
             partial(kernel.linear, ACCESS),
             blas.floating_route,
         ),
-        calls.FrozenCall: (
-            reordered.PRODUCT,
-            partial(kernel.frozen, ACCESS),
-        ),
+        calls.FrozenCall: (REORDERED, partial(kernel.frozen, ACCESS)),
         calls.EncodeCall: (partial(encode_route, ACCESS),),
-        calls.FrozenGradientCall: (
-            reordered.RESULT,
-            partial(frozen.gradient, ACCESS),
-        ),
-        calls.RowsCall: (
-            reordered.RESULT,
-            partial(frozen.rows, ACCESS),
-        ),
+        calls.RowsCall: (REORDERED, partial(kernel.rows, ACCESS)),
         calls.ArrangeCall: (partial(kernel.arrange, ACCESS),),
         IndexedCall: (partial(indexed.product, ACCESS), grouped.INDEXED),
         ExpertGradientCall: (partial(indexed.gradients, ACCESS), grouped.GRADIENTS),
         calls.ActivationCall: (partial(kernel.activation, ACCESS),),
         calls.ActivationGradientCall: (partial(kernel.activation_gradient, ACCESS),),
         calls.AttentionCall: (partial(kernel_attention.forward, ACCESS), BLOCKWISE.attention),
-        calls.SavingAttentionCall: (partial(kernel_attention.saving, ACCESS),),
         calls.AttentionGradientCall: (
             partial(kernel_attention.backward, ACCESS),
             BLOCKWISE.gradients,

@@ -4,7 +4,8 @@ from ..._core import calls
 from ..._core.indexed import ExpertGradientCall, IndexedCall
 from ..._core.routes import Backend, Composed
 from ..._standard.contraction import TINY_BATCHES
-from .. import grouped, reordered
+from .. import grouped
+from ..reordered import REORDERED
 from . import attention, autograd, decoding, functional, integers, weights
 from .library import LIBRARY
 from .operators import attention as cpu_attention
@@ -20,27 +21,18 @@ BACKEND = Backend(
             functional.linear_route,
         ),
         calls.FrozenCall: (
-            reordered.PRODUCT,
+            REORDERED,
             frozen.route,
             Composed(autograd.frozen_route),
             Composed(decoding.route),
         ),
-        calls.FrozenGradientCall: (
-            reordered.RESULT,
-            frozen.gradient_route,
-            Composed(decoding.gradient_route),
-        ),
-        calls.RowsCall: (
-            reordered.RESULT,
-            frozen.rows_route,
-        ),
+        calls.RowsCall: (REORDERED, frozen.rows_route),
         calls.EncodeCall: (weights.encode_route,),
         calls.ArrangeCall: (weights.packed_route, weights.plain_route),
         IndexedCall: (indexed.route, grouped.INDEXED),
         ExpertGradientCall: (indexed.gradient_route, grouped.GRADIENTS),
         calls.ActivationCall: (functional.activation_route,),
         calls.AttentionCall: (cpu_attention.route, attention.route),
-        calls.SavingAttentionCall: (cpu_attention.saving_route,),
         calls.AttentionGradientCall: (cpu_attention.gradient_route,),
     },
     frozen.compiled_layer,

@@ -25,7 +25,7 @@ _LEAST_WEIGHTS = 512
 
 def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> FrozenRoute | str:
     call, held = frozen_call
-    if call.x_dtype not in dtypes.REALS or call.dtype not in dtypes.REALS:
+    if frozen_call.is_gradient or not {call.x_dtype, call.dtype} <= {*dtypes.REALS}:
         return ""
     if frozen.is_read_in_place(library, call, held) or math.prod(held.shape) < _LEAST_WEIGHTS:
         return ""
@@ -48,7 +48,7 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Froze
             return runner("forward")(library.astype(X, call.x_dtype), weights, None)
 
         def backward(dZ: Array) -> Array:
-            return runner("backward")(library.astype(dZ, wide), weights)
+            return runner("backward")(library.astype(dZ, wide), weights, None)
 
         Z = _Linear.apply(X, forward, backward)
         Z = Z if b is None else Z + b  # outside, since b may have a gradient or a batch too

@@ -3,17 +3,15 @@
 The weights are decoded to the product's dtype, so half precision runs on the tensor cores.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from ..._core import dtypes
-from ..._core.calls import FrozenCall, FrozenGradientCall, LinearCall
+from ..._core.calls import FrozenCall
 from ..._core.library import Library
 from ..._core.routes import Find, Route
-from ..._core.runs import FrozenGradientRoute, FrozenRoute
+from ..._core.runs import FrozenRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.weights import Arrangement, Weights, row_runs
 from ..._standard import frozen
@@ -29,54 +27,23 @@ _Q4_0 = gguf.BLOCKS["q4_0"]
 
 def route(library: Library, frozen_call: FrozenCall, find: Find) -> FrozenRoute | str:
     call, held = frozen_call
-    if not _is_served(call, held):
+    is_quantized = held.format.name is not None and held.parts[0][1].dtype in ("int8", "uint8")
+    is_real = call.x_dtype in dtypes.REALS and call.dtype in dtypes.REALS
+    if not (call.device.type == "cuda" and is_quantized and is_real) or 0 in held.shape:
         return ""
     is_uniform = call.x_dtype == (call.b_dtype or call.dtype) == call.dtype
     work = call.dtype if is_uniform else dtypes.accumulator(call.dtype)
-    runs, decode = _decoder(library, held, work, find)
-    products = frozen.run_products(find, call._replace(w_dtype=work), runs)
-
-    def run(X: Array, weights: Weights, b: Any) -> Array:
-        if len(runs) == 1:
-            return products[0].run(X, decode(weights, None), b)
-        pieces = [
-            product.run(X, decode(weights, rows), None if b is None else b[rows])
-            for rows, product in zip(runs, products, strict=True)
-        ]
-        return torch.cat(pieces, dim=-1)
-
-    return Route(products[0].name, run, f"the weights are decoded to {work}")
-
-
-def gradient_route(
-    library: Library, gradient_call: FrozenGradientCall, find: Find
-) -> FrozenGradientRoute | str:
-    call, held = gradient_call
-    if not _is_served(call, held):
-        return ""
-    work = call.x_dtype if call.x_dtype in dtypes.HALVES else call.dtype
-    runs, decode = _decoder(library, held, work, find)
-    products = frozen.run_products(find, call._replace(w_dtype=work, dtype=work), runs)
-
-    def run(dZ: Array, weights: Weights) -> Array:
-        terms = (
-            library.astype(product.run(dZ[..., rows], decode(weights, rows), None), call.dtype)
-            for rows, product in zip(runs, products, strict=True)
-        )
-        return functools.reduce(torch.add, terms)
-
-    return Route(products[0].name, run, f"the weights are decoded to {work}")
-
-
-def _is_served(call: LinearCall, held: Arrangement) -> bool:
-    is_quantized = held.format.name is not None and held.parts[0][1].dtype in ("int8", "uint8")
-    is_real = call.x_dtype in dtypes.REALS and call.dtype in dtypes.REALS
-    return call.device.type == "cuda" and is_quantized and is_real and 0 not in held.shape
+    each = call._replace(w_dtype=work)
+    if frozen_call.is_gradient and call.x_dtype in dtypes.HALVES:
+        each = call._replace(w_dtype=call.x_dtype, dtype=call.x_dtype)
+    runs, decode = _decoder(library, held, each.w_dtype, find)
+    found = frozen.on_decoded(library, each, call.dtype, runs, decode, find)
+    return Route(found.name, found.run, f"the weights are decoded to {each.w_dtype}")
 
 
 def _decoder(
     library: Library, held: Arrangement, work: str, find: Find
-) -> tuple[list[slice], Callable[[Weights, slice | None], Array]]:
+) -> tuple[list[slice | None], frozen.Decode]:
     """The runs of rows, and the function that decodes one."""
     m, n = held.shape
     is_direct = not (held.per_input or tracing.is_compiling())
@@ -90,10 +57,7 @@ def _decoder(
             return library.astype(definition(weights, rows), dtype)
         return direct(library, n, library.dtype(dtype), **parts)
 
-    fits = m * n <= most
-    return [slice(0, m)] if fits else [
-        rows or slice(0, m) for rows in row_runs((m, n), most)
-    ], decode
+    return [None] if m * n <= most else row_runs((m, n), most), decode
 
 
 def _may_write_in_place(values: Array) -> bool:

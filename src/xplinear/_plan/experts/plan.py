@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..._core import dtypes
+from ..._core.calls import TURNED, features
 from ..._core.indexed import FrozenExpert, IndexedCall, check_index
 from ..._core.library import Library
 from ..._core.routes import Backend
@@ -145,7 +146,7 @@ def _describe(
     operands: Operands, w_shape: Shape, b_shape: Shape | None, activation: Any, layout: str
 ) -> IndexedCall:
     library, (X, _, _, index) = operands.backend.library, operands.arrays
-    x_shape, m = library.shape(X), shapes.features(w_shape, layout)[1]
+    x_shape, m = library.shape(X), features(w_shape, layout)[1]
     shape = (*_leading_axes(x_shape, library.shape(index)), m)
     plain = operands._replace(arrays=operands.arrays[:3])
     bias = "none" if b_shape is None else "vector"
@@ -175,12 +176,12 @@ def _check_weights(x: Shape, w: Shape, b: Shape | None, layout: str | None) -> N
             raise ValueError(shapes.unknown_length(argument, shape or ()))
     if w[0] == 0:
         raise ValueError(f"W has shape {w}, so there is no expert to choose. Pass at least one.")
-    n, m = shapes.features(w, layout or "out_in")
-    other = "in_out" if layout == "out_in" else "out_in"
-    turn = f' If each matrix is stored transposed, pass layout="{other}".'
+    n, m = features(w, layout or "out_in")
     if x[-1] != n:
-        mend = turn if layout and x[-1] == m else ""
-        if not mend and x[-1] in w[:1] and layout:
+        mend = ""
+        if layout and x[-1] == m:
+            mend = f' If each matrix is stored transposed, pass layout="{TURNED[layout]}".'
+        elif layout and x[-1] == w[0]:
             mend = " The experts go on W's first axis."
         raise ValueError(
             f"X has shape {x}, so {x[-1]} features a row, but W has shape {w}, so {w[0]} experts "

@@ -1,26 +1,18 @@
 """The shape rules of `linear`, and the messages that name a mistake's mend."""
 
-from typing import Any, get_args
+from typing import Any
 
+from ..._core.calls import TURNED, features
 from ..._core.lengths import common, may_broadcast_later
-from ..._core.typing import Layout, Shape
-
-LAYOUTS = get_args(Layout)
+from ..._core.typing import Shape
 
 
 def check_layout(layout: object) -> None:
-    if not (isinstance(layout, str) and layout in LAYOUTS):
+    if not (isinstance(layout, str) and layout in TURNED):
         raise ValueError(
             f'layout is {layout!r}. Valid values: "out_in" for a W of shape (outputs, inputs), '
             '"in_out" for (inputs, outputs).'
         )
-
-
-def features(w: Shape, layout: str) -> tuple[int, int]:
-    """(n, m): the numbers of inputs and outputs of a W of shape `w`."""
-    if len(w) == 1:
-        return w[0], 1
-    return (w[-1], w[-2]) if layout == "out_in" else (w[-2], w[-1])
 
 
 def broadcasts_into(small: Shape, large: Shape) -> bool:
@@ -167,8 +159,7 @@ def _mends_that_fit(
             return False
         return _bias_form(b, w, _result_shape(x, w, layout)) is not None
 
-    mends = []
-    other = "in_out" if layout == "out_in" else "out_in"
+    mends, other = [], TURNED[layout]
     if keep_order and len(w) == 2 and fits(x, w, other):
         stored = "(inputs, outputs), as in GPT-2, Flax and Keras"
         stored = stored if other == "in_out" else "(outputs, inputs), as in torch"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..._core import dtypes, lengths
-from ..._core.calls import FrozenCall, LinearCall
+from ..._core.calls import TURNED, FrozenCall, LinearCall
 from ..._core.library import Library
 from ..._core.routes import Backend
 from ..._core.typing import Array, OptionalArray, Pullback, Shape
@@ -47,13 +47,13 @@ def _input_gradient(
     library = backend.library
     if isinstance(W, Weights):
         gradient = FrozenCall(call, W.arrangement).gradient(library.dtype_name(dZ))
-        return library.astype(route(backend, gradient).run(dZ, W), call.x_dtype)
+        return library.astype(route(backend, gradient).run(dZ, W, None), call.x_dtype)
     W = library.dequantized(W)
     if call.batch_ndim:
         dX = _matmul(backend, call.device, dZ, W)
         return library.astype(_unbroadcast(library, call, dX, call.x_shape), call.x_dtype)
     matrix = library.reshape(W, (1, call.n)) if len(call.w_shape) == 1 else W
-    dX = _linear(dZ, matrix, "in_out" if call.layout == "out_in" else "out_in", factor)
+    dX = _linear(dZ, matrix, TURNED[call.layout], factor)
     return library.astype(dX, call.x_dtype)
 
 

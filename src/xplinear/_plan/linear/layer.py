@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.calls import TURNED, features
 from ..._core.library import Library
 from ..._core.typing import Array, OwnArray, Shape
 from ..._dispatch import backend_of
@@ -38,16 +39,15 @@ def kept(library: Library, given: Any, converted: Array) -> OwnArray:
 
 def check_bias(b: Shape, w: Shape, layout: str | None) -> None:
     """`layout` is None where the caller has no choice of one."""
-    n, m = shapes.features(w, layout or "out_in")
+    n, m = features(w, layout or "out_in")
     if b in ((m,), (1, m)):
         return
     if b == (m, 1):
         raise ValueError(shapes.column_bias(b))
-    other = "in_out" if layout == "out_in" else "out_in"
-    is_turned = layout is not None and b in ((n,), (1, n))
+    other = layout and b in ((n,), (1, n)) and TURNED[layout]
     raise ValueError(
         f"b has shape {b}, but a layer with W of shape {w} needs {(m,)} or {(1, m)}."
-        + (f' If W is stored transposed, pass layout="{other}".' if is_turned else "")
+        + (f' If W is stored transposed, pass layout="{other}".' if other else "")
     )
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..._core import dtypes
-from ..._core.calls import LinearCall
+from ..._core.calls import LinearCall, features
 from ..._core.routes import Backend, Route
 from ..._core.typing import Shape
 from ..._dispatch import route
@@ -73,7 +73,7 @@ def assemble(
         dtypes.check_integer_bias(b, dtype)
     library.check_product(dtype, device)
     x_shape, w_shape, b_shape = operand_shapes
-    n, m = shapes.features(w_shape, layout)
+    n, m = features(w_shape, layout)
     return LinearCall(
         x_shape=x_shape,
         w_shape=w_shape,

@@ -177,7 +177,7 @@ def test_the_operators_rules():
     held, described = weights.tensor, weights.packing
     X, b, dZ = tensors((2, 32), (19,), (2, 19), dtype=torch.float64, requires_grad=True)
     torch.library.opcheck(FROZEN, (X, held, b, described, "tanh", X.dtype))
-    torch.library.opcheck(BACKWARD, (dZ, held, described, X.dtype))
+    torch.library.opcheck(BACKWARD, (dZ, held, None, described, None, X.dtype))
     torch.library.opcheck(ROWS, (torch.tensor([[1, 5]]), held, described, X.dtype))
 
     def function(X, b):

@@ -10,14 +10,9 @@ import torch
 
 from .... import _kernel
 from ...._core import dtypes
-from ...._core.calls import (
-    AttentionCall,
-    AttentionGradientCall,
-    AttentionOperands,
-    SavingAttentionCall,
-)
+from ...._core.calls import AttentionCall, AttentionGradientCall, AttentionOperands
 from ...._core.library import Library
-from ...._core.runs import AttentionGradientRoute, AttentionRoute, SavingAttentionRoute
+from ...._core.runs import AttentionGradientRoute, AttentionRoute
 from ...._core.typing import OwnArray as Array
 from ...._core.typing import Shape
 from ...._kernel import attention as kernel
@@ -26,14 +21,7 @@ from ...blockwise import Blockwise
 from .. import cpu_flash, heuristics, states
 from ..access import ACCESS
 from ..library import LIBRARY
-from .registration import (
-    accepted,
-    autocast_tensors,
-    batch_first,
-    define,
-    may_continue,
-    without_autocast,
-)
+from .registration import accepted, autocast_tensors, define, may_continue, without_autocast
 from .routes import joined
 
 _AS_NUMPY: Any = SimpleNamespace(
@@ -78,15 +66,6 @@ def route(library: Library, call: AttentionCall) -> AttentionRoute | str:
     if without_kernel or heuristics.torch_attends_faster(call.dtype, call.queries):
         return joined(None, eagerly, _SERVED, tuple)
     return joined(accepted(kernel.forward(ACCESS, library, call)), eagerly, _SERVED, tuple)
-
-
-def saving_route(library: Library, saving_call: SavingAttentionCall) -> SavingAttentionRoute | str:
-    call = saving_call.forward
-    if states.is_compiling() or _why_not(call):
-        return ""
-    if heuristics.torch_attends_faster(call.dtype, call.queries):
-        return heuristics.BFLOAT16_WINS
-    return kernel.saving(ACCESS, library, saving_call)
 
 
 def gradient_route(
@@ -257,16 +236,6 @@ def _backward_of_backward(ctx: Any, *seeds: Array) -> tuple[Any, ...]:
     return of_dy, None, *of_operands, *[None] * 6
 
 
-def _vmap(operator: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-    """The batch becomes the first leading axis."""
-    pairs = list(zip(arguments[:6], axes, strict=False))
-    rank = max(operand.ndim - (axis is not None) for operand, axis in pairs[:3])
-    Q = batch_first(arguments[0], axes[0], rank)
-    others = [each if axis is None else batch_first(each, axis, rank) for each, axis in pairs[1:]]
-    results = operator(Q.expand(info.batch_size, *Q.shape[1:]), *others, *arguments[6:])
-    return results, (0, 0 if arguments[_SAVES] else None)
-
-
 def _forward_flops(q: Shape, k: Shape, *_: Any, out_shape: Any, **__: Any) -> Any:
     """As torch counts its own, with the hidden keys."""
     return 2 * math.prod(out_shape[0][:-1]) * k[-2] * (q[-1] + out_shape[0][-1])
@@ -282,7 +251,6 @@ ATTENTION, _attend = define(
     "(Tensor, Tensor)",
     _plan,
     fake=_fake,
-    vmap=_vmap,
     flops=_forward_flops,
     autograd=(_setup, _backward),
     autocast=lambda *arguments: (*autocast_tensors(*arguments[:3]), *arguments[3:]),

@@ -4,6 +4,7 @@ The weights are an argument, not a constant, so one compiled graph serves all la
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,20 +12,19 @@ from torch._C import _DisableFuncTorch, _DisableTorchDispatch
 
 from .... import _kernel
 from ...._core import dtypes
-from ...._core.calls import FrozenCall, FrozenGradientCall, LinearCall, RowsCall
+from ...._core.calls import FrozenCall, RowsCall
 from ...._core.library import Library
 from ...._core.routes import Route
-from ...._core.runs import FrozenGradientRoute, FrozenRoute, RowsRoute
+from ...._core.runs import FrozenRoute, RowsRoute
 from ...._core.typing import OwnArray as Array
-from ...._core.weights import Arrangement
-from ...._kernel import frozen, routes
+from ...._kernel import routes
 from ...._kernel.packed import why_unreadable
 from .. import states
 from ..access import ACCESS
 from ..library import LIBRARY
 from ..weights import PackedTensors, Packing, memory_of
 from . import activations
-from .registration import autocast_dtype, define, may_continue, product_flops, vmap_as_rows
+from .registration import autocast_dtype, define, may_continue, product_flops
 from .routes import joined
 
 _REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -33,7 +33,8 @@ _SERVED = ("gradient", "autocast", "profiler", "vmap", "compiler")
 
 def route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     call, held = frozen_call
-    if declined := _why_not(call, held):
+    declined = states.why_not(call.device, call.x_shape)
+    if declined := declined or routes.why_not(call.dtype, call.activation) or why_unreadable(held):
         return declined
     name, activate = call.activation, activations.activation(call.activation)
     dtype, wide = library.dtype(call.dtype), library.dtype(dtypes.accumulator(call.dtype))
@@ -41,6 +42,8 @@ def route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
 
     def through_operator(X: Array, weights: PackedTensors, b: Array) -> Array:
         operands = X.to(wide) if casts_x else X, weights.tensor, b.to(wide) if casts_b else b
+        if frozen_call.is_gradient:
+            return _frozen_backward(*operands, weights.packing, None, dtype)
         result = autocast_dtype(dtype) if torch.is_autocast_enabled("cpu") else dtype
         if name is None or not states.needs_gradient(X, b):
             return _frozen(*operands, weights.packing, name, result)
@@ -61,19 +64,6 @@ def compiled_layer(
     return FROZEN(X, weights.tensor, b, weights.packing, activation, result)
 
 
-def gradient_route(
-    library: Library, gradient_call: FrozenGradientCall
-) -> FrozenGradientRoute | str:
-    call, held = gradient_call
-    if declined := _why_not(call, held) or routes.why_not(call.x_dtype):
-        return declined
-
-    def through_operator(dZ: Array, weights: PackedTensors) -> Array:
-        return _frozen_backward(dZ, weights.tensor, weights.packing, library.dtype(call.dtype))
-
-    return _joined(frozen.gradient, gradient_call, through_operator, lambda dZ, weights: (dZ,))
-
-
 def rows_route(library: Library, call: RowsCall) -> RowsRoute | str:
     declined = states.why_not(call.weights.device, ()) or routes.why_not(call.dtype)
     if declined := declined or why_unreadable(call.weights):
@@ -82,12 +72,7 @@ def rows_route(library: Library, call: RowsCall) -> RowsRoute | str:
     def through_operator(weights: PackedTensors, indices: Array) -> Array:
         return ROWS(indices, weights.tensor, weights.packing, library.dtype(call.dtype))
 
-    return _joined(frozen.rows, call, through_operator, lambda weights, indices: (indices,))
-
-
-def _why_not(call: LinearCall, held: Arrangement) -> str:
-    declined = states.why_not(call.device, call.x_shape)
-    return declined or routes.why_not(call.dtype, call.activation) or why_unreadable(held)
+    return _joined(routes.rows, call, through_operator, lambda weights, indices: (indices,))
 
 
 def _joined(candidate: Any, call: Any, operator: Callable[..., Array], tensors: Any) -> Route:
@@ -110,22 +95,18 @@ def _name(dtype: torch.dtype, activation: str | None = None) -> str:
     return name
 
 
-def _plan(X: Array, packed: Array, b: Array, weights: str, *options: Any) -> Any:
-    (activation, dtype, *turned), held = options, Packing.parsed(weights)
-    operation = operation_of(X, b, weights, activation, dtype, bool(turned))
-    empty = ACCESS.allocator((*X.shape[:-1], held.n if turned else held.m), _name(dtype))
+def _plan(is_turned: bool, X: Array, packed: Array, b: Array, weights: str, *options: Any) -> Any:
+    activation, dtype = options
+    operation = operation_of(X, b, weights, activation, dtype, is_turned)
+    empty = ACCESS.allocator(_shape(is_turned, X, weights), _name(dtype))
     multiply = ACCESS.adapt(operation.multiply)
 
-    def run(X: Array, packed: Array, b: Array = None) -> Array:
+    def run(X: Array, packed: Array, b: Array) -> Array:
         Y = empty()
         multiply(X, memory_of(packed), b, Y)
         return Y
 
     return run
-
-
-def _plan_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dtype) -> Any:
-    return _plan(dZ, packed, None, weights, None, dtype, True)
 
 
 def _plan_rows(indices: Array, packed: Array, weights: str, dtype: torch.dtype) -> Any:
@@ -141,12 +122,9 @@ def _plan_rows(indices: Array, packed: Array, weights: str, dtype: torch.dtype) 
     return run
 
 
-def _fake(X: Array, packed: Array, b: Array, weights: str, activation: Any, dtype: Any) -> Array:
-    return X.new_empty((*X.shape[:-1], Packing.parsed(weights).m), dtype=dtype)
-
-
-def _fake_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dtype) -> Array:
-    return dZ.new_empty((*dZ.shape[:-1], Packing.parsed(weights).n), dtype=dtype)
+def _shape(is_turned: bool, X: Array, weights: str) -> tuple[Any, ...]:
+    held = Packing.parsed(weights)
+    return *X.shape[:-1], held.n if is_turned else held.m
 
 
 def _fake_rows(indices: Array, packed: Array, weights: str, dtype: torch.dtype) -> Array:
@@ -159,12 +137,13 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
     ctx.x_dtype, ctx.b_shape = X.dtype, None if b is None else b.shape
 
 
-def _backward(ctx: Any, dZ: Array) -> Any:
-    wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(dZ)))
-    dX = None
-    if ctx.needs_input_grad[0]:
-        product = _frozen_backward if may_continue(ctx, _SERVED, dZ) else _expanding_backward
-        dX = product(dZ.contiguous(), ctx.packed, ctx.weights, wide).to(ctx.x_dtype)
+def _backward(is_turned: bool, ctx: Any, dZ: Array) -> Any:
+    wide, dX = torch.promote_types(dZ.dtype, torch.float32), None
+    if ctx.needs_input_grad[0] and (is_turned or may_continue(ctx, _SERVED, dZ)):
+        product = FROZEN if is_turned else _frozen_backward
+        dX = product(dZ.contiguous(), ctx.packed, None, ctx.weights, None, wide).to(ctx.x_dtype)
+    elif ctx.needs_input_grad[0]:
+        dX = _expanding_backward(dZ, ctx.packed, ctx.weights, wide).to(ctx.x_dtype)
     db = dZ.sum_to_size(ctx.b_shape) if ctx.needs_input_grad[2] else None
     return dX, None, db, None, None, None
 
@@ -181,37 +160,28 @@ def _expanding_backward(dZ: Array, packed: Array, weights: str, dtype: torch.dty
     return total
 
 
-def _setup_backward(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
-    dZ, ctx.packed, ctx.weights, _ = inputs
-    ctx.dz_dtype = dZ.dtype
+def _define_product(name: str, is_turned: bool, **rules: Any) -> tuple[Any, Callable[..., Any]]:
+    """The product with the weights and that with their transpose are each other's gradient."""
+    return define(
+        f"{name}(Tensor X, Tensor packed, Tensor? b, str weights, str? activation, "
+        "ScalarType dtype) -> Tensor",
+        partial(_plan, is_turned),
+        fake=lambda X, *rest: X.new_empty(_shape(is_turned, X, rest[2]), dtype=rest[-1]),
+        takes_rows=True,
+        flops=product_flops,
+        autograd=(_setup, partial(_backward, is_turned)),
+        **rules,
+    )
 
 
-def _backward_of_backward(ctx: Any, dX: Array) -> Any:
-    return FROZEN(dX, ctx.packed, None, ctx.weights, None, dX.dtype).to(ctx.dz_dtype), *[None] * 3
-
-
-FROZEN, _frozen = define(
-    "frozen_linear(Tensor X, Tensor packed, Tensor? b, str weights, str? activation, "
-    "ScalarType dtype) -> Tensor",
-    _plan,
-    fake=_fake,
-    vmap=vmap_as_rows,
-    flops=product_flops,
-    autograd=(_setup, _backward),
-    # Only the result is narrowed: the kernel would widen X again.
-    autocast=lambda *arguments: (*arguments[:-1], autocast_dtype(arguments[-1])),
+# Only the result is narrowed: the kernel would widen X again.
+FROZEN, _frozen = _define_product(
+    "frozen_linear", False, autocast=lambda *given: (*given[:-1], autocast_dtype(given[-1]))
 )
-BACKWARD, _frozen_backward = define(
-    "frozen_linear_backward(Tensor dZ, Tensor packed, str weights, ScalarType dtype) -> Tensor",
-    _plan_backward,
-    fake=_fake_backward,
-    vmap=vmap_as_rows,
-    flops=product_flops,
-    autograd=(_setup_backward, _backward_of_backward),
-)
+BACKWARD, _frozen_backward = _define_product("frozen_linear_backward", True)
 ROWS, _ = define(
     "frozen_rows(Tensor indices, Tensor packed, str weights, ScalarType dtype) -> Tensor",
     _plan_rows,
     fake=_fake_rows,
-    vmap=vmap_as_rows,
+    takes_rows=True,
 )

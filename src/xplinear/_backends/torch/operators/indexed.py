@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from ...._core import dtypes
+from ...._core.calls import TURNED
 from ...._core.indexed import ExpertGradientCall, IndexedCall, check_index
 from ...._core.library import Library
 from ...._core.runs import ExpertGradientRoute, IndexedRoute
@@ -22,13 +22,10 @@ from ..library import LIBRARY
 from ..weights import Packing, memory_of
 from . import frozen, linear
 from .registration import (
-    TURNED,
     accepted,
     autocast_dtype,
     autocast_tensors,
-    batch_first,
     define,
-    looped,
     product_call,
     product_flops,
 )
@@ -169,20 +166,11 @@ def _backward_listed(ctx: Any, dZ: Array) -> tuple[Any, ...]:
     return dX.sum_to_size(ctx.x_shape).to(ctx.x_dtype), *[None] * 7
 
 
-def _vmap(operator: Any, info: Any, axes: Any, X: Array, W: Any, index: Array, *rest: Any) -> Any:
-    x_axis, w_axes, axis, b_axes, *_ = axes
-    if any(each is not None for each in tree_leaves([w_axes, b_axes])):
-        return looped(operator, info, axes, X, W, index, *rest)
-    rank = max(X.ndim - 1 - (x_axis is not None), index.ndim - (axis is not None))
-    return operator(batch_first(X, x_axis, rank + 1), W, batch_first(index, axis, rank), *rest), 0
-
-
 STACKED, _ = define(
     "indexed_linear(Tensor X, Tensor W, Tensor index, Tensor? b, str? activation, str layout) "
     "-> Tensor",
     _plan,
     fake=_fake,
-    vmap=_vmap,
     flops=product_flops,
     autograd=(_setup, _backward),
     autocast=autocast_tensors,
@@ -202,7 +190,6 @@ LISTED, _ = define(
     "str? activation, ScalarType dtype, bool is_transposed) -> Tensor",
     _plan_listed,
     fake=_fake_listed,
-    vmap=_vmap,
     flops=product_flops,
     autograd=(_setup_listed, _backward_listed),
     autocast=lambda *arguments: (*arguments[:6], autocast_dtype(arguments[6]), arguments[7]),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...._core import thresholds
-from ...._core.calls import LinearCall
+from ...._core.calls import TURNED, LinearCall
 from ...._core.library import Library
 from ...._core.runs import LinearRoute
 from ...._core.typing import OwnArray as Array
@@ -19,14 +19,12 @@ from ..access import ACCESS
 from ..library import LIBRARY
 from . import activations
 from .registration import (
-    TURNED,
     accepted,
     autocast_tensors,
     define,
     may_continue,
     product_call,
     product_flops,
-    vmap_as_rows,
 )
 from .routes import joined
 
@@ -165,7 +163,7 @@ LINEAR, _linear = define(
     "linear(Tensor X, Tensor W, Tensor? b, str? activation, str layout) -> Tensor",
     _plan,
     fake=_fake,
-    vmap=vmap_as_rows,
+    takes_rows=True,
     flops=product_flops,
     autograd=(_setup, _backward),
     autocast=autocast_tensors,

@@ -16,7 +16,6 @@ from ...._core.typing import Shape
 from .. import functional, states
 from ..library import LIBRARY, PLAIN
 
-TURNED = {"out_in": "in_out", "in_out": "out_in"}
 _LIBRARY = torch.library.Library("xplinear", "FRAGMENT")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _AFTER_AUTOGRAD, _CPU = torch._C._after_autograd_keyset, torch._C.DispatchKey.CPU
@@ -29,7 +28,7 @@ def define(
     plan: Callable[..., Callable[..., Any]],
     *,
     fake: Callable[..., Any],
-    vmap: Callable[..., Any] | None = None,
+    takes_rows: bool = False,
     flops: Callable[..., int] | None = None,
     autograd: tuple[Callable[..., None], Callable[..., Any]] | None = None,
     autocast: Callable[..., tuple[Any, ...]] | None = None,
@@ -39,7 +38,7 @@ def define(
     The tensors come first in `schema`. `plan` takes all arguments, and gives a function of the
     tensors that serves every call like this one. `autograd` is (setup_context, backward), for both
     results, and never meets an activation: give the second none with a gradient. `autocast` gives
-    the operator's arguments to go on with. `vmap` gets the operator first.
+    the operator's arguments to go on with. `takes_rows` if only the first has leading axes.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     packet, qualified = getattr(torch.ops.xplinear, name), f"xplinear::{name}"
@@ -48,7 +47,7 @@ def define(
     compute = _planning(plan, count, has_lists="[]" in schema)
     _LIBRARY.impl(name, compute, "CPU")
     torch.library.register_fake(qualified, fake, lib=_LIBRARY)
-    torch.library.register_vmap(qualified, partial(vmap or looped, operator), lib=_LIBRARY)
+    torch.library.register_vmap(qualified, partial(_mapped, operator, takes_rows), lib=_LIBRARY)
     recorded = compute
     if autograd is not None:
         rule = _autograd_kernel(name, operator, compute, *autograd)
@@ -176,21 +175,10 @@ def product_flops(x_shape: Shape, *_: Any, out_shape: Shape, **__: Any) -> Any:
     return 2 * x_shape[-1] * math.prod(out_shape)
 
 
-def vmap_as_rows(operator: Any, info: Any, axes: Any, first: Array, *others: Any) -> Any:
-    """The vmap rule of an operator whose first argument may have any leading axes."""
-    if all(axis is None for axis in axes[1:]):
-        return operator(first.movedim(axes[0], 0), *others), 0
-    return looped(operator, info, axes, first, *others)
-
-
-def batch_first(tensor: Array, axis: int | None, rank: int) -> Array:
-    """For a vmap rule: the batch, or an axis of 1, and then `rank` axes."""
-    tensor = tensor[None] if axis is None else tensor.movedim(axis, 0)
-    return tensor[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
-
-
-def looped(operator: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-    """A vmap rule for what one call cannot take, such as a batch of weights."""
+def _mapped(operator: Any, takes_rows: bool, info: Any, axes: Any, *arguments: Any) -> Any:
+    """The vmap rule: a batch of rows is one call, and any other batch a loop."""
+    if takes_rows and all(axis is None for axis in axes[1:]):
+        return operator(arguments[0].movedim(axes[0], 0), *arguments[1:]), 0
     count = info.batch_size
 
     def member(argument: Any, axis: Any, index: int) -> Any:
