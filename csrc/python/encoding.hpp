@@ -31,9 +31,9 @@ decltype(FormatInfo::encode_row) encoder_of(Index known_code, const Kernels& ker
   return std::strcmp(kQuantizedKinds[kind].name, "q4_0") == 0 ? encode_int4 : nullptr;
 }
 
-PyObject* can_encode(PyObject*, PyObject* code_object) {
+PyObject* can_encode(PyObject*, PyObject* name) {
   Index code;
-  if (!parse_integer(code_object, code) || !is_known_format(code, any_kernels())) return nullptr;
+  if (!parse_format_name(name, code)) return nullptr;
   return PyBool_FromLong(encoder_of(code, any_kernels()) != nullptr);
 }
 
@@ -67,7 +67,7 @@ PyObject* encode(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Index code, threads;
   if (!kernels || !parse_last_threads(args, count, threads) ||
       !has_arguments(count, kFirstPart + 1, kFirstPart + kMostParts) ||
-      !parse_integer(args[0], code) || !is_known_format(code, *kernels))
+      !parse_format_name(args[0], code))
     return nullptr;
   const auto encode_row = encoder_of(code, *kernels);
   Argument w, parts[kMostParts];

@@ -2,18 +2,24 @@
 #pragma once
 
 #include "python/arguments.hpp"
+#include "python/tables.hpp"
 #include "python/tensor_gate.hpp"
 
 namespace xplinear {
 namespace {
 
-// The lengths that a key leaves out. Python's `Free` names them in this order.
+// The lengths that a key leaves out.
 enum class Free {
   nothing,
   rows,         // of (X, W, b): X's leading lengths, which a residual b may share
   frozen_rows,  // the same, where an option stands for W
   keys          // of (Q, K, V, mask, bias, sinks): the number of keys
 };
+
+bool add_names_of_free(PyObject* module) {
+  constexpr Named names[] = {{"nothing"}, {"rows"}, {"frozen_rows"}, {"keys"}};
+  return add_table(module, "FREE_LENGTHS", names, std::size(names));
+}
 
 // What tells one public function's arguments from another's. Its operands precede its options.
 struct Form {

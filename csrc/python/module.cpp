@@ -78,7 +78,8 @@ PyMODINIT_FUNC PyInit__xplinear_kernel() {
   // The thread that forks is the child's main thread.
   xplinear::platform::on_fork(nullptr, [] { xplinear::main_thread = PyThread_get_thread_ident(); });
   PyObject* module = PyModule_Create(&xplinear::definition);
-  if (module && !(xplinear::add_tables(module) && xplinear::add_constants(module) &&
+  if (module && !(xplinear::add_tables(module) && xplinear::add_names_of_free(module) &&
+                  xplinear::add_constants(module) &&
                   xplinear::add_operation_type(module, xplinear::operation_methods) &&
                   (xplinear::memory_attribute = PyUnicode_InternFromString("memory"))))
     Py_CLEAR(module);

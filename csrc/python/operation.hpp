@@ -89,14 +89,32 @@ inline bool is_known_format(Index code, const Kernels& kernels) {
                  "the weight format is unknown");
 }
 
-// A format is its code, or the tuple (code, group, zero, has_offsets, is_balanced).
+bool parse_format_name(PyObject* name, Index& code) {
+  const Kernels& kernels = any_kernels();
+  const Index kind = position_of(name, kQuantizedKinds, kQuantizedKindCount);
+  code = kind < 0 ? position_of(name, kernels.formats, kernels.format_count)
+                  : kernels.format_count + kind;
+  return is_known_format(code, kernels);
+}
+
+// A format is its name, or a dict of that and its parameters.
 bool parse_option(PyObject* object, WeightFormat& format) {
-  Index fields[5] = {};
-  const bool is_tuple = PyTuple_Check(object);
-  if (is_tuple && PyTuple_Size(object) != 5) return refuse("a format has four parameters or none");
-  for (int i = 0; i < (is_tuple ? 5 : 1); ++i)
-    if (!parse_integer(is_tuple ? PyTuple_GetItem(object, i) : object, fields[i])) return false;
-  format = {fields[0], {fields[1], fields[2], fields[3]}, fields[4] != 0};
+  format = {};
+  if (!PyDict_Check(object)) return parse_format_name(object, format.code);
+  auto& [group, zero, has_offsets] = format.parameters;
+  PyObject *key, *value;
+  for (Py_ssize_t position = 0; PyDict_Next(object, &position, &key, &value);) {
+    const auto is = [&](const char* name) {
+      return PyUnicode_Check(key) && PyUnicode_CompareWithASCIIString(key, name) == 0;
+    };
+    const bool fine = is("name")          ? parse_format_name(value, format.code)
+                      : is("group")       ? parse_option(value, group)
+                      : is("zero")        ? parse_option(value, zero)
+                      : is("has_offsets") ? parse_option(value, has_offsets)
+                      : is("is_balanced") ? parse_option(value, format.is_balanced)
+                                          : refuse("a format's parameter is unknown");
+    if (!fine) return false;
+  }
   return is_known_format(format.code, any_kernels());
 }
 

@@ -44,25 +44,28 @@ PyObject* names_of(const Entry* entries, std::size_t count, Keep keep) {
   return names;
 }
 
+struct Named {
+  const char* name;
+};
+
+template <class Entry>
+bool add_table(PyObject* module, const char* name, const Entry* entries, std::size_t count) {
+  PyObject* names = names_of(entries, count, [](const auto&) { return true; });
+  const bool added = PyModule_AddObjectRef(module, name, names) == 0;
+  Py_XDECREF(names);
+  return added;
+}
+
 bool add_tables(PyObject* module) {
-  const auto add = [&](const char* name, const auto* entries, std::size_t count) {
-    PyObject* names = names_of(entries, count, [](const auto&) { return true; });
-    const bool added = PyModule_AddObjectRef(module, name, names) == 0;
-    Py_XDECREF(names);
-    return added;
-  };
   const Kernels& kernels = any_kernels();
-  struct Named {
-    const char* name;
-  };
   std::vector<Named> formats;
   for (int i = 0; i < kernels.format_count; ++i) formats.push_back({kernels.formats[i].name});
   for (const QuantizedKind& kind : kQuantizedKinds) formats.push_back({kind.name});
-  return add("TYPES", kTypes, std::size(kTypes)) &&
-         add("ACTIVATIONS", kernels.activations, kernels.activation_count) &&
-         add("FORMATS", formats.data(), formats.size()) &&
-         add("PATHS", kFloatPaths, std::size(kFloatPaths)) &&
-         add("INSTRUCTION_SETS", kInstructionSets, std::size(kInstructionSets));
+  return add_table(module, "TYPES", kTypes, std::size(kTypes)) &&
+         add_table(module, "ACTIVATIONS", kernels.activations, kernels.activation_count) &&
+         add_table(module, "FORMATS", formats.data(), formats.size()) &&
+         add_table(module, "PATHS", kFloatPaths, std::size(kFloatPaths)) &&
+         add_table(module, "INSTRUCTION_SETS", kInstructionSets, std::size(kInstructionSets));
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {

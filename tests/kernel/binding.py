@@ -12,7 +12,7 @@ PANEL_FORMATS = (*FLOATING, "int8")
 
 def operation(x="float32", w="float32", b="float32", y="float32", activation=None, **options):
     """With `packed`, `w` is a format."""
-    weights = {"format": native.FORMATS.index(w)} if options.pop("packed", False) else {"w": w}
+    weights = {"format" if options.pop("packed", False) else "w": w}
     return native.Operation(x=x, b=b, y=y, activation=activation, **weights, **options)
 
 
@@ -33,7 +33,6 @@ def random_parts(storage, m, n):
 
 
 def packed(storage, m, n, parts):
-    code = native.FORMATS.index(storage)
-    buffer = aligned_zeros(native.packed_size(code, m, n))
-    native.pack(code, buffer, m, n, 0, *parts)
+    buffer = aligned_zeros(native.packed_size(storage, m, n))
+    native.pack(storage, buffer, m, n, 0, *parts)
     return buffer

@@ -28,7 +28,7 @@ ROTATION = hadamard(8).reshape(64, 1) * hadamard(64)
 
 
 class Quantized(NamedTuple):
-    format: tuple[int, ...]
+    format: str | dict
     parts: list[np.ndarray]
     W: np.ndarray
     packed: np.ndarray
@@ -69,10 +69,10 @@ def quantized(kind, m, n, rng=None, *, fill=None, sane=True):
         kind, group, *others = kind
         parameters = group or n, *others
         parts, W = _affine(kind, *parameters, m, n, rng, draw, sane)
-    code = native.FORMATS.index(kind), *parameters, 0
-    packed = aligned_zeros(native.packed_size(code, *W.shape))
-    native.pack(code, packed, *W.shape, 0, *parts)
-    return Quantized(code, parts, W, packed)
+    named = dict(zip(("name", "group", "zero", "has_offsets"), (kind, *parameters), strict=True))
+    packed = aligned_zeros(native.packed_size(named, *W.shape))
+    native.pack(named, packed, *W.shape, 0, *parts)
+    return Quantized(named, parts, W, packed)
 
 
 def _blocks(kind, m, n, rng, draw, sane):

@@ -12,8 +12,6 @@ from binding import DTYPES, FLOATING, PANEL_FORMATS, aligned_zeros, operation, p
 
 from xplinear._kernel import ISA, native
 
-INT8 = native.FORMATS.index("int8")
-
 
 def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
@@ -34,9 +32,9 @@ def valid_calls():
         "pull_back": [operation(), ones(3, 5), ones(3, 5), ones(3, 5)],
         "attend": [window, *attended, saved, ones(3, 2), 2],
         "attend_backward": [window, *attended, saved, *gradients, ones(3, 2), 2],
-        "packed_size": [INT8, 5, 40],
-        "pack": [INT8, weights, 5, 40, 0, *parts],
-        "unpack": [INT8, weights, 5, 40, 0, *parts],
+        "packed_size": ["int8", 5, 40],
+        "pack": ["int8", weights, 5, 40, 0, *parts],
+        "unpack": ["int8", weights, 5, 40, 0, *parts],
     }
 
 
@@ -82,7 +80,7 @@ def test_each_thread_has_its_own_last_path():
 @pytest.mark.parametrize("storage", PANEL_FORMATS)
 @pytest.mark.parametrize(("m", "n"), [(0, 3), (3, 0), (1, 1), (17, 33), (64, 64), (150, 531)])
 def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m, n):
-    code, (parts, _) = native.FORMATS.index(storage), random_parts(storage, m, n)
+    parts, _ = random_parts(storage, m, n)
     whole = packed(storage, m, n, parts)
     layouts = (
         np.asfortranarray,
@@ -92,11 +90,11 @@ def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m,
     for layout in layouts:
         buffer = aligned_zeros(whole.size)
         for first, end in itertools.pairwise([0, m // 7, m // 2, m]):
-            native.pack(code, buffer, m, n, first, *(layout(part[first:end]) for part in parts))
+            native.pack(storage, buffer, m, n, first, *(layout(part[first:end]) for part in parts))
         assert buffer.tobytes() == whole.tobytes()
     for first, end in [(0, m), (m // 7, m // 2), (m // 2, m)]:
         again = [np.full_like(part[first:end], 9) for part in parts]
-        native.unpack(code, whole, m, n, first, *again)
+        native.unpack(storage, whole, m, n, first, *again)
         assert [part.tobytes() for part in again] == [part[first:end].tobytes() for part in parts]
 
 
@@ -122,7 +120,7 @@ def test_rows_are_packed_and_unpacked_in_any_pieces_from_any_strides(storage, m,
         ("multiply_packed", 0, operation(w="float16", packed=True), "packed_size"),
         ("multiply_packed", 0, operation(w="int8", packed=True, batch_ndim=1), "batch"),
         ("multiply_packed", 2, aligned_zeros(200), "packed_size"),
-        ("multiply_packed", 2, aligned_zeros(native.packed_size(INT8, 5, 40) + 1)[1:], "aligned"),
+        ("multiply_packed", 2, aligned_zeros(native.packed_size("int8", 5, 40) + 1)[1:], "aligned"),
         ("finish", 1, None, "None"),
         ("pull_back", 2, None, "None"),
         *[("attend", position, None, "None") for position in (1, 2, 3, 8)],
@@ -156,8 +154,9 @@ def test_refusals_name_their_cause(function, position, value, cause):
         ({"x": "int64"}, "dtype"),
         ({"activation": "swish"}, "activation"),
         ({"in_out": 1}, "flag"),
-        ({"format": len(native.FORMATS)}, "format"),
-        ({"format": (0, 0)}, "parameters"),
+        ({"format": "int3"}, "format"),
+        ({"format": {"group": 32}}, "format"),
+        ({"format": {"name": "int8", "size": 32}}, "parameter"),
         ({"layout": "in_out"}, "option is unknown"),
     ],
 )
@@ -184,7 +183,7 @@ OTHER_OPTIONS = {
     **dict.fromkeys([*"xwbyqkv", "sinks", "sums"], native.TYPES),
     **dict.fromkeys(["in_out", "may_pair", "quantize_inputs", "ends_at_last_key"], (True,)),
     **dict.fromkeys(["batch_ndim", "group", "lowest", "highest"], (-(1 << 63), -1, 0, 2, 1 << 62)),
-    "format": range(len(native.FORMATS)),
+    "format": native.FORMATS,
 }
 
 

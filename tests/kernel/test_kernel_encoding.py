@@ -11,8 +11,6 @@ from xplinear._dispatch import NUMPY
 from xplinear._kernel import native
 from xplinear._standard.formats import FORMATS
 
-INT8 = native.FORMATS.index("int8")
-
 
 @pytest.mark.parametrize("n", [1, 31, 32, 45, 256])
 def test_int8_over_the_whole_range(n):
@@ -25,7 +23,7 @@ def test_int8_over_the_whole_range(n):
     with np.errstate(all="ignore"):
         wanted = FORMATS["int8"].encode(NUMPY.library, W)
     found = {name: np.empty(part.shape, part.dtype) for name, part in wanted.items()}
-    assert native.encode(INT8, W, found["values"], found["scales"])
+    assert native.encode("int8", W, found["values"], found["scales"])
     state = Linear(np.asfortranarray(W)).freeze("int8").__getstate__()
     for name, part in wanted.items():
         np.testing.assert_array_equal(found[name], part)
@@ -41,17 +39,17 @@ def test_int4_over_the_whole_range(n):
     with np.errstate(all="ignore"):
         wanted = FORMATS["int4"].encode(NUMPY.library, W)["values"]
     found = np.empty(wanted.shape, np.uint8)
-    assert native.encode(native.FORMATS.index("q4_0"), W, found)
+    assert native.encode("q4_0", W, found)
     np.testing.assert_array_equal(found, wanted)
     np.testing.assert_array_equal(Linear(W).freeze("int4").__getstate__()["values"], wanted)
     for unfit in np.nan, np.inf, -524033:
         W[-1, -1] = unfit
-        assert not native.encode(native.FORMATS.index("q4_0"), W, found)
+        assert not native.encode("q4_0", W, found)
 
 
 @pytest.mark.parametrize("n", [1, 63, 64, 200, 256, 577])
 def test_int8_rotated_over_the_whole_range(n):
-    rng, code = np.random.default_rng(n), native.FORMATS.index("int8_rotated")
+    rng, name = np.random.default_rng(n), "int8_rotated"
     sizes = np.geomspace(1e-46, 3e37, 400)[:, None]
     ties, largest = rng.integers(-254, 255, (50, n)) / 2, rng.choice([-1, 1], (9, n)) * 2.0**127
     W = np.concatenate([rng.standard_normal((400, n)) * sizes, ties, largest]).astype("f4")
@@ -59,7 +57,7 @@ def test_int8_rotated_over_the_whole_range(n):
         wanted = FORMATS["int8_rotated"].encode(NUMPY.library, W)
         decoded = FORMATS["int8_rotated"].decode(NUMPY.library, n, **wanted)
     found = {name: np.empty(part.shape, part.dtype) for name, part in wanted.items()}
-    assert native.encode(code, W, found["values"], found["scales"])
+    assert native.encode(name, W, found["values"], found["scales"])
     frozen = Linear(np.asfortranarray(W)).freeze("int8_rotated")
     for name, part in wanted.items():
         np.testing.assert_array_equal(found[name], part)
@@ -68,21 +66,21 @@ def test_int8_rotated_over_the_whole_range(n):
     assert np.isfinite(decoded).all()
     for unfit in np.nan, np.inf, -1.8e38:
         W[-1, -1] = unfit
-        assert not native.encode(code, W, found["values"], found["scales"])
+        assert not native.encode(name, W, found["values"], found["scales"])
 
 
 def test_bfloat16_over_the_whole_range():
-    code, upper = native.FORMATS.index("bfloat16"), np.arange(1 << 16, dtype=np.uint32) << 16
+    name, upper = "bfloat16", np.arange(1 << 16, dtype=np.uint32) << 16
     W = (upper[:, None] + np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).view(np.float32)
     overflows = np.uint32(0x7F7F8000).view(np.float32)
     W = np.where(np.abs(W) < overflows, W, 0).reshape(-1, 96)
     wanted = FORMATS["bfloat16"].encode(NUMPY.library, W)["values"]
     found = np.empty(W.shape, np.uint16)
-    assert native.encode(code, W, found)
+    assert native.encode(name, W, found)
     assert found.tobytes() == wanted.tobytes()
     for unfit in np.nan, np.inf, -overflows:
         W[-1, -1] = unfit
-        assert not native.encode(code, W, found)
+        assert not native.encode(name, W, found)
 
 
 def test_float64_is_rounded_to_bfloat16_once():
@@ -105,7 +103,7 @@ def test_any_thread_can_refuse_a_weight(row):
     W = np.ones((1000, 256), np.float32)
     W[row, 7] = np.nan
     with threadpool_limits(4):
-        assert not native.encode(INT8, W, np.empty(W.shape, "i1"), np.empty((1000, 8), "f4"))
+        assert not native.encode("int8", W, np.empty(W.shape, "i1"), np.empty((1000, 8), "f4"))
 
 
 @pytest.mark.parametrize("size", [0, 100, (5 << 20) + 1])
@@ -119,12 +117,10 @@ def test_clearing_keeps_within_its_buffer(size):
 
 
 def test_the_other_formats_have_no_encoder():
-    names = [name for code, name in enumerate(native.FORMATS) if native.can_encode(code)]
+    names = [name for name in native.FORMATS if native.can_encode(name)]
     assert names == ["bfloat16", "int8", "q4_0", "int8_rotated"]
     with pytest.raises(ValueError, match="no encoder"):
-        native.encode(
-            native.FORMATS.index("affine8"), np.ones((1, 32), "f4"), np.empty((1, 32), "i1")
-        )
+        native.encode("affine8", np.ones((1, 32), "f4"), np.empty((1, 32), "i1"))
 
 
 @pytest.mark.parametrize(
@@ -133,4 +129,6 @@ def test_the_other_formats_have_no_encoder():
 )
 def test_parts_of_the_wrong_size(w_shape, values, scales):
     with pytest.raises(ValueError, match="cannot take"):
-        native.encode(INT8, np.ones(w_shape, "f4"), np.empty(values, "i1"), np.empty(scales, "f4"))
+        native.encode(
+            "int8", np.ones(w_shape, "f4"), np.empty(values, "i1"), np.empty(scales, "f4")
+        )

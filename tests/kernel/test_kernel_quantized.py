@@ -35,8 +35,7 @@ def error(Y, expected):
 
 
 def in_float32(W):
-    code = native.FORMATS.index("float32"), 0, 0, 0, 0
-    return Quantized(code, [W], W, packed("float32", *W.shape, [W]))
+    return Quantized("float32", [W], W, packed("float32", *W.shape, [W]))
 
 
 @every_kind
@@ -191,7 +190,7 @@ def any_weights(kind, m, n):
     if kind in KINDS:
         return quantized(kind, m, n)
     parts, W = random_parts(kind, m, n)
-    return Quantized((native.FORMATS.index(kind), 0, 0, 0, 0), parts, W, packed(kind, m, n, parts))
+    return Quantized(kind, parts, W, packed(kind, m, n, parts))
 
 
 @pytest.mark.parametrize("kind", [*KINDS, *PANEL_FORMATS], ids=str)
@@ -211,29 +210,20 @@ def test_the_transposed_product_and_chosen_rows(kind):
 
 def test_what_does_not_fit_is_refused():
     w = quantized(("affine4", 32, 8, 1), 40, 64)
-    code = w.format[0]
     for index in -1, 40:
         with pytest.raises(ValueError, match="outside the weights"):
             w.look_up(np.array([0, index]))
-    cut_block = native.FORMATS.index("q4_k")
-    others = [code, cut_block, (native.FORMATS.index("q4_0"), 32, 0, 0, 0), (0, 0, 1, 0, 0)]
-    for bad in (
-        (code, 24, 0, 0, 0),
-        (code, -16, 0, 0, 0),
-        (code, 32, 1 << 40, 0, 0),
-        (code, 32, 0, 2, 0),
-        *others,
-    ):
+    changes = {"group": 24}, {"group": -16}, {"zero": 1 << 40}, {"has_offsets": 2}
+    others = "affine4", "q4_k", {"name": "q4_0", "group": 32}, {"name": "float32", "zero": 1}
+    for bad in (*(w.format | change for change in changes), *others):
         with pytest.raises(ValueError, match="parameters do not suit"):
             native.packed_size(bad, 40, 64)
-    with pytest.raises(ValueError, match="four parameters"):
-        native.packed_size((code, 32), 40, 64)
     with pytest.raises(ValueError, match="number of parts"):
         native.pack(w.format, w.packed, 40, 64, 0, *w.parts[:2])
     with pytest.raises(ValueError, match=r"offsets are not \(40, 2\)"):
         native.pack(w.format, w.packed, 40, 64, 0, *w.parts[:2], w.parts[2][:, :1])
     with pytest.raises(ValueError, match="packed_size"):
-        w._replace(format=(code, 16, 8, 1, 0)).multiply(normal(1, 64))
+        w._replace(format=w.format | {"group": 16}).multiply(normal(1, 64))
     with pytest.raises(ValueError, match="packed_size"):
         w.multiply(normal(1, 96), rounds=1)
 
@@ -248,7 +238,8 @@ def balanced(w):
     memory = aligned_zeros(len(w.packed) + balance.nbytes)
     memory[:] = np.r_[w.packed, balance.ravel().view(np.uint8)]
     W = w.look_up(np.arange(len(w.W))) * balance[0, :n] + balance[1, :n]
-    return Quantized((*w.format[:4], 1), w.parts, W, memory), np.maximum(balance[0, :n], 2**-9)
+    named = (w.format if isinstance(w.format, dict) else {"name": w.format}) | {"is_balanced": True}
+    return Quantized(named, w.parts, W, memory), np.maximum(balance[0, :n], 2**-9)
 
 
 BALANCED = ["int8", "int8_rotated", "q4_0", ("affine8", 32, 0, 0)]

@@ -379,7 +379,7 @@ class FrozenLinear:
             Y = state.compiled(X, self._weights, self._bias, state.activation, state.dtype)
             if Y is not None:
                 return Y
-        plan, X = plan_frozen(X, self._state)
+        plan, X = plan_frozen(X, self._state, self._bias)
         return plan.route.run(X, self._weights, self._bias)
 
     @overload
@@ -388,7 +388,7 @@ class FrozenLinear:
     def vjp(self, X: Any) -> tuple[Any, Pullback]: ...
     def vjp(self, X: Any) -> tuple[Any, Pullback]:
         """As `Linear.vjp`, but dW is None. The weights stay compact, forward and backward."""
-        plan, inputs = plan_frozen(X, self._state)
+        plan, inputs = plan_frozen(X, self._state, self._bias)
         refuse_complex("vjp", plan.call.dtype)
         Y, pullback = planned_vjp(plan, inputs, self._state.weights, self._state.bias)
         given = X, self._state.labels, None
@@ -400,7 +400,7 @@ class FrozenLinear:
 
     def explain(self, X: Any) -> Explanation:
         """Describe ``layer(X)`` without computing it, as `explain` does."""
-        plan, X = plan_frozen(X, self._state)
+        plan, X = plan_frozen(X, self._state, self._bias)
         return explanation(plan, X, self._weights, self._bias)
 
     @property

@@ -149,20 +149,14 @@ class ArrangeCall(NamedTuple):
 
 
 class ActivationCall(NamedTuple):
-    """``activation(Z)``, rounded to `dtype`. Routes are ``run(Z)``, and do not change Z."""
+    """``activation(Z)``, rounded to `dtype`. Routes are ``run(Z, dY)``, and do not change Z."""
 
     activation: str
     z_dtype: str
     dtype: str
     device: Any
-
-
-class ActivationGradientCall(NamedTuple):
-    """``dY * activation'(Z)``. Routes are ``run(Z, dY)``, for arrays of one shape and dtype."""
-
-    activation: str
-    dtype: str
-    device: Any
+    # Asks for ``dY * activation'(Z)``, where both are of one shape and dtype. Else dY is None.
+    is_gradient: bool = False
 
 
 class AttentionOperands(NamedTuple):

@@ -116,7 +116,8 @@ class DaskLibrary(NumPyLike):
 
 
 def elementwise(name: str, task: Callable[..., Any], arrays: Sequence[Array], dtype: str) -> Array:
-    """``task(*blocks)`` on arrays of one shape, in the first one's chunks."""
+    """``task(*blocks)`` on arrays of one shape, in the first one's chunks. None is left out."""
+    arrays = [array for array in arrays if array is not None]
     first = arrays[0] if isinstance(arrays[0], da.Array) else snapshot(arrays[0])
     labels = [f"axis{axis}" for axis in range(first.ndim)]
     grid = Grid(dict(zip(labels, first.chunks, strict=True)))

@@ -1,26 +1,14 @@
 """Dask's routes: each builds a graph, and computes nothing."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import array_api_compat.dask.array as xp
 
-from .._core import calls, dtypes
+from .._core import calls, dtypes, runs
 from .._core.indexed import ExpertGradientCall, IndexedCall
 from .._core.library import Library
 from .._core.routes import Backend, Route
-from .._core.runs import (
-    AttentionGradientRoute,
-    AttentionRoute,
-    DecodeRoute,
-    EncodeRoute,
-    ExpertGradientRoute,
-    FrozenRoute,
-    IndexedRoute,
-    LinearRoute,
-    RowsRoute,
-)
 from .._core.typing import OwnArray as Array
 from .._core.weights import Arrangement
 from .._dispatch import NUMPY
@@ -35,7 +23,7 @@ _REASON = "each block takes its own library's route when it is computed"
 _ATTENTION_KEYWORDS = "mask", "bias", "sinks", "causal", "scale", "grouped", "window", "softcap"
 
 
-def _linear(library: Library, call: calls.LinearCall) -> LinearRoute:
+def _linear(library: Library, call: calls.LinearCall) -> runs.LinearRoute:
     def details(X: Array, W: Any, b: Any) -> str:
         linear.result_block(call, X, W, b)  # for its refusals
         grid = linear.choose_grid(call, X, W, b)
@@ -53,41 +41,39 @@ def _is_elementwise(held: Arrangement) -> bool:
     return held.backend is not NUMPY and held.format.kernel_name in (None, *dtypes.REALS)
 
 
-def _frozen(library: Library, call: calls.FrozenCall) -> FrozenRoute | str:
+def _frozen(library: Library, call: calls.FrozenCall) -> runs.FrozenRoute | str:
     return "" if _is_elementwise(call.weights) else _linear(library, call.product)
 
 
-def _encode(library: Library, call: calls.EncodeCall) -> EncodeRoute | str:
+def _encode(library: Library, call: calls.EncodeCall) -> runs.EncodeRoute | str:
     if _is_elementwise(call.weights) and call.convert is None:
         return ""
     return Route("blockwise", partial(weights.encoded, call))
 
 
-def _decode(library: Library, call: calls.DecodeCall) -> DecodeRoute | str:
+def _decode(library: Library, call: calls.DecodeCall) -> runs.DecodeRoute | str:
     return (
         "" if _is_elementwise(call.weights) else Route("blockwise", partial(weights.decoded, call))
     )
 
 
-def _rows(library: Library, call: calls.RowsCall) -> RowsRoute:
+def _rows(library: Library, call: calls.RowsCall) -> runs.RowsRoute:
     return Route("blockwise", partial(weights.rows, call))
 
 
-def _indexed(library: Library, call: IndexedCall) -> IndexedRoute | str:
+def _indexed(library: Library, call: IndexedCall) -> runs.IndexedRoute | str:
     if call.frozen is not None and call.frozen[0].weights.backend is not NUMPY:
         return "each expert's weights have chunks of their own"
     return Route("blockwise", partial(indexed.product, call), _REASON)
 
 
-def _expert_gradients(library: Library, call: ExpertGradientCall) -> ExpertGradientRoute:
+def _expert_gradients(library: Library, call: ExpertGradientCall) -> runs.ExpertGradientRoute:
     return Route("blockwise", partial(indexed.gradients, call), _REASON)
 
 
-def _activation(
-    library: Library, call: calls.ActivationCall | calls.ActivationGradientCall
-) -> Route[Callable[..., Array]]:
-    task = partial(tasks.routed, call._replace(device=None))
-    return Route("blockwise", lambda *arrays: elementwise("activation", task, arrays, call.dtype))
+def _activation(library: Library, call: calls.ActivationCall) -> runs.ActivationRoute:
+    task = partial(tasks.activation, call._replace(device=None))
+    return Route("blockwise", lambda *both: elementwise("activation", task, both, call.dtype))
 
 
 def _graph(
@@ -97,7 +83,7 @@ def _graph(
     return (WindowedGraph if has_window else AttentionGraph)(library, call, operands, dY)
 
 
-def _attention(library: Library, call: calls.AttentionCall) -> AttentionRoute | str:
+def _attention(library: Library, call: calls.AttentionCall) -> runs.AttentionRoute | str:
     return call.beyond(_ATTENTION_KEYWORDS) or Route(
         "blockwise", lambda operands: _graph(library, call, operands).attention()
     )
@@ -105,7 +91,7 @@ def _attention(library: Library, call: calls.AttentionCall) -> AttentionRoute | 
 
 def _attention_gradients(
     library: Library, call: calls.AttentionGradientCall
-) -> AttentionGradientRoute | str:
+) -> runs.AttentionGradientRoute | str:
     def run(operands: calls.AttentionOperands, dY: Array, saved: None = None) -> dict[str, Array]:
         return _graph(library, call.forward, operands, dY).gradients(call.wanted)
 
@@ -123,7 +109,6 @@ BACKEND = Backend(
         IndexedCall: (_indexed,),
         ExpertGradientCall: (_expert_gradients,),
         calls.ActivationCall: (_activation,),
-        calls.ActivationGradientCall: (_activation,),
         calls.AttentionCall: (_attention,),
         calls.AttentionGradientCall: (_attention_gradients,),
     },

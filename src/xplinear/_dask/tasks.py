@@ -69,7 +69,7 @@ def finished_product(call: LinearCall, terms: Sequence[Array], b: Any) -> Array:
         Z = Z if b is None else Z + b
     if call.activation is None:
         return library.astype(Z, call.dtype)
-    return route(backend, calls.ActivationCall(call.activation, wide, call.dtype, device)).run(Z)
+    return activation(calls.ActivationCall(call.activation, wide, call.dtype, device), Z)
 
 
 def rounded_total(dtype: str, terms: Sequence[Array], _: None) -> Array:
@@ -88,11 +88,11 @@ def checked(check: Callable[..., None], index: Array) -> Array:
     return index
 
 
-def routed(call: calls.ActivationCall | calls.ActivationGradientCall, *blocks: Array) -> Array:
-    backend, device, arrays = gather_blocks(**dict(zip(("Y", "dY"), blocks, strict=False)))
-    if arrays[0].shape != arrays[-1].shape:
-        raise mismatch(arrays[0].shape, arrays[-1].shape)
-    return route(backend, call._replace(device=device)).run(*arrays)
+def activation(call: calls.ActivationCall, Z: Array, dY: Array = None) -> Array:
+    backend, device, (Z, dY) = gather_blocks(Y=Z, dY=Z if dY is None else dY)
+    if dY.shape != Z.shape:
+        raise mismatch(Z.shape, dY.shape)
+    return route(backend, call._replace(device=device)).run(Z, dY if call.is_gradient else None)
 
 
 def attention(call: AttentionCall, names: Sequence[str], *blocks: Array) -> Array:

@@ -18,11 +18,9 @@ def encode_route(access: Access, library: Library, call: EncodeCall) -> EncodeRo
     weights = call.weights
     if declined := packed.why_not_packed(weights):
         return declined
-    code = native.FORMATS.index(weights.format.kernel_name or weights.decoded_dtype)
-    if call.convert is not None or not native.can_encode(code):
+    name = weights.format.kernel_name or weights.decoded_dtype
+    if call.convert is not None or weights.format.name is None or not native.can_encode(name):
         return "the kernel has no encoder for this format"
-    if weights.format.name is None:
-        return "the weights are kept as they are"
     if weights.format.name == "bfloat16" and library.dtype_name(call.example) == "float64":
         return "through float32 the weights would be rounded twice"
     encode = access.adapt(native.encode)
@@ -31,7 +29,7 @@ def encode_route(access: Access, library: Library, call: EncodeCall) -> EncodeRo
         rows = np.require(access.buffer(library.astype(W, "float32")), requirements=["C", "A"])
         parts = {n: access.allocator((len(rows), p.columns), p.dtype)() for n, p in weights.parts}
         buffers: list[Any] = [access.writable_buffer(part) for part in parts.values()]
-        if encode(code, rows, *buffers):
+        if encode(name, rows, *buffers):
             return parts
         with library.computing(weights.device):  # the definition says why the format cannot
             return call.function(library, W)

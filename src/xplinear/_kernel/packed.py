@@ -30,33 +30,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
-def format_name(weights: Arrangement) -> str:
-    """Weights that are kept as they are go by their dtype."""
-    if _is_int8_as_affine(weights):
-        return "affine8"
-    return weights.format.kernel_name or weights.decoded_dtype
-
-
-def parameters(weights: Arrangement) -> tuple[int, ...]:
-    """(group, zero, has_offsets), which are 0 for a format that is not affine, and is_balanced."""
-    if _is_int8_as_affine(weights):
-        return native.INT8_GROUP, 0, 0, weights.is_balanced
-    return *(weights.format.parameters or (0, 0, 0)), weights.is_balanced
-
-
-def format_code(weights: Arrangement) -> tuple[int, ...]:
-    return native.FORMATS.index(format_name(weights)), *parameters(weights)
+def format_of(weights: Arrangement) -> dict[str, Any]:
+    """As the kernel takes it. Weights that are kept as they are go by their dtype."""
+    name, numbers = weights.format.kernel_name or weights.decoded_dtype, weights.format.parameters
+    if name == "int8" and (weights.quantize_inputs or weights.shape[0] <= _FEW_OUTPUTS):
+        # Its parts are those of "affine8", whose packing suits the integer tiles and few outputs.
+        name, numbers = "affine8", (native.INT8_GROUP,)
+    parameters = dict(zip(("group", "zero", "has_offsets"), numbers, strict=False))
+    return {"name": name, "is_balanced": weights.is_balanced, **parameters}
 
 
 def options(weights: Arrangement) -> dict[str, Any]:
     """Those of an operation on these weights."""
-    return {"format": format_code(weights), "quantize_inputs": bool(weights.quantize_inputs)}
-
-
-def _is_int8_as_affine(weights: Arrangement) -> bool:
-    """Its parts are those of "affine8", whose packing suits the integer tiles and few outputs."""
-    suits = weights.quantize_inputs or weights.shape[0] <= _FEW_OUTPUTS
-    return suits and weights.format.kernel_name == "int8"
+    return {"format": format_of(weights), "quantize_inputs": bool(weights.quantize_inputs)}
 
 
 def why_unreadable(weights: Arrangement) -> str:
@@ -70,8 +56,9 @@ def why_unreadable(weights: Arrangement) -> str:
 def why_not_packed(weights: Arrangement) -> str:
     if ISA is None:
         return ABSENCE
-    if weights.decoded_dtype not in dtypes.REALS or format_name(weights) not in native.FORMATS:
-        return f"the kernel cannot read {format_name(weights)} weights"
+    name = weights.format.kernel_name or weights.decoded_dtype
+    if weights.decoded_dtype not in dtypes.REALS or name not in native.FORMATS:
+        return f"the kernel cannot read {name} weights"
     return "the weights are empty" if 0 in weights.shape else ""
 
 
@@ -99,8 +86,8 @@ class PackedWeights(Weights):
     def __init__(self, access: Access, call: ArrangeCall, blocks: Iterable[Parts]) -> None:
         self.arrangement, self._access = call.weights._replace(is_packed=True), access
         self.per_input = call.per_input
-        self._code = format_code(call.weights)
-        size = native.packed_size(self._code, *self.arrangement.shape)
+        self._format = format_of(call.weights)
+        size = native.packed_size(self._format, *self.arrangement.shape)
         # NumPy asks for huge pages, which streaming needs, but aligns to 16 bytes only. No page
         # is touched until the weights are packed.
         memory = np.empty(size + native.CACHE_LINE, np.uint8)
@@ -118,11 +105,11 @@ class PackedWeights(Weights):
         """Some quantized formats are packed wider than their parts."""
         held = self.arrangement
         is_plain_int8 = held.format.name == "int8" and not held.quantize_inputs
-        if is_plain_int8 or format_name(held) in dtypes.REALS:
+        if is_plain_int8 or self._format["name"] in dtypes.REALS:
             return held.nbytes
         m, n = held.shape
-        band = native.packed_size(self._code, native.BAND, n) - native.packed_size(self._code, 0, n)
-        return int(band * m // native.BAND)
+        band, vectors = (native.packed_size(self._format, rows, n) for rows in (native.BAND, 0))
+        return int((band - vectors) * m // native.BAND)
 
     def parts(self, rows: slice | None = None) -> Parts:
         waiting = self._waiting
@@ -140,7 +127,7 @@ class PackedWeights(Weights):
         clear, pack = map(self._access.adapt, (native.clear, native.pack))
         clear(memory)
         for buffers in blocks:
-            pack(self._code, memory, *self.arrangement.shape, row, *buffers)
+            pack(self._format, memory, *self.arrangement.shape, row, *buffers)
             row += len(buffers[0])
         if self._balance:  # as `balance_in` in csrc/python/packing.hpp finds it
             n = self.arrangement.shape[1]
@@ -150,5 +137,5 @@ class PackedWeights(Weights):
 
     def _unpack(self, start: int, stop: int) -> list[OwnArray]:
         parts = [np.empty((stop - start, p.columns), p.dtype) for _, p in self.arrangement.parts]
-        native.unpack(self._code, self.memory, *self.arrangement.shape, start, *parts)
+        native.unpack(self._format, self.memory, *self.arrangement.shape, start, *parts)
         return parts

@@ -4,24 +4,10 @@ from functools import partial
 from typing import Any
 
 from .._core import dtypes, thresholds
-from .._core.calls import (
-    ActivationCall,
-    ActivationGradientCall,
-    ArrangeCall,
-    FrozenCall,
-    LinearCall,
-    RowsCall,
-)
+from .._core.calls import ActivationCall, ArrangeCall, FrozenCall, LinearCall, RowsCall
 from .._core.library import Library
 from .._core.routes import ANY_ROWS, Route, Shortcut, Unsuited
-from .._core.runs import (
-    ActivationGradientRoute,
-    ActivationRoute,
-    ArrangeRoute,
-    FrozenRoute,
-    LinearRoute,
-    RowsRoute,
-)
+from .._core.runs import ActivationRoute, ArrangeRoute, FrozenRoute, LinearRoute, RowsRoute
 from .._core.typing import Array
 from . import ABSENCE, ISA, native, packed
 from .access import Access
@@ -78,27 +64,14 @@ def arrange(access: Access, library: Library, call: ArrangeCall) -> ArrangeRoute
 def activation(access: Access, library: Library, call: ActivationCall) -> ActivationRoute | str:
     if declined := why_not(call.dtype, call.activation):
         return declined
-    operation = native.Operation(x=call.z_dtype, y=call.dtype, activation=call.activation)
+    types = {"x": call.z_dtype, "b": call.z_dtype, "y": call.dtype}
+    operation = native.Operation(**types, activation=call.activation)
+    compute = access.adapt(operation.pull_back if call.is_gradient else operation.finish)
 
-    def run(Z: Array) -> Array:
-        Y = access.allocator(Z.shape, call.dtype)()
-        operation.finish(Z, None, Y)
-        return Y
-
-    return Route("kernel", run)
-
-
-def activation_gradient(
-    access: Access, library: Library, call: ActivationGradientCall
-) -> ActivationGradientRoute | str:
-    if declined := why_not(call.dtype, call.activation):
-        return declined
-    operation = native.Operation(**dict.fromkeys("xby", call.dtype), activation=call.activation)
-
-    def run(Z: Array, dY: Array) -> Array:
-        dZ = access.allocator(Z.shape, call.dtype)()
-        operation.pull_back(Z, dY, dZ)
-        return dZ
+    def run(Z: Array, dY: Any) -> Array:
+        result = access.allocator(Z.shape, call.dtype)()
+        compute(Z, dY, result)
+        return result
 
     return Route("kernel", run)
 

@@ -3,7 +3,6 @@
 A plan holds no array and depends on no values, which keeps the checks complete and a call cheap.
 """
 
-import enum
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -19,24 +18,16 @@ from .inputs.operands import Operands
 _TAGS = itertools.count()
 
 
-class Free(enum.IntEnum):
-    """The lengths that a fast path's key leaves out, as in `csrc/python/fingerprints.hpp`."""
-
-    NOTHING = 0
-    ROWS = 1  # of (X, W, b)
-    FROZEN_ROWS = 2  # the same, where an option stands for W
-    KEYS = 3  # of (Q, K, V, mask, bias, sinks)
-
-
 class FastPath:
     """A public function's way past its plan, for NumPy's arrays and CPU tensors.
 
     ``repeat(*operands, *options)`` gives the result of a call like one that was kept, or None. The
     kernel makes the key, of every argument, and gives up at a type that it does not know.
+    `free` names the lengths that it leaves out, one of the kernel's `FREE_LENGTHS`.
     """
 
-    def __init__(self, operands: int, free: Free = Free.NOTHING) -> None:
-        self._form = next(_TAGS), operands, int(free)
+    def __init__(self, operands: int, free: str = "nothing") -> None:
+        self._form = next(_TAGS), operands, native and native.FREE_LENGTHS.index(free)
         self.repeat: Callable[..., Any] = (
             native.bind_repeat(PLANS, *self._form) if native else lambda *_: None
         )

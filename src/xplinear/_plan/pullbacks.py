@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._core import dtypes
-from .._core.calls import ActivationCall, ActivationGradientCall, LinearCall
+from .._core.calls import ActivationCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Backend
 from .._core.typing import Array, OwnArray, Pullback, Shape
@@ -62,8 +62,8 @@ def product_vjp(
     library, name, Y = backend.library, call.activation, Z
     if name is not None:
         wide = library.preactivation_dtype(call.dtype)
-        Y = route(backend, ActivationCall(name, wide, call.dtype, call.device)).run(Z)
-        pull_back = route(backend, ActivationGradientCall(name, wide, call.device)).run
+        Y = route(backend, ActivationCall(name, wide, call.dtype, call.device)).run(Z, None)
+        pull_back = route(backend, ActivationCall(name, wide, wide, call.device, True)).run
 
     def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
         wanted = wanted_gradients(library, operands, wrt)

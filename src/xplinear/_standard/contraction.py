@@ -69,7 +69,7 @@ def contraction(
                 Z = Z + library.reshape(library.astype(b, wide), b_shape)
             elif b is not None:
                 Z = Z + call.number_type(b)
-        Y = Z if activate is None else activate(library.astype(Z, wide))
+        Y = Z if activate is None else activate(library.astype(Z, wide), None)
         return library.astype(Y, library.product_dtype(call.dtype, call.device))
 
     return run

@@ -65,7 +65,7 @@ def indexed_route(library: Library, call: IndexedCall, find: Find) -> IndexedRou
         ]
         X, index = with_rank(X, rank), with_rank(index[..., None], rank)
         Z = selected(library.xp, X, index, experts, axes)
-        return Z if activate is None else activate(Z)
+        return Z if activate is None else activate(Z, None)
 
     return with_index_rules(library, call, run)
 

@@ -9,7 +9,6 @@ import numpy as np
 from .._core import dtypes, lengths
 from .._core.calls import (
     ActivationCall,
-    ActivationGradientCall,
     ArrangeCall,
     AttentionCall,
     AttentionGradientCall,
@@ -21,7 +20,6 @@ from .._core.calls import (
 from .._core.library import Library
 from .._core.routes import Route
 from .._core.runs import (
-    ActivationGradientRoute,
     ActivationRoute,
     ArrangeRoute,
     AttentionGradientRoute,
@@ -75,25 +73,16 @@ def linear_route(
 
 
 def activation_route(library: Library, call: ActivationCall) -> ActivationRoute:
-    activate, wide = ACTIVATIONS[call.activation].value, dtypes.accumulator(call.z_dtype)
+    (value, pull_back), wide = ACTIVATIONS[call.activation], dtypes.accumulator(call.z_dtype)
 
-    def run(Z: Array) -> Array:
+    def run(Z: Array, dY: OptionalArray) -> Array:
         with library.computing(call.device):
-            Y = activate(library.xp, library.astype(Z, wide))
-            return library.astype(Y, library.product_dtype(call.dtype, call.device))
-
-    return _portable(run)
-
-
-def activation_gradient_route(
-    library: Library, call: ActivationGradientCall
-) -> ActivationGradientRoute:
-    pull_back, wide = ACTIVATIONS[call.activation].pull_back, dtypes.accumulator(call.dtype)
-
-    def run(Z: Array, dY: Array) -> Array:
-        with library.computing(call.device):
-            dZ = pull_back(library.xp, library.astype(Z, wide), library.astype(dY, wide))
-            return library.astype(dZ, library.dtype_name(Z))
+            z = library.astype(Z, wide)
+            if dY is not None:
+                dZ = pull_back(library.xp, z, library.astype(dY, wide))
+                return library.astype(dZ, library.dtype_name(Z))
+            dtype = library.product_dtype(call.dtype, call.device)
+            return library.astype(value(library.xp, z), dtype)
 
     return _portable(run)
 
@@ -171,7 +160,6 @@ def attention_gradient_route(
 DEFINITIONS: dict[type, Callable[[Library, Any], Route]] = {
     LinearCall: linear_route,
     ActivationCall: activation_route,
-    ActivationGradientCall: activation_gradient_route,
     EncodeCall: encode_route,
     DecodeCall: decode_route,
     ArrangeCall: arrange_route,

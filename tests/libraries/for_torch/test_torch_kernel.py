@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from xplinear import _kernel, explain, linear
 from xplinear._backends.torch import heuristics, states
-from xplinear._plan.cache import FastPath, Free
+from xplinear._plan.cache import FastPath
 from xplinear._plan.linear.plan import plan_linear
 
 pytestmark = pytest.mark.only("torch")
@@ -213,7 +213,7 @@ needs_shortcuts = pytest.mark.skipif(
 def test_the_kernels_own_check_of_storage(operands, position, missing):
     shape = operands[position].shape
     operands[position] = view = torch.zeros(1 + 2 * shape.numel())[2::2].view(shape)
-    path, plan = FastPath(3, Free.ROWS), plan_linear(*operands, None, "out_in")[0]
+    path, plan = FastPath(3, "rows"), plan_linear(*operands, None, "out_in")[0]
     path.add(operands, plan.route.shortcut.bind(), None)
     storage = view.untyped_storage()
     storage.resize_(0 if missing is None else storage.nbytes() - missing)

@@ -28,7 +28,6 @@ BACKEND = Backend(
         calls.DecodeCall: (frozen.decode_route,),
         IndexedCall: (indexed.fused_route, frozen.experts_route, Composed(indexed.tiled_route)),
         calls.ActivationCall: (routes.activation_route,),
-        calls.ActivationGradientCall: (routes.activation_gradient_route,),
         calls.AttentionCall: (decoding.route, prompts.route, _BLOCKWISE.attention),
         calls.AttentionGradientCall: (_BLOCKWISE.gradients,),
     },

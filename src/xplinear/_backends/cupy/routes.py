@@ -8,10 +8,10 @@ from typing import Any
 import cupy
 
 from ..._core import dtypes
-from ..._core.calls import ActivationCall, ActivationGradientCall, LinearCall
+from ..._core.calls import ActivationCall, LinearCall
 from ..._core.library import Library
 from ..._core.routes import Route
-from ..._core.runs import ActivationGradientRoute, ActivationRoute, LinearRoute
+from ..._core.runs import ActivationRoute, LinearRoute
 from ..._core.typing import OwnArray as Array
 from ..._core.typing import Shape
 from ..._standard.routes import activation_route as activation_definition
@@ -38,26 +38,14 @@ def linear_route(library: Library, call: LinearCall) -> LinearRoute:
 def activation_route(library: Library, call: ActivationCall) -> ActivationRoute | str:
     if not has_activation(call.activation):
         return f"there is no CUDA kernel for {call.activation}"
-    function = kernel("finish", call.z_dtype, call.activation)
-
-    def run(Z: Array) -> Array:
-        with Z.device:
-            return library.astype(finish(function, Z.copy("C"), None, 0.0), call.dtype)
-
-    return Route("fused", run)
-
-
-def activation_gradient_route(
-    library: Library, call: ActivationGradientCall
-) -> ActivationGradientRoute | str:
-    if not has_activation(call.activation):
-        return f"there is no CUDA kernel for {call.activation}"
-    pull_back = kernel("pull_back", call.dtype, call.activation)
+    function = kernel("pull_back" if call.is_gradient else "finish", call.z_dtype, call.activation)
 
     def run(Z: Array, dY: Array) -> Array:
         with Z.device:
+            if dY is None:
+                return library.astype(finish(function, Z.copy("C"), None, 0.0), call.dtype)
             dZ = cupy.empty(Z.shape, Z.dtype)
-            return launch(pull_back, dZ, cupy.ascontiguousarray(Z), cupy.ascontiguousarray(dY))
+            return launch(function, dZ, cupy.ascontiguousarray(Z), cupy.ascontiguousarray(dY))
 
     return Route("fused", run)
 
@@ -130,7 +118,7 @@ def _epilogue(library: Library, call: LinearCall) -> Callable[[Array, Any], Arra
         last = activation_definition(
             library, ActivationCall(call.activation, wide, call.dtype, None)
         )
-        return lambda Z, b: last.run(add_bias(Z, b))
+        return lambda Z, b: last.run(add_bias(Z, b), None)
     if call.bias == "none" and call.activation is None and wide == call.dtype:
         return lambda Z, b: Z
     b_shape = call.flat_bias_shape

@@ -44,7 +44,6 @@ BACKEND = Backend(
         IndexedCall: (partial(indexed.product, ACCESS), grouped.INDEXED),
         ExpertGradientCall: (partial(indexed.gradients, ACCESS), grouped.GRADIENTS),
         calls.ActivationCall: (partial(kernel.activation, ACCESS),),
-        calls.ActivationGradientCall: (partial(kernel.activation_gradient, ACCESS),),
         calls.AttentionCall: (partial(kernel_attention.forward, ACCESS), BLOCKWISE.attention),
         calls.AttentionGradientCall: (
             partial(kernel_attention.backward, ACCESS),

@@ -52,7 +52,7 @@ def frozen_route(library: Library, frozen_call: FrozenCall, find: Find) -> Froze
 
         Z = _Linear.apply(X, forward, backward)
         Z = Z if b is None else Z + b  # outside, since b may have a gradient or a batch too
-        Y = Z if activate is None else activate(Z)
+        Y = Z if activate is None else activate(Z, None)
         return library.astype(Y, library.product_dtype(call.dtype, call.device))
 
     return Route("autograd", run, guard=_guard)

@@ -70,9 +70,10 @@ def linear_route(library: Library, call: LinearCall) -> LinearRoute:
     return Route(name, run, shortcut=Shortcut(run))
 
 
-def activation_route(library: Library, call: ActivationCall) -> ActivationRoute:
+def activation_route(library: Library, call: ActivationCall) -> ActivationRoute | str:
     # Z has the result's dtype already, or the one that autocast chose.
-    return Route("torch", activation(library, call.activation))
+    activate = activation(library, call.activation)
+    return "" if call.is_gradient else Route("torch", lambda Z, dY: activate(Z))
 
 
 def activation(library: Library, name: str | None) -> Callable[[Array], Array]:

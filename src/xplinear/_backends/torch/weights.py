@@ -1,6 +1,7 @@
 """Frozen weights of tensors. Packed ones must come back as tensors under every tracer."""
 
 import functools
+import json
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -14,9 +15,9 @@ from ..._core.library import Library
 from ..._core.routes import Route
 from ..._core.runs import ArrangeRoute, EncodeRoute
 from ..._core.typing import OwnArray as Array
-from ..._core.weights import Arrangement, Parts, Weights
+from ..._core.weights import Parts, Weights
 from ..._kernel import encode
-from ..._kernel.packed import PackedWeights, format_name, parameters, why_not_packed
+from ..._kernel.packed import PackedWeights, options, why_not_packed
 from ..._standard.routes import arrange_route
 from . import tracing
 from .access import ACCESS
@@ -61,29 +62,16 @@ def _for_autograd(call: ArrangeCall) -> ArrangeCall:
 
 
 class Packing(NamedTuple):
-    """What an operator must know of packed weights. It travels as a string, which stays fixed."""
+    """What an operator must know of packed weights. It travels as JSON, which stays fixed."""
 
-    code: tuple[int, ...]
     m: int
     n: int
-    rounds_inputs: bool
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """Those of an operation on these weights."""
-        return {"format": self.code, "quantize_inputs": self.rounds_inputs}
-
-    @staticmethod
-    def described(held: Arrangement) -> str:
-        numbers = *held.shape, int(held.quantize_inputs), *map(int, parameters(held))
-        return " ".join([format_name(held), *map(str, numbers)])
+    options: dict[str, Any]  # of an operation on them
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
     def parsed(description: str) -> "Packing":
-        name, *numbers = description.split()
-        m, n, rounds_inputs, *rest = map(int, numbers)
-        return Packing((_kernel.native.FORMATS.index(name), *rest), m, n, bool(rounds_inputs))
+        return Packing(*json.loads(description))
 
 
 def memory_of(packed: Array) -> Array:
@@ -105,7 +93,7 @@ class PackedTensors(PackedWeights):
     """Its `tensor` exists before the packing does, so that a compiled graph sees no change."""
 
     def __init__(self, call: ArrangeCall, blocks: Iterable[Parts]) -> None:
-        self.packing = Packing.described(call.weights)
+        self.packing = json.dumps(Packing(*call.weights.shape, options(call.weights)))
         self.row_shape = torch.Size(call.weights.shape[1:])
         super().__init__(ACCESS, call, blocks)
         with torch.inference_mode(False):
@@ -117,7 +105,7 @@ class PackedTensors(PackedWeights):
     def _unpack(self, start: int, stop: int) -> list[Array]:
         columns = [part.columns for _, part in self.arrangement.parts]
         dtypes = " ".join([part.dtype for _, part in self.arrangement.parts])
-        description = list(self._code), *self.arrangement.shape, start, stop, columns, dtypes
+        description = self.packing, start, stop, columns, dtypes
         if not torch.compiler.is_dynamo_compiling():
             return _unpack(self.memory, *description)
         if tracing.is_exporting():  # the graph must load without this package
@@ -127,20 +115,14 @@ class PackedTensors(PackedWeights):
 
 
 def _unpack(
-    memory: Any,
-    code: list[int],
-    m: int,
-    n: int,
-    start: int,
-    stop: int,
-    columns: list[int],
-    dtypes: str,
+    memory: Any, weights: str, start: int, stop: int, columns: list[int], dtypes: str
 ) -> list[Array]:
     """Through NumPy, since under a tracer or a mode a tensor that torch allocates may be fake."""
     kinds = [getattr(torch, name) for name in dtypes.split()]
     pairs = zip(columns, kinds, strict=True)
     arrays = [np.empty((stop - start, count), f"i{kind.itemsize}") for count, kind in pairs]
-    _kernel.native.unpack(tuple(code), memory, m, n, start, *arrays)
+    m, n, held = Packing.parsed(weights)
+    _kernel.native.unpack(held["format"], memory, m, n, start, *arrays)
     return [
         torch.frombuffer(array, dtype=kind).view(array.shape)
         for array, kind in zip(arrays, kinds, strict=True)
@@ -168,8 +150,8 @@ _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 torch.library.define(
     "xplinear::unpack",
-    "(Tensor packed, SymInt[] code, SymInt m, SymInt n, SymInt start, SymInt stop, "
-    "SymInt[] columns, str dtypes) -> Tensor[]",
+    "(Tensor packed, str weights, SymInt start, SymInt stop, SymInt[] columns, str dtypes) "
+    "-> Tensor[]",
 )
 torch.library.impl("xplinear::unpack", "cpu", _unpack_tensor)
 torch.library.register_fake("xplinear::unpack", _fake_unpack)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ... import attention, indexed_linear, linear
-from ..._api.external_bias import call_with
+from ..._backends.torch import functional
+from ..._backends.torch.library import LIBRARY
 from .. import private
 from . import products
 from .frozen import FrozenWeight, check_recorded_whole
@@ -52,9 +53,7 @@ def _result_dtype(X: torch.Tensor, W: FrozenWeight) -> torch.dtype:
 
 def _linear(X: torch.Tensor, W: FrozenWeight, b: Any, activation: Any, *layout: Any) -> Any:
     """Only the programs of earlier releases have an activation here."""
-    if activation is None:
-        return products.linear(X, W, b)
-    return call_with(W.layers[0], X, b, activation).to(_result_dtype(X, W))
+    return functional.activation(LIBRARY, activation)(products.linear(X, W, b))
 
 
 _define(

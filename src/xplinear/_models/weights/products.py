@@ -7,13 +7,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ... import indexed_linear
-from ..._api.external_bias import call_with, repeat
+from ..._api.external_bias import call_with
 from ..._backends.torch.operators.frozen import FROZEN, ROWS
 from ..._backends.torch.states import traced_guard
 from ..._backends.torch.tracing import is_exporting
+from ..._plan.frozen.plan import FROZEN as FAST_PATH
 from .. import private
 from .wrapper import refusal
 
+_repeat = FAST_PATH.repeat
 _PROGRAM = torch.ops.xplinear  # see `operators.py`
 
 
@@ -25,14 +27,14 @@ def linear(X: Tensor, W: Any, b: Tensor | None) -> Tensor:
     elif W.layers and not W.is_cast and (b is None or b.dtype is W.dtype):
         # In a model this Python runs cold, so a repeated call takes the fewest steps.
         layer = W.layers[0]
-        if (Y := repeat(X, layer._weights, b, layer._key, None)) is not None:
+        if (Y := _repeat(X, layer._weights, b, layer._key)) is not None:
             return Y
     if _is_for_program(W):
         return _PROGRAM.module_linear.default(X, W, b, None, W.is_in_out)
     if X.is_nested:  # as nn.TransformerEncoder makes of a padded batch
         return _nested_linear(X, W, b)
     # A bias of another dtype would change the result's.
-    Y = call_with(W.layers[0], X, b, None) if b is None or b.dtype is W.dtype else None
+    Y = call_with(W.layers[0], X, b) if b is None or b.dtype is W.dtype else None
     return _finished(W.layers[0](X), W, b) if Y is None else _finished(Y, W, None)
 
 

@@ -27,7 +27,7 @@ from .options import (
 
 _PLAIN_OPTIONS = frozenset([bool, str, int, float, type(None)])
 
-ATTENTION = cache.FastPath(6, cache.Free.KEYS)
+ATTENTION = cache.FastPath(6, "keys")
 
 
 class AttentionPlan(NamedTuple):

@@ -24,7 +24,7 @@ from .balancing import balancing
 # The unpickler holds every array until it ends, so a copy of a large one must wait.
 _MOST_BYTES_TO_COPY = 2 << 20
 
-FROZEN = cache.FastPath(3, cache.Free.FROZEN_ROWS)
+FROZEN = cache.FastPath(3, "frozen_rows")
 
 
 class FrozenState:
@@ -174,18 +174,18 @@ def thawed(weights: Weights, like: Array) -> Array:
     return joined(library, blocks, arrangement.shape[0])["W"]
 
 
-def plan_frozen(X: Any, layer: FrozenState) -> tuple[Plan, Array]:
-    """The plan for a call, and X in the form that its route takes."""
-    signed = X, layer.like, layer.bias
+def plan_frozen(X: Any, layer: FrozenState, b: OptionalArray) -> tuple[Plan, Array]:
+    """The plan for a call with this (m,) bias, and X in the form that its route takes."""
+    signed = X, layer.like, b
     plan: Plan | None = cache.find(layer.key, *signed)
     if plan is not None:
         return plan, X
     arrangement = layer.weights.arrangement
-    operands = gather({"X": X, "W": layer.like, "b": layer.bias})
+    operands = gather({"X": X, "W": layer.like, "b": b})
     call = describe(operands, layer.activation, "out_in", arrangement.shape)
     call = call._replace(w_dtype=arrangement.decoded_dtype)
     check_inputs(X, layer.labels)
     plan = Plan(operands.backend, call, route(operands.backend, FrozenCall(call, arrangement)))
     if cache.keep(plan, layer.key, signed, signed, operands):
-        FROZEN.keep(plan.route, X, layer.weights, layer.bias, layer.key, rows=call.rows)
+        FROZEN.keep(plan.route, X, layer.weights, b, layer.key, rows=call.rows)
     return plan, operands.arrays[0]

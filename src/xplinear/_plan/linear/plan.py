@@ -12,7 +12,7 @@ from .. import cache
 from ..inputs import labels, shapes
 from ..inputs.operands import Operands, gather, is_python_number, result_dtype
 
-LINEAR = cache.FastPath(3, cache.Free.ROWS)
+LINEAR = cache.FastPath(3, "rows")
 
 
 class Plan(NamedTuple):

@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from .... import _kernel
-from ...._core import dtypes, thresholds
+from ...._core import thresholds
+from ...._core.calls import ActivationCall
 from ...._core.typing import OwnArray as Array
-from ...._standard.activations import ACTIVATIONS
+from ...._kernel import routes as kernel
+from ...._standard.routes import activation_route
 from .. import functional, states
 from ..access import ACCESS
 from ..library import LIBRARY
-from .registration import recording
+from .registration import accepted, recording
 
 _AS_FAST_IN_TORCH = ("relu", "leaky_relu", "sigmoid", "silu", "tanh")
 
@@ -32,15 +33,13 @@ def activation(name: str | None) -> Callable[[Array], Array]:
     return activate
 
 
-def _mapped(method: str, name: str, Z: Array, dY: Array) -> Array:
-    result, dtype = Z.new_empty(Z.shape), LIBRARY.dtype_name(Z)
-    operation = _kernel.native.Operation(x=dtype, b=dtype, y=dtype, activation=name)
-    ACCESS.adapt(getattr(operation, method))(Z, dY, result)
-    return result
+def _call(name: str, Z: Array, is_gradient: bool) -> ActivationCall:
+    dtype = LIBRARY.dtype_name(Z)
+    return ActivationCall(name, dtype, dtype, Z.device, is_gradient)
 
 
 def _forward(Z: Array, name: str) -> Array:
-    return _mapped("finish", name, Z, None)
+    return accepted(kernel.activation(ACCESS, LIBRARY, _call(name, Z, False))).run(Z, None)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
@@ -49,12 +48,11 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
 
 
 def _backward(ctx: Any, dY: Array) -> tuple[Array, None]:
-    (Z,), name = ctx.saved_tensors, ctx.name_of_activation
+    (Z,) = ctx.saved_tensors
+    call = _call(ctx.name_of_activation, Z, True)
     if states.guard(("profiler",), Z, dY) is None:
-        return _mapped("pull_back", name, Z, dY), None
-    wide = LIBRARY.dtype(dtypes.accumulator(LIBRARY.dtype_name(Z)))
-    dZ: Array = ACTIVATIONS[name].pull_back(LIBRARY.xp, Z.to(wide), dY.to(wide))
-    return dZ.to(Z.dtype), None
+        return accepted(kernel.activation(ACCESS, LIBRARY, call)).run(Z, dY), None
+    return activation_route(LIBRARY, call).run(Z, dY), None
 
 
 _recorded = recording("KernelActivation", _forward, _setup, _backward)

@@ -46,7 +46,7 @@ def route(library: Library, call: IndexedCall) -> IndexedRoute | str:
     def product(X: Array, W: Any, index: Array, b: Any) -> Array:
         if call.frozen is None:
             return STACKED(X, W, index, b, plain.activation, plain.layout)
-        packed, described = [each.tensor for each in W], ",".join([each.packing for each in W])
+        packed, described = [each.tensor for each in W], ";".join([each.packing for each in W])
         options = plain.activation, dtype, plain.layout == "in_out"
         return LISTED(X, packed, index, list(b), described, *options)
 
@@ -133,12 +133,12 @@ def _backward_of_sums(ctx: Any, W: Array, b: Array) -> tuple[Any, ...]:
 
 
 def _fake_listed(X: Array, packed: Any, index: Array, b: Any, weights: str, *options: Any) -> Array:
-    (_, dtype, is_transposed), held = options, Packing.parsed(weights.partition(",")[0])
+    (_, dtype, is_transposed), held = options, Packing.parsed(weights.partition(";")[0])
     return X.new_empty(_shape(X, index, held.n if is_transposed else held.m), dtype=dtype)
 
 
 def _plan_listed(X: Array, packed: Any, index: Array, b: Any, weights: str, *options: Any) -> Any:
-    pairs = zip(b, weights.split(","), strict=True)
+    pairs = zip(b, weights.split(";"), strict=True)
     operations = tuple(frozen.operation_of(X, bias, each, *options) for bias, each in pairs)
     shape = _fake_listed(X, packed, index, b, weights, *options).shape
     multiply = ACCESS.adapt(operations[0].multiply_listed)
@@ -184,7 +184,7 @@ SUMS, _ = define(
     flops=lambda x_shape, dz_shape, *_, **__: 2 * x_shape[-1] * math.prod(dz_shape),
     autograd=(_setup_sums, _backward_of_sums),
 )
-# `weights` describes each expert, with commas between. The biases are constants.
+# `weights` describes each expert, with semicolons between. The biases are constants.
 LISTED, _ = define(
     "frozen_indexed_linear(Tensor X, Tensor[] packed, Tensor index, Tensor?[] b, str weights, "
     "str? activation, ScalarType dtype, bool is_transposed) -> Tensor",
