@@ -74,7 +74,7 @@ class ProgramReader {
       return read(object, place.constant) && are_numbers({place.constant});
     }
     place.kind = Place::Kind::view;
-    return field(object, "buffer", place.buffer) && field(object, "dtype", place.type) &&
+    return field(object, "base", place.buffer) && field(object, "dtype", place.type) &&
            field(object, "offset", place.offset) && field(object, "shape", place.shape) &&
            field(object, "strides", place.strides) &&
            field(object, "batch_axes", place.batch_axes) &&

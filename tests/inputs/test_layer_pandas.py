@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from reference import assert_close, assert_linear, random
 
-from xplinear import Linear, attention, einlinear, einlinear_vjp, linear_vjp
+from xplinear import FrozenLinear, Linear, attention, einlinear, einlinear_vjp, linear_vjp
 
 NAMES = ["age", "height", "weight"]
 X, W, b = random((4, 3)), random((2, 3)), random(2)
@@ -69,3 +69,11 @@ def test_a_layer_over_a_table_trains_on_dummies_and_nullable_columns(xp):
     assert_linear(xp, layer(rows), values, W - dY.T @ values, b - dY.sum(axis=0))
     rows.loc[0, "n"] = pd.NA
     assert np.isnan(layer.freeze()(rows)).tolist() == [[True] * 2, [False] * 2, [False] * 2]
+
+
+def test_a_floating_gguf_tensor_keeps_its_labels():
+    W = pd.DataFrame(np.eye(2, dtype="float32"), columns=["a", "b"])
+    layer = FrozenLinear.from_gguf(W, "F32")
+    np.testing.assert_array_equal(layer(W), np.eye(2))
+    with pytest.raises(ValueError, match="feature labels differ"):
+        layer(W[["b", "a"]])

@@ -250,7 +250,7 @@ def product_and_norm(**changes):
             "dtype": "float32",
         }
         return SimpleNamespace(
-            buffer=buffer, batch_axes=(), position_axes=(), is_packed=False, **layout
+            base=buffer, batch_axes=(), position_axes=(), is_packed=False, **layout
         )
 
     X, W, Y, Z = place(0, 2, 3), place(1, 4, 3), place(2, 2, 4), place(3, 2, 4)

@@ -49,7 +49,7 @@ def test_int4_over_the_whole_range(n):
 
 @pytest.mark.parametrize("n", [1, 63, 64, 200, 256, 577])
 def test_int8_rotated_over_the_whole_range(n):
-    rng, name = np.random.default_rng(n), "int8_rotated"
+    rng = np.random.default_rng(n)
     sizes = np.geomspace(1e-46, 3e37, 400)[:, None]
     ties, largest = rng.integers(-254, 255, (50, n)) / 2, rng.choice([-1, 1], (9, n)) * 2.0**127
     W = np.concatenate([rng.standard_normal((400, n)) * sizes, ties, largest]).astype("f4")
@@ -57,7 +57,7 @@ def test_int8_rotated_over_the_whole_range(n):
         wanted = FORMATS["int8_rotated"].encode(NUMPY.library, W)
         decoded = FORMATS["int8_rotated"].decode(NUMPY.library, n, **wanted)
     found = {name: np.empty(part.shape, part.dtype) for name, part in wanted.items()}
-    assert native.encode(name, W, found["values"], found["scales"])
+    assert native.encode("int8_rotated", W, found["values"], found["scales"])
     frozen = Linear(np.asfortranarray(W)).freeze("int8_rotated")
     for name, part in wanted.items():
         np.testing.assert_array_equal(found[name], part)
@@ -66,7 +66,7 @@ def test_int8_rotated_over_the_whole_range(n):
     assert np.isfinite(decoded).all()
     for unfit in np.nan, np.inf, -1.8e38:
         W[-1, -1] = unfit
-        assert not native.encode(name, W, found["values"], found["scales"])
+        assert not native.encode("int8_rotated", W, found["values"], found["scales"])
 
 
 def test_bfloat16_over_the_whole_range():

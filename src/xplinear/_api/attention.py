@@ -7,9 +7,10 @@ from numpy import ndarray
 
 from .._core.calls import AttentionGradientCall, AttentionOperands
 from .._core.typing import ArrayT, Causal, Pullback
-from .._dispatch import is_dynamo_tracing, route
+from .._dispatch import is_dynamo_tracing
 from .._plan.attention.options import AttentionOptions
 from .._plan.attention.plan import ATTENTION, plan_attention
+from .._plan.cache import routed
 from .._plan.inputs.labels import attention_terms
 from .._plan.pullbacks import Kept, checked_cotangent, minding_labels, wanted_gradients
 
@@ -135,7 +136,8 @@ def attention_vjp(
         found = {}
         if wanted:
             kept.check(operands._fields)
-            found = route(backend, AttentionGradientCall(call, wanted)).run(operands, dY, saved)
+            backward = routed(backend, AttentionGradientCall(call, wanted), dY)
+            found = backward.run(operands, dY, saved)
         if "sinks" in found:
             found["sinks"] = found["sinks"][..., 0, 0]
         return tuple(found.get(name) for name in differentiable)

@@ -13,11 +13,11 @@ from .._core.weights import Weights
 from .._dispatch import backend_of, is_dynamo_tracing
 from .._plan.frozen.plan import FROZEN, FrozenState, format_of, frozen_weights, plan_frozen, thawed
 from .._plan.frozen.rows import rows_of
-from .._plan.inputs import labels, shapes
+from .._plan.inputs import labels
 from .._plan.inputs.operands import gather
+from .._plan.inputs.options import check_activation, check_layout, checked_count
 from .._plan.linear.gradients import planned_vjp
-from .._plan.linear.layer import checked_arrays, checked_count, kept
-from .._plan.linear.plan import check_activation
+from .._plan.linear.layer import checked_arrays, kept
 from .._plan.pullbacks import minding_labels, refuse_complex
 from .._standard.activations import Activation
 from .._standard.formats import Storage
@@ -59,7 +59,7 @@ class Linear:
         layout: Layout = "out_in",
     ) -> None:
         check_activation(activation)
-        shapes.check_layout(layout)
+        check_layout(layout)
         self._activation = activation
         self._hold(W, b, layout)
         self._labels = labels.of_layer(W, b, layout)
@@ -200,7 +200,7 @@ class Linear:
 
     def state_dict(self, prefix: str = "", *, layout: Layout = "out_in") -> dict[str, Any]:
         """C-contiguous copies of the weight and the bias, under torch's names."""
-        shapes.check_layout(layout)
+        check_layout(layout)
         W = self._W if layout == self._layout else self._library.transposed(self._W)
         tensors = {prefix + "weight": self._library.copy(W)}
         if self._b is not None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core import dtypes
-from .._core.indexed import ExpertGradientCall, IndexedCall, out_of_range
+from .._core.indexed import ExpertGradientCall, IndexedCall, check_index
 from .._core.library import Library
 from .._core.routes import Composed, Find, Route
 from .._core.runs import ExpertGradientRoute, IndexedRoute
@@ -96,9 +96,8 @@ def _guard(library: Library, index: Array) -> str | None:
 def _sorted(library: Library, call: IndexedCall, index: Array) -> _Groups:
     shape, inputs = library.shape(index), call.product.x_shape[:-1]
     values = np.array(library.integers(library.reshape(index, (math.prod(shape),))))
-    least, most = int(values.min()), int(values.max())
-    if least < 0 or most >= call.experts:
-        raise out_of_range(least if least < 0 else most, call.experts)
+    if values.min() < 0 or values.max() >= call.experts:
+        check_index(library, index, call.experts)
     keys = np.broadcast_to(values.reshape(shape), call.leading).ravel()
     order, sizes = np.argsort(keys, kind="stable"), np.bincount(keys)
     sources = np.broadcast_to(np.arange(math.prod(inputs)).reshape(inputs), call.leading).ravel()

@@ -83,13 +83,18 @@ class ExpertGradientCall(NamedTuple):
         return (dZ, X) if self.forward.product.layout == "out_in" else (X, dZ)
 
 
-def check_index(library: Library, index: Array, experts: int) -> None:
-    """For an index that is at hand."""
+def check_index(library: Library, index: Array, count: int, argument: str = "index") -> None:
+    """For an index that is at hand. "index" chooses experts, and "indices" a layer's rows."""
     xp = library.xp
     index = library.astype(index, library.supported_dtype("int64", library.device(index)))
-    if bool(xp.any((index < 0) | (index >= experts))):
-        least = int(xp.min(index))
-        raise out_of_range(least if least < 0 else int(xp.max(index)), experts)
+    if bool(xp.any((index < 0) | (index >= count))):
+        value = least if (least := int(xp.min(index))) < 0 else int(xp.max(index))
+        among = f"{count} experts" if argument == "index" else f"a layer of {count} rows"
+        mend = " To drop a row, give it any expert and a weight of 0."
+        raise IndexError(
+            f"{argument} holds {value}, which is out of range for {among}: each must be at least "
+            f"0 and less than {count}." + mend * (value < 0 and argument == "index")
+        )
 
 
 def taken_from_range(library: Library, index: Array, count: int) -> Array:
@@ -98,11 +103,3 @@ def taken_from_range(library: Library, index: Array, count: int) -> Array:
     beyond = xp.where(index < 0, xp.full_like(index, count), index)
     numbers = library.arange(count, library.device(index))
     return library.reshape(xp.take(numbers, xp.reshape(beyond, (-1,)), axis=0), shape)
-
-
-def out_of_range(value: int, experts: int) -> IndexError:
-    mend = " To drop a row, give it any expert and a weight of 0." if value < 0 else ""
-    return IndexError(
-        f"index holds {value}, which is out of range for {experts} experts: each must be at least "
-        f"0 and less than {experts}.{mend}"
-    )

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.calls import EncodeCall, RowsCall
+from .._core.indexed import check_index
 from .._core.typing import OwnArray as Array
 from .._core.weights import Arrangement, Format, Parts, Weights, joined, row_blocks
 from .._dispatch import route
 from .._plan.frozen.plan import arrangement_of, loaded_weights, thawed
-from .._plan.frozen.rows import check_range
 from .._plan.inputs.operands import gather
 
 
@@ -89,7 +89,7 @@ def rows(m: int, dtype: str, block: FrozenBlock, start: Array, indices: Array) -
     held = block.weights.arrangement
     library, (count, n) = held.backend.library, held.shape
     with library.computing(held.device):
-        check_range(library, indices, m)
+        check_index(library, indices, m, "indices")
         indices = indices - int(start[0])
         is_here = (indices >= 0) & (indices < count)
         found = library.zeros((len(indices), n), dtype, held.device)

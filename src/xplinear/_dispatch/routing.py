@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from .._core import calls, runs
 from .._core.indexed import ExpertGradientCall, IndexedCall
@@ -13,7 +13,19 @@ from .._core.weights import Weights
 from .._standard import frozen, indexed
 from .._standard import routes as standard
 
-_COMPOSED_DEFINITIONS = frozen.COMPOSED_DEFINITIONS | indexed.COMPOSED_DEFINITIONS
+_DEFINITIONS: dict[type, Candidate | Composed] = {
+    calls.LinearCall: standard.linear_route,
+    calls.FrozenCall: Composed(frozen.frozen_route),
+    calls.RowsCall: Composed(frozen.rows_route),
+    calls.EncodeCall: standard.encode_route,
+    calls.DecodeCall: standard.decode_route,
+    calls.ArrangeCall: standard.arrange_route,
+    calls.ActivationCall: standard.activation_route,
+    calls.AttentionCall: standard.attention_route,
+    calls.AttentionGradientCall: standard.attention_gradient_route,
+    IndexedCall: Composed(indexed.indexed_route),
+    ExpertGradientCall: Composed(indexed.expert_gradient_route),
+}
 
 
 @overload
@@ -77,10 +89,7 @@ def _first(backend: Backend, call: Any, candidates: Sequence[Candidate | Compose
     declined = ""
     unsuited: tuple[Any, ...] = ()
     for position, candidate in enumerate(candidates):
-        if isinstance(candidate, Composed):
-            found = candidate.candidate(backend.library, call, partial(_part, backend))
-        else:
-            found = candidate(backend.library, call)
+        found = _asked(backend, call, candidate)
         if not isinstance(found, str) and found.unsuited:
             unsuited += found.unsuited
             found = found.why_unsuited(call.rows) or found
@@ -115,7 +124,11 @@ def _part(backend: Backend, call: Any) -> Route:
     return part
 
 
+def _asked(backend: Backend, call: Any, candidate: Candidate | Composed) -> Route | str:
+    if isinstance(candidate, Composed):
+        return candidate.candidate(backend.library, call, partial(_part, backend))
+    return candidate(backend.library, call)
+
+
 def _definition(backend: Backend, call: Any) -> Route:
-    if type(call) in _COMPOSED_DEFINITIONS:
-        return _COMPOSED_DEFINITIONS[type(call)](backend.library, call, partial(_part, backend))
-    return standard.DEFINITIONS[type(call)](backend.library, call)
+    return cast("Route", _asked(backend, call, _DEFINITIONS[type(call)]))

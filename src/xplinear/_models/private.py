@@ -62,6 +62,9 @@ def swap(one: torch.Tensor, other: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(one, other)
     one.__class__, other.__class__ = other.__class__, one.__class__
     one.__dict__, other.__dict__ = other.__dict__, one.__dict__
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(one, name)) is not None:
+            setattr(one, name, hooks)  # which hands them to autograd again
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -6,16 +6,23 @@ A plan holds no array and depends on no values, which keeps the checks complete 
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from .._core import dtypes
 from .._core.plans import PLANS, store
-from .._core.routes import ANY_ROWS, Route
-from .._dispatch import backend_of, signature
+from .._core.routes import ANY_ROWS, Backend, Route
+from .._dispatch import backend_of, route, signature
 from .._kernel import native
 from .inputs.operands import Operands
 
 _TAGS = itertools.count()
+_Call = TypeVar("_Call")
+
+
+class Plan(NamedTuple, Generic[_Call]):
+    backend: Backend
+    call: _Call
+    route: Route
 
 
 class FastPath:
@@ -85,6 +92,15 @@ def keep(
     except TypeError:
         return False
     return True
+
+
+def routed(backend: Backend, call: Any, example: Any) -> Route:
+    """`route`, for a call that follows from a checked one. `example` is one of its operands."""
+    signed = example, example, None
+    if (found := find((backend, call), *signed)) is None:
+        found = route(backend, call)
+        keep(found, (backend, call), signed, [example], Operands(backend, None, [example]))
+    return cast("Route", found)
 
 
 def is_reusable(used: Operands, given: Sequence[Any], dtype: str | None = None) -> bool:

@@ -8,7 +8,8 @@ from .._core.calls import ActivationCall, LinearCall
 from .._core.library import Library
 from .._core.routes import Backend
 from .._core.typing import Array, OwnArray, Pullback, Shape
-from .._dispatch import backend_of, route, signature
+from .._dispatch import backend_of, signature
+from .cache import routed
 from .inputs import labels
 from .inputs.operands import gather, is_python_number
 
@@ -62,8 +63,8 @@ def product_vjp(
     library, name, Y = backend.library, call.activation, Z
     if name is not None:
         wide = library.preactivation_dtype(call.dtype)
-        Y = route(backend, ActivationCall(name, wide, call.dtype, call.device)).run(Z, None)
-        pull_back = route(backend, ActivationCall(name, wide, wide, call.device, True)).run
+        Y = routed(backend, ActivationCall(name, wide, call.dtype, call.device), Z).run(Z, None)
+        pull_back = routed(backend, ActivationCall(name, wide, wide, call.device, True), Z).run
 
     def pullback(dY: Any, *, wrt: Iterable[str] | None = None) -> tuple[Any, ...]:
         wanted = wanted_gradients(library, operands, wrt)

@@ -24,10 +24,8 @@ Activation: TypeAlias = Literal[
     "softplus",
 ]
 
-# gelu_tanh(z) = z · sigmoid(z · (_LINEAR + _CUBIC · z²)), since (1 + tanh u) / 2 = sigmoid(2u).
+# Twice gelu_tanh's own factor, since (1 + tanh u) / 2 = sigmoid(2u).
 _LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = _LINEAR * 0.044715
-_QUICK = 1.702
 _LEAK = 0.01
 # Beyond this every gate is exactly 0 or 1 in float64, and powers of z cannot overflow.
 _SATURATED = 1024.0
@@ -75,23 +73,21 @@ def pull_back_gelu(xp: Namespace, z: Array, dy: Array) -> Array:
     return dy * (_normal_cdf(xp, z) + z * density)
 
 
-def gelu_tanh(xp: Namespace, z: Array) -> Array:
-    return gated(xp, z, lambda z: sigmoid(xp, z * (_LINEAR + _CUBIC * z * z)))
+def _with_logistic_gate(linear: float, cubic: float = 0.0) -> Definition:
+    """``z · sigmoid(linear · z + cubic · z³)``."""
 
+    def argument(z: Array, cubic: float) -> Array:
+        return z * (linear + cubic * z * z) if cubic else z if linear == 1 else linear * z
 
-def pull_back_gelu_tanh(xp: Namespace, z: Array, dy: Array) -> Array:
-    z = _bounded(xp, z)
-    u = z * (_LINEAR + _CUBIC * z * z)
-    return dy * (sigmoid(xp, u) * (1 + z * (_LINEAR + 3 * _CUBIC * z * z) * sigmoid(xp, -u)))
+    def value(xp: Namespace, z: Array) -> Array:
+        return gated(xp, z, lambda z: sigmoid(xp, argument(z, cubic)))
 
+    def pull_back(xp: Namespace, z: Array, dy: Array) -> Array:
+        z = _bounded(xp, z)
+        u = argument(z, cubic)
+        return dy * (sigmoid(xp, u) * (1 + argument(z, 3 * cubic) * sigmoid(xp, -u)))
 
-def silu(xp: Namespace, z: Array) -> Array:
-    return gated(xp, z, lambda z: sigmoid(xp, z))
-
-
-def pull_back_silu(xp: Namespace, z: Array, dy: Array) -> Array:
-    z = _bounded(xp, z)
-    return dy * (sigmoid(xp, z) * (1 + z * sigmoid(xp, -z)))
+    return Definition(value, pull_back)
 
 
 def sigmoid(xp: Namespace, z: Array) -> Array:
@@ -122,14 +118,6 @@ def pull_back_relu2(xp: Namespace, z: Array, dy: Array) -> Array:
     return pull_back_relu(xp, z, dy * z * 2)
 
 
-def quick_gelu(xp: Namespace, z: Array) -> Array:
-    return gated(xp, z, lambda z: sigmoid(xp, _QUICK * z))
-
-
-def pull_back_quick_gelu(xp: Namespace, z: Array, dy: Array) -> Array:
-    return pull_back_silu(xp, _QUICK * z, dy)
-
-
 def leaky_relu(xp: Namespace, z: Array) -> Array:
     return xp.where(z <= 0, _LEAK * z, z)
 
@@ -150,12 +138,12 @@ def pull_back_softplus(xp: Namespace, z: Array, dy: Array) -> Array:
 ACTIVATIONS: dict[str, Definition] = {
     "relu": Definition(relu, pull_back_relu),
     "gelu": Definition(gelu, pull_back_gelu),
-    "gelu_tanh": Definition(gelu_tanh, pull_back_gelu_tanh),
-    "silu": Definition(silu, pull_back_silu),
+    "gelu_tanh": _with_logistic_gate(_LINEAR, _LINEAR * 0.044715),
+    "silu": _with_logistic_gate(1),
     "sigmoid": Definition(sigmoid, pull_back_sigmoid),
     "tanh": Definition(tanh, pull_back_tanh),
     "relu2": Definition(relu2, pull_back_relu2),
-    "quick_gelu": Definition(quick_gelu, pull_back_quick_gelu),
+    "quick_gelu": _with_logistic_gate(1.702),
     "leaky_relu": Definition(leaky_relu, pull_back_leaky_relu),
     "softplus": Definition(softplus, pull_back_softplus),
 }

@@ -49,13 +49,13 @@ def balance_of(
         # Only where that brings every weight nearer to zero, so that no small row suffers.
         is_offset = np.abs(middles) < 2 * np.minimum(np.abs(lowest), np.abs(highest))
         is_offset &= (np.sign(lowest) == np.sign(highest)) & (len(sample) >= _ENOUGH_ROWS)
-        none = np.zeros_like(middles)
-        for centres in [np.where(is_offset, middles, none), none][not is_offset.any() :]:
+        if is_offset.any():
+            centres = np.where(is_offset, middles, 0)
             peaks = np.maximum(highest - centres, centres - lowest)
-            multipliers = _multipliers(sample - centres, peaks, least, group)
-            if multipliers is not None:
+            if (multipliers := _multipliers(sample - centres, peaks, least, group)) is not None:
                 return Balance(multipliers, centres)
-    return None
+        multipliers = _multipliers(sample, np.maximum(highest, -lowest), least, group)
+    return None if multipliers is None else Balance(multipliers, np.zeros_like(middles))
 
 
 def _multipliers(sample: OwnArray, peaks: OwnArray, least: float, group: int) -> OwnArray:
@@ -124,8 +124,9 @@ def _are_unlike(sizes: OwnArray, columns: OwnArray) -> bool:
     by_chance = (_CHANCE / n) ** (1 / counts)
 
     def differ(columns: OwnArray, tops: OwnArray) -> bool:
+        is_tiny = tops < _TINY
         return (
-            _are_too_many(np.where(tops < _TINY, tops**counts, 1))
+            (is_tiny.any() and _are_too_many(np.where(is_tiny, tops**counts, 1)))
             or _rms(np.maximum(by_chance / tops, 1)) > limit
             or _rms(columns) > limit * (1 + 1 / ((depth + 1) // 2))
         )

@@ -86,12 +86,6 @@ def rows_route(library: Library, call: RowsCall, find: Find) -> RowsRoute:
     return Route("portable", run)
 
 
-COMPOSED_DEFINITIONS: dict[type, Callable[[Library, Any, Find], Route]] = {
-    FrozenCall: frozen_route,
-    RowsCall: rows_route,
-}
-
-
 def decoder(library: Library, held: Arrangement, find: Find) -> Decode:
     decode = find(DecodeCall(held)).run
     return lambda weights, rows: restored(

@@ -100,12 +100,6 @@ def expert_gradient_route(
     return Route("portable", run, _REASON)
 
 
-COMPOSED_DEFINITIONS: dict[type, Callable[[Library, Any, Find], Route]] = {
-    IndexedCall: indexed_route,
-    ExpertGradientCall: expert_gradient_route,
-}
-
-
 def with_index_rules(
     library: Library, call: IndexedCall, product: Callable[..., Array]
 ) -> IndexedRoute:
@@ -119,7 +113,7 @@ def with_index_rules(
             if is_checked:
                 check_index(library, index, call.experts)
             elif call.product.dtype in dtypes.INTEGERS:  # which have no NaN to mark a row with
-                check = partial(check_index, experts=call.experts)
+                check = partial(check_index, count=call.experts)
                 index, is_checked = library.checked(index, call.experts, check), True
             Y = product(X, W, index, b)
             Y = Y if is_checked else marked(library, Y, is_in_range(xp, index, call.experts))

@@ -157,17 +157,6 @@ def attention_gradient_route(
     return _portable(run)
 
 
-DEFINITIONS: dict[type, Callable[[Library, Any], Route]] = {
-    LinearCall: linear_route,
-    ActivationCall: activation_route,
-    EncodeCall: encode_route,
-    DecodeCall: decode_route,
-    ArrangeCall: arrange_route,
-    AttentionCall: attention_route,
-    AttentionGradientCall: attention_gradient_route,
-}
-
-
 def split_heads(library: Library, call: AttentionCall, array: Array) -> Array:
     if call.group == 1:
         return array

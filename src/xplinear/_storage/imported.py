@@ -11,8 +11,8 @@ from .._core.weights import Format, Parts, PerInput, row_blocks
 from .._plan.frozen.plan import FrozenState, arranged, arrangement_of, checked_bias
 from .._plan.inputs import labels
 from .._plan.inputs.operands import gather
+from .._plan.inputs.options import check_activation
 from .._plan.inputs.shapes import unknown_length
-from .._plan.linear.plan import check_activation
 from .._standard.formats import GGUF_FORMATS
 from .._standard.formats.affine import STORED_RANGES, affine, stored_levels
 from .._standard.formats.gguf import BLOCKS
@@ -26,7 +26,7 @@ _WEIGHTS_OF_RAW_BLOCKS = 1 << 23
 def from_gguf(data: Any, kind: Any, b: Any, activation: Any, quantize_inputs: Any) -> FrozenState:
     check_activation(activation)
     record = _gguf_format(kind)
-    operands = gather({"data": data, "b": b})
+    given, operands = data, gather({"data": data, "b": b})
     library, data = operands.backend.library, operands.arrays[0]
     shape = _matrix_shape(library, "data", data)[0], _gguf_inputs(library, data, record)
     like = library.zeros((1, 1), "float32", operands.device)
@@ -39,7 +39,8 @@ def from_gguf(data: Any, kind: Any, b: Any, activation: Any, quantize_inputs: An
         dtype, holder = str(record.kernel_name), dict(arrangement.parts)["values"].dtype
         convert = partial(_floating_parts, str(record.name), dtype, holder)
         weights = arranged(arrangement, operands, convert, [data])
-    return FrozenState(weights, like, bias, activation, labels.of_layer(None, b, "out_in"))
+    W = None if library.dtype_name(data) == "uint8" else given  # whose columns are no inputs
+    return FrozenState(weights, like, bias, activation, labels.of_layer(W, b, "out_in"))
 
 
 def from_quantized(

@@ -12,7 +12,7 @@ from .._core.typing import Array, OwnArray
 from .._core.weights import row_runs
 from .._plan.frozen.plan import FrozenState
 from .._plan.inputs.operands import Operands, gather
-from .._plan.linear.layer import checked_count
+from .._plan.inputs.options import checked_count
 from . import imported
 from .checkpoints import check_is_mapping, missing, names_under
 from .tool_configs import LayerConfig, layer_config, unreadable

@@ -8,10 +8,9 @@ from .._core.calls import features
 from .._core.typing import Array
 from .._dispatch import backend_of
 from .._plan.frozen.plan import FrozenState, arrangement_of, loaded_weights
-from .._plan.inputs import shapes
 from .._plan.inputs.labels import LayerLabels
+from .._plan.inputs.options import check_activation, check_layout
 from .._plan.linear.layer import checked_arrays
-from .._plan.linear.plan import check_activation
 from . import saved, saved_labels
 
 FORMAT = 4  # which added `per_input` with its vectors, `axes`, `units` and `as_bits`
@@ -38,7 +37,7 @@ def stamped(labels: LayerLabels | None, number: int = 2, /, **state: Any) -> dic
 def to_linear(given: dict[str, Any]) -> tuple[dict[str, Any], LayerLabels | None]:
     """The checked state, and its labels."""
     with _loading(given, _LINEAR_KEYS) as state:
-        shapes.check_layout(state["layout"])
+        check_layout(state["layout"])
         saved.check_is_array("W", state["W"])
         library, W, _ = checked_arrays(state["W"], state["b"], state["layout"])
         attributes = state["attributes"]

@@ -16,7 +16,7 @@ from .._core.typing import Array
 from .._core.weights import Format, Parts, joined, row_blocks
 from .._plan.frozen.plan import FrozenState, arranged, arrangement_of, check_quantize_inputs
 from .._plan.inputs.operands import gather
-from .._plan.linear.plan import check_activation
+from .._plan.inputs.options import check_activation
 from . import saved, saved_labels
 from .checkpoints import check_is_mapping, missing
 

@@ -17,7 +17,7 @@ NAMES = {
     "torch.utils": "_pytree",
     "torch._C": """_disabled_torch_function_impl _get_dispatch_mode _swap_tensor_impl
         _set_throw_on_mutable_data_ptr _TorchDispatchModeKey""",
-    "torch:Tensor": "_is_view _make_wrapper_subclass",
+    "torch:Tensor": "_backward_hooks _is_view _make_wrapper_subclass _post_accumulate_grad_hooks",
     "torch:ops.aten": "_has_compatible_shallow_copy_type _to_copy",
     "torch:ops.aten.mm.default": "_opname _schema",
     "transformers.quantizers.base:HfQuantizer": """_process_model_after_weight_loading

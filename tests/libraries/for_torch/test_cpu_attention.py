@@ -148,7 +148,7 @@ def test_memory_is_linear(name, monkeypatch):
 @pytest.mark.parametrize("name", FORMS)
 def test_autograd(name, may_fuse, monkeypatch):
     if not may_fuse:
-        monkeypatch.setattr(cpu_flash, "_flash", None)
+        monkeypatch.setattr(cpu_flash, "_suits", lambda *_: False)
     operands, options = form(name, 37)
     tolerance = {"bfloat16": 0.05, "mixed": 2e-3}.get(name, 1e-5)
     found, expected = (with_gradients(f, operands, options) for f in (attention, formula))

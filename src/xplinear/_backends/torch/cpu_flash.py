@@ -4,8 +4,8 @@ Its own operator is called, because that takes a mask beside causality and retur
 """
 
 import math
-from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend
 
@@ -14,10 +14,10 @@ from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.typing import OwnArray as Array
 from ..._standard.routes import as_scores, window_mask
-from . import attention
+from . import attention, states
+from .library import LIBRARY
 
-_flash: Any = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
-_choose_kernel: Any = getattr(torch, "_fused_sdp_choice", None)
+_flash, _choose_kernel = torch._scaled_dot_product_flash_attention_for_cpu, torch._fused_sdp_choice
 
 _KEYWORDS = ("mask", "bias", "causal", "scale", "grouped")
 # A mask that must be built may have this many entries, or this many for each of Q's.
@@ -58,10 +58,7 @@ def attempt(library: Library, call: AttentionCall, operands: AttentionOperands) 
 
 
 def _suits(library: Library, call: AttentionCall, operands: AttentionOperands) -> bool:
-    if _flash is None or _choose_kernel is None or call.beyond(_KEYWORDS):
-        return False
-    bias: Array = operands.bias
-    if bias is not None and bias.requires_grad and torch.is_grad_enabled():
+    if call.beyond(_KEYWORDS) or states.needs_gradient(operands.bias):
         return False
     uniform = all(library.dtype_name(array) == call.dtype for array in operands[:3])
     return uniform and call.depth == call.value_depth > 0 and call.scale > 0
@@ -77,20 +74,13 @@ def _mask_is_small(call: AttentionCall, operands: AttentionOperands, is_shifted:
     shapes.append(scores[-2:] if is_shifted else scores[-1:])
     if any(len(shape) > 4 for shape in shapes):  # its batch axes are merged, in a copy
         shapes.append((*scores[:-3], 1, 1, 1))
-    entries = math.prod(
-        max(shape[-axis] for shape in shapes if len(shape) >= axis)
-        for axis in range(1, max(map(len, shapes)) + 1)
-    )
+    entries = math.prod(np.broadcast_shapes(*shapes))
     return entries <= max(_MOST_MASK_ENTRIES, _MASK_ENTRIES_PER_QUERY_ENTRY * math.prod(call.shape))
 
 
 def _is_ready(call: AttentionCall, bias: Array) -> bool:
     is_whole = bias.ndim <= 4 and bias.shape[-1] == call.keys and bias.is_contiguous()
-    return bool(is_whole and bias.dtype in _mask_dtypes(call))
-
-
-def _mask_dtypes(call: AttentionCall) -> tuple[Any, Any]:
-    return getattr(torch, call.dtype), getattr(torch, dtypes.accumulator(call.dtype))
+    return is_whole and LIBRARY.dtype_name(bias) in (call.dtype, dtypes.accumulator(call.dtype))
 
 
 def _additive_mask(library: Library, call: AttentionCall, mask: Array, bias: Array) -> Array:

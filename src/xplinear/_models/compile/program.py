@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
@@ -18,19 +18,6 @@ from .steps import Length, Step, View, dtype_name, function_of, plain
 
 # The number of positions that are computed, where padding is skipped.
 POSITIONS = sympy.Symbol("positions", integer=True, positive=True)
-
-
-class Place(NamedTuple):
-    """A `View` with positions in the table for its lengths. The offset counts bytes."""
-
-    buffer: int
-    dtype: str
-    shape: list[int]
-    strides: list[int]
-    offset: int
-    batch_axes: tuple[int, ...]
-    position_axes: tuple[int, ...]
-    is_packed: bool
 
 
 def scalars_of(steps: list[Step]) -> list[Any]:
@@ -121,17 +108,15 @@ class Program:
         return self._table.setdefault(self._scalars.get(_key(number), number), len(self._table))
 
     def _place(self, view: Any) -> Any:
+        """With its buffer's number, and positions in the table. The offset counts bytes."""
         if not isinstance(view, View):
             return None if view is None else self._position(view)
-        return Place(
-            self._buffers[view.base],
-            dtype_name(view.dtype),
-            list(map(self._position, view.shape)),
-            list(map(self._position, view.strides)),
-            self._position(plain(view.offset * view.dtype.itemsize)),
-            view.batch_axes,
-            view.position_axes,
-            view.is_packed,
+        return view._replace(
+            base=self._buffers[view.base],
+            dtype=dtype_name(view.dtype),
+            shape=tuple(map(self._position, view.shape)),
+            strides=tuple(map(self._position, view.strides)),
+            offset=self._position(plain(view.offset * view.dtype.itemsize)),
         )
 
     def _step(self, step: Step) -> Any:

@@ -1,15 +1,14 @@
 """Replacing dense weights by frozen ones: all checks first, then one weight at a time."""
 
-import ctypes
 import re
-import sys
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from ... import Linear
+from ..._plan.inputs.options import checked_flag
+from .. import heap
 from ..weights.frozen import FrozenWeight, replace
 from . import modules
 from .ties import Tie, has_memory, identity, overlapping, slots_of
@@ -22,8 +21,7 @@ _MOST_PENDING_BYTES = 4 << 20
 
 
 def check_options(storage: Any, quantize_inputs: Any, embeddings: Any) -> None:
-    if not isinstance(embeddings, (bool, np.bool_)):
-        raise TypeError(f"embeddings is {embeddings!r}, but must be True or False.")
+    checked_flag("embeddings", embeddings)
     one = torch.ones((1, 1), dtype=torch.float32, device="cpu")
     Linear(one).freeze(storage, quantize_inputs=quantize_inputs)
 
@@ -48,7 +46,7 @@ def freeze_all(model: nn.Module, ties: list[Tie], options: tuple[Any, bool]) -> 
             while pending:
                 install(*pending.pop())
             pending_bytes = 0
-            return_free_memory()
+            heap.return_free_memory()
     if is_mapped:
         release_files(model)
 
@@ -82,12 +80,6 @@ def release_files(model: nn.Module) -> None:
                 copy = tensors[0].detach().clone()
                 for tensor in tensors:
                     tensor.data = copy
-
-
-def return_free_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB for itself, which most weights are."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _weight(tie: Tie) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import private
+from .. import heap, private
 from ..convert import conversion, freezing
 from ..convert.targets import find_targets
 from ..convert.ties import find_ties, slots_of, weight_targets
@@ -40,7 +40,7 @@ class FromDense:
             options = self._config.storage, self._config.quantize_inputs
             with contextlib.suppress(ValueError):
                 values = _as_parameter(FrozenWeight.of(values, tie[0][0].is_in_out, options), key)
-                freezing.return_free_memory()
+                heap.return_free_memory()
         return values
 
     def finish(self, model: Any) -> None:

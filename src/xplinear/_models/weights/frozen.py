@@ -12,7 +12,7 @@ from ... import FrozenLinear, Linear
 from ..._api import external_bias
 from ..._backends.torch import tracing
 from ..._standard.formats import FORMATS
-from .. import private
+from .. import heap, private
 from . import products, replicas
 from .expansion import Expansion
 from .wrapper import DenseView, Wrapper, pattern_of, refusal
@@ -55,6 +55,7 @@ class FrozenWeight(Wrapper):
     @classmethod
     def over(cls, layers: Layers, shape: Any, is_in_out: bool, strides: Any = None) -> Self:
         replicas.watch(FrozenWeight)
+        heap.keep_temporaries()
         weight = cls.blank(shape, strides, external_bias.dtype_of(layers[0]))
         weight.is_in_out, weight.expansions = is_in_out, [0]
         weight.no_storage = private.no_storage()
@@ -64,13 +65,7 @@ class FrozenWeight(Wrapper):
     @classmethod
     def of(cls, values: torch.Tensor, is_in_out: bool, options: tuple[Any, bool]) -> Self:
         """`options` are storage and quantize_inputs."""
-        W = values.dense() if isinstance(values, Wrapper) else values.detach()
-        W = W.mT if is_in_out else W
-        layers = (
-            Linear(matrix).freeze(options[0], quantize_inputs=options[1])
-            for matrix in (W.unbind() if W.ndim == 3 else [W])
-        )
-        return cls.over(tuple(layers), values.shape, is_in_out)
+        return cls.over(_layers_of(values, is_in_out, options), values.shape, is_in_out)
 
     def hold(self, layers: Layers) -> None:
         tensors, self.packing = external_bias.memory_of(layers)
@@ -141,7 +136,7 @@ class FrozenWeight(Wrapper):
         if not self._is_cast_to(values):
             if storage not in FORMATS:
                 raise refusal(f"take new values, as nothing writes {storage}", self.key)
-            self.hold(self.of(values.to(self.dtype), self.is_in_out, self.options).layers)
+            self.hold(_layers_of(values.to(self.dtype), self.is_in_out, self.options))
 
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         """`Module.to`. Off the CPU no kernel reads the layers, so it becomes a dense parameter."""
@@ -150,7 +145,7 @@ class FrozenWeight(Wrapper):
         elif dtype != self.dtype:
             layers, held = self.layers, external_bias.dtype_of(self.layers[0])
             if self.options[0] is None and torch.promote_types(held, dtype) != dtype:
-                layers = self.of(self.dense().to(dtype), self.is_in_out, self.options).layers
+                layers = _layers_of(self.dense().to(dtype), self.is_in_out, self.options)
             torch.Tensor.data.__set__(self, self.blank(self.shape, self.stride(), dtype))
             self.hold(layers)
 
@@ -299,6 +294,13 @@ def restored(layers: Layers, shape: Any, strides: Any, dtype: Any, state: dict[s
     weight.move(weight.device, dtype)
     weight.__dict__.update(state)
     return weight
+
+
+def _layers_of(values: torch.Tensor, is_in_out: bool, options: tuple[Any, bool]) -> Layers:
+    W = values.dense() if isinstance(values, Wrapper) else values.detach()
+    W = W.mT if is_in_out else W
+    matrices = W.unbind() if W.ndim == 3 else [W]
+    return tuple(Linear(each).freeze(options[0], quantize_inputs=options[1]) for each in matrices)
 
 
 def _warn_dense_again(cause: str) -> None:

@@ -76,12 +76,6 @@ def checked_softcap(softcap: Any, dtype: str) -> float | None:
     return min(max(cap, least), 1 / least)
 
 
-def checked_quantize_inputs(value: Any) -> bool:
-    if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"quantize_inputs is {value!r}, but must be True or False.")
-    return bool(value)
-
-
 def _first_position(causal: Any, queries: int, keys: int) -> int | None:
     """That of the first query among the keys; None where not causal."""
     if isinstance(causal, (bool, np.bool_)):

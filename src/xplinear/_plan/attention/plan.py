@@ -1,7 +1,7 @@
 """The rules of `attention`, and the messages that name a mistake's mend."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,16 +9,14 @@ from ..._core import dtypes, lengths
 from ..._core.calls import AttentionCall, AttentionOperands
 from ..._core.library import Library
 from ..._core.plans import PLANS, store
-from ..._core.routes import Backend
-from ..._core.runs import AttentionRoute
 from ..._core.typing import Array, OptionalArray, Shape
 from ..._dispatch import route, signature
 from .. import cache
 from ..inputs import labels, shapes
 from ..inputs.operands import Operands, gather, result_dtype
+from ..inputs.options import checked_flag
 from .options import (
     AttentionOptions,
-    checked_quantize_inputs,
     checked_scale,
     checked_softcap,
     diagonals,
@@ -28,12 +26,7 @@ from .options import (
 _PLAIN_OPTIONS = frozenset([bool, str, int, float, type(None)])
 
 ATTENTION = cache.FastPath(6, "keys")
-
-
-class AttentionPlan(NamedTuple):
-    backend: Backend
-    call: AttentionCall
-    route: AttentionRoute
+AttentionPlan = cache.Plan[AttentionCall]
 
 
 def plan_attention(
@@ -50,7 +43,7 @@ def plan_attention(
         call = _describe(given, operands, options)
         if any(array is not passed for array, passed in zip(operands.arrays, given, strict=True)):
             labels.check(*labels.attention_terms(given.named(), len(call.shape)))
-        plan = AttentionPlan(operands.backend, call, route(operands.backend, call))
+        plan = cache.Plan(operands.backend, call, route(operands.backend, call))
         if key is not None and cache.is_reusable(operands, given):
             store(key, plan)
             _keep_shortcut(plan, given, options)
@@ -60,7 +53,7 @@ def plan_attention(
         backend, call, _ = plan
         lower, upper = diagonals(backend.library, options, call.queries, keys)
         call = call._replace(keys=keys, lower_diagonal=lower, diagonal=upper)
-        plan = PLANS[key] = AttentionPlan(backend, call, route(backend, call))
+        plan = PLANS[key] = cache.Plan(backend, call, route(backend, call))
     if given.sinks is not None:
         given = given._replace(sinks=given.sinks[..., None, None])
     return plan, given
@@ -139,7 +132,7 @@ def _describe(
         keywords=tuple(name for name in used if name != "quantize_inputs"),
         dtype=dtype,
         device=device,
-        quantize_inputs=checked_quantize_inputs(options.quantize_inputs),
+        quantize_inputs=checked_flag("quantize_inputs", options.quantize_inputs),
     )
 
 

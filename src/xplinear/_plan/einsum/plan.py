@@ -18,7 +18,8 @@ from ..inputs import shapes
 from ..inputs.labels import FEATURE, OUTPUT, Term
 from ..inputs.labels import check as check_labels
 from ..inputs.operands import Operands, gather, is_python_number
-from ..linear.plan import Plan, assemble, check_activation
+from ..inputs.options import check_activation
+from ..linear.plan import Plan, assemble
 from .spec import Indices, parse, refuse
 
 
@@ -147,7 +148,7 @@ def _lower(spec: str, operands: Operands, activation: str | None) -> Lowering:
 
     lowered = (x_step.target, w_step.target, b_shape)
     call = assemble(operands, lowered, y_step.target, bias, activation, layout)
-    plan = Plan(operands.backend, call, route(operands.backend, call))
+    plan = cache.Plan(operands.backend, call, route(operands.backend, call))
     shape = tuple(lengths[label] for label in output)
     direct = None
     can = not PORTABLE and can_contract(library, (*x_shape, *w_shape))

@@ -44,12 +44,13 @@ def on_chosen(
     # Choices that agree share the first one's layer, and so one product.
     places: OwnArray = np.array(list(map(experts.index, experts)), np.int64).reshape(index.shape)
     states = [layers[expert]._state for expert in experts]
-    return plan.route.run(
+    Y: OptionalArray = plan.route.run(
         X,
         tuple([state.weights for state in states]),
         places if is_numpy else library.from_numpy(places, "int64", index.device),
         tuple([state.bias for state in states]),
     )
+    return Y
 
 
 def remember(

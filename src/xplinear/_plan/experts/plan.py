@@ -1,29 +1,22 @@
 """The rules of `indexed_linear`, and the messages that name a mistake's mend."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..._core import dtypes
 from ..._core.calls import TURNED, features
-from ..._core.indexed import FrozenExpert, IndexedCall, check_index
-from ..._core.library import Library
-from ..._core.routes import Backend
-from ..._core.runs import IndexedRoute
+from ..._core.indexed import FrozenExpert, IndexedCall
 from ..._core.typing import Shape
-from ..._dispatch import NUMPY, backend_of, is_dynamo_tracing, route, signature
+from ..._dispatch import route, signature
 from .. import cache
 from ..frozen.plan import FrozenState
 from ..inputs import labels, shapes
-from ..inputs.operands import Operands, gather, is_python_number, result_dtype
-from ..linear.plan import assemble, check_activation
+from ..inputs.indices import check_on_host, gather_with_index
+from ..inputs.operands import Operands, is_python_number, result_dtype
+from ..inputs.options import check_activation, check_layout
+from ..linear.plan import assemble
 
 INDEXED = cache.FastPath(4)
-
-
-class IndexedPlan(NamedTuple):
-    backend: Backend
-    call: IndexedCall
-    route: IndexedRoute
+IndexedPlan = cache.Plan[IndexedCall]
 
 
 def plan_indexed(
@@ -35,16 +28,16 @@ def plan_indexed(
     if plan is not None:
         return plan, (X, W, index, b)
     check_activation(activation)
-    shapes.check_layout(layout)
+    check_layout(layout)
     operands = _gather({"X": X, "W": W, "b": b}, index)
     library, (inputs, weights, bias, chosen) = operands.backend.library, operands.arrays
     w_shape = library.shape(weights)
     b_shape = None if bias is None else () if is_python_number(bias) else library.shape(bias)
     _check_weights(library.shape(inputs), w_shape, b_shape, layout)
     call = _describe(operands, w_shape, b_shape and b_shape[1:], activation, layout)
-    _check_on_host(library, index, call.experts)
+    check_on_host("index", index, call.experts)
     labels.check(*terms(call, X, W, index, b))
-    plan = IndexedPlan(operands.backend, call, route(operands.backend, call))
+    plan = cache.Plan(operands.backend, call, route(operands.backend, call))
     if key is not None and cache.keep(plan, key, (X, W, b), (X, W, b, index), operands):
         INDEXED.keep(plan.route, X, W, index, b, activation, layout)
     return plan, (inputs, weights, chosen, bias)
@@ -79,11 +72,11 @@ def plan_frozen_experts(
         for own, bias in zip(weights, biases, strict=True)
     )
     call = IndexedCall(call.product._replace(dtype=dtype), call.experts, frozen)
-    _check_on_host(library, index, call.experts)
+    check_on_host("index", index, call.experts)
     labels.check(*terms(call, X, None, index, None))
     for layer in layers:
         labels.check_inputs(X, layer.labels)
-    plan = IndexedPlan(operands.backend, call, route(operands.backend, call))
+    plan = cache.Plan(operands.backend, call, route(operands.backend, call))
     if (key := _frozen_key(X, layers, index, activation, layout)) is not None:
         cache.keep(plan, key, (X, first.like, None), (X, first.like, None, index), operands)
     return plan, (inputs, weights, chosen, biases)
@@ -122,22 +115,12 @@ def _frozen_key(
 
 def _gather(named: dict[str, Any], index: Any) -> Operands:
     """With the index as the last array."""
-    operands = gather({**named, "index": index})
-    library, (X, W, _, chosen) = operands.backend.library, operands.arrays
+    operands = gather_with_index(named, "index", index)
+    library, (X, W, *_) = operands.backend.library, operands.arrays
     if library.title == "scipy.sparse" or not (library.is_dense(X) and library.is_dense(W)):
         raise TypeError(
             "indexed_linear needs dense X and W, but one of them is sparse, nested or "
             "distributed. Convert it, as with toarray() or to_dense()."
-        )
-    dtype = library.dtype_name(chosen)
-    if backend_of(index) is None and 0 in library.shape(chosen):  # an empty list has no dtype
-        operands.arrays[3] = library.astype(
-            chosen, library.supported_dtype("int64", operands.device)
-        )
-    elif dtype == "bool" or dtype not in dtypes.INTEGERS:
-        raise TypeError(
-            f"index has dtype {dtype}, but must hold integers: each row's expert. Cast it, or for "
-            "a router's scores pass their argmax or the positions of the k largest."
         )
     return operands
 
@@ -152,13 +135,6 @@ def _describe(
     bias = "none" if b_shape is None else "vector"
     product = assemble(plain, (x_shape, w_shape[1:], b_shape), shape, bias, activation, layout)
     return IndexedCall(product, w_shape[0])
-
-
-def _check_on_host(library: Library, index: Any, experts: int) -> None:
-    """An index that came from the host is checked there, whatever device it goes to."""
-    is_sent = library is not NUMPY.library and backend_of(index) in (None, NUMPY)
-    if is_sent and not is_dynamo_tracing():
-        check_index(NUMPY.library, gather({"index": index}).arrays[0], experts)
 
 
 def _check_weights(x: Shape, w: Shape, b: Shape | None, layout: str | None) -> None:
@@ -217,7 +193,7 @@ def _leading_axes(x: Shape, index: Shape) -> Shape:
 
 def _check_layers(layers: Sequence[FrozenState], activation: Any, layout: Any) -> None:
     check_activation(activation)
-    shapes.check_layout(layout)
+    check_layout(layout)
     first = layers[0]
     if layout != "out_in":
         raise ValueError(
@@ -228,6 +204,12 @@ def _check_layers(layers: Sequence[FrozenState], activation: Any, layout: Any) -
             f"activation is {activation!r}, but W holds frozen layers, which bring their own: "
             f"{first.activation!r}. Leave it out, and freeze the layers with the one you want."
         )
+    # Layers with equal keys have equal labels.
+    kinds = {layer.key: number for number, layer in enumerate(layers) if layer.labels}.values()
+    roles = labels.OUTPUT, labels.FEATURE
+    labelled = [labels.Term(f"W[{number}]", layers[number].labels, roles) for number in kinds]
+    for term in labelled[1:]:
+        labels.check(labelled[0], term)
     for number, layer in enumerate(layers):
         held, usual = layer.weights.arrangement, first.weights.arrangement
         if held.backend is not usual.backend:

@@ -46,9 +46,9 @@ def _balance(library: Library, W: Array, held: Arrangement) -> Balance | None:
     group = int8.GROUP if held.format.name == "int8" else 0
 
     def balance(extremes: OwnArray) -> Balance | None:
-        if not np.all(np.abs(extremes) <= largest):  # the encoder may have to refuse it
-            return None
-        return balance_of(sample, extremes.min(axis=0), extremes.max(axis=0), least, group)
+        lowest, highest = extremes.min(axis=0), extremes.max(axis=0)
+        is_storable = -largest <= lowest.min() <= highest.max() <= largest  # else the encoder says
+        return balance_of(sample, lowest, highest, least, group) if is_storable else None
 
     count = min(max(_MOST_WEIGHTS // n, _LEAST_ROWS), _MOST_ROWS)
     step = -(-m // count) | 1  # odd, since rows often come in kinds that alternate

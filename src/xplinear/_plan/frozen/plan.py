@@ -1,10 +1,9 @@
 """Making frozen weights, and the plan of a call on them."""
 
+import hashlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-import numpy as np
 
 from ..._core import dtypes
 from ..._core.calls import ArrangeCall, EncodeCall, FrozenCall, RowsCall
@@ -17,6 +16,7 @@ from ..._standard.formats import FORMATS
 from .. import cache
 from ..inputs.labels import LayerLabels, check_inputs
 from ..inputs.operands import Operands, gather, is_python_number
+from ..inputs.options import checked_flag
 from ..linear.layer import check_bias
 from ..linear.plan import Plan, describe
 from .balancing import balancing
@@ -46,7 +46,8 @@ class FrozenState:
         b_dtype = None if bias is None else library.dtype_name(bias)
         # Layers that are alike share their plans. A string, because it keeps its hash.
         storage = held.format.parameters, held.quantize_inputs, held.is_packed, held.per_input
-        self.key = sys.intern(f"{alike} {storage} {b_dtype} {activation} {labels and labels.units}")
+        named = labels and hashlib.sha256(repr(labels).encode()).hexdigest()
+        self.key = sys.intern(f"{alike} {storage} {b_dtype} {activation} {named}")
         self.dtype = library.dtype_name(like)
         is_readable = held.is_packed and not held.is_reordered
         is_usual = is_readable and self.dtype in dtypes.REALS and b_dtype in (None, self.dtype)
@@ -80,10 +81,8 @@ def arrangement_of(
 
 
 def check_quantize_inputs(value: Any, record: Format) -> None:
-    if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"quantize_inputs is {value!r}, but must be True or False.")
     # GGUF's floating types allow it, so that one call serves every tensor of a file.
-    if value and record.name in (None, *dtypes.HALVES):
+    if checked_flag("quantize_inputs", value) and record.name in (None, *dtypes.HALVES):
         raise ValueError(
             f"quantize_inputs=True needs quantized weights, but storage is {record.name!r}. Leave "
             'it out, or freeze with storage="int8", "int8_rotated" or "int4".'
@@ -185,7 +184,8 @@ def plan_frozen(X: Any, layer: FrozenState, b: OptionalArray) -> tuple[Plan, Arr
     call = describe(operands, layer.activation, "out_in", arrangement.shape)
     call = call._replace(w_dtype=arrangement.decoded_dtype)
     check_inputs(X, layer.labels)
-    plan = Plan(operands.backend, call, route(operands.backend, FrozenCall(call, arrangement)))
+    found = route(operands.backend, FrozenCall(call, arrangement))
+    plan = cache.Plan(operands.backend, call, found)
     if cache.keep(plan, layer.key, signed, signed, operands):
         FROZEN.keep(plan.route, X, layer.weights, b, layer.key, rows=call.rows)
     return plan, operands.arrays[0]

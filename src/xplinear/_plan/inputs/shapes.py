@@ -7,14 +7,6 @@ from ..._core.lengths import common, may_broadcast_later
 from ..._core.typing import Shape
 
 
-def check_layout(layout: object) -> None:
-    if not (isinstance(layout, str) and layout in TURNED):
-        raise ValueError(
-            f'layout is {layout!r}. Valid values: "out_in" for a W of shape (outputs, inputs), '
-            '"in_out" for (inputs, outputs).'
-        )
-
-
 def broadcasts_into(small: Shape, large: Shape) -> bool:
     if len(small) > len(large):
         return False

@@ -9,6 +9,7 @@ from ..._core.routes import Backend
 from ..._core.typing import Array, OptionalArray, Pullback, Shape
 from ..._core.weights import Weights
 from ..._dispatch import route
+from ..cache import routed
 from ..inputs.operands import Operands
 from ..pullbacks import Kept, product_vjp
 from .plan import Plan, assemble, plan_linear
@@ -22,8 +23,8 @@ def planned_vjp(plan: Plan, X: Array, W: Array | Weights, b: Any) -> tuple[Array
     product = plan.route
     if call.activation is not None:
         bare = call._replace(activation=None, dtype=library.preactivation_dtype(call.dtype))
-        product = route(
-            backend, FrozenCall(bare, W.arrangement) if isinstance(W, Weights) else bare
+        product = routed(
+            backend, FrozenCall(bare, W.arrangement) if isinstance(W, Weights) else bare, X
         )
 
     def gradients(dZ: Array, wanted: tuple[str, ...]) -> tuple[Any, ...]:
@@ -47,7 +48,7 @@ def _input_gradient(
     library = backend.library
     if isinstance(W, Weights):
         gradient = FrozenCall(call, W.arrangement).gradient(library.dtype_name(dZ))
-        return library.astype(route(backend, gradient).run(dZ, W, None), call.x_dtype)
+        return library.astype(routed(backend, gradient, dZ).run(dZ, W, None), call.x_dtype)
     W = library.dequantized(W)
     if call.batch_ndim:
         dX = _matmul(backend, call.device, dZ, W)

@@ -1,6 +1,5 @@
 """The rules for what a layer is made of."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -49,13 +48,3 @@ def check_bias(b: Shape, w: Shape, layout: str | None) -> None:
         f"b has shape {b}, but a layer with W of shape {w} needs {(m,)} or {(1, m)}."
         + (f' If W is stored transposed, pass layout="{other}".' if other else "")
     )
-
-
-def checked_count(argument: str, value: Any) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{argument} is {value!r}, but must be an integer.") from None
-    if count < 0:
-        raise ValueError(f"{argument} is {count}, but must be 0 or more.")
-    return count

@@ -1,24 +1,18 @@
 """The plan of `linear`: every rule is applied here once."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._core import dtypes
 from ..._core.calls import LinearCall, features
-from ..._core.routes import Backend, Route
 from ..._core.typing import Shape
 from ..._dispatch import route
-from ..._standard.activations import ACTIVATIONS
 from .. import cache
 from ..inputs import labels, shapes
 from ..inputs.operands import Operands, gather, is_python_number, result_dtype
+from ..inputs.options import check_activation, check_layout
 
 LINEAR = cache.FastPath(3, "rows")
-
-
-class Plan(NamedTuple):
-    backend: Backend
-    call: LinearCall
-    route: Route
+Plan = cache.Plan[LinearCall]
 
 
 def plan_linear(X: Any, W: Any, b: Any, activation: Any, layout: Any) -> tuple[Plan, list[Any]]:
@@ -27,13 +21,13 @@ def plan_linear(X: Any, W: Any, b: Any, activation: Any, layout: Any) -> tuple[P
     if plan is not None:
         return plan, [X, W, b]
     check_activation(activation)
-    shapes.check_layout(layout)
+    check_layout(layout)
     operands = gather({"X": X, "W": W, "b": b})
     options, arrays = (activation, layout), operands.arrays
     plan = cache.find(options, *arrays)  # a table or a list shares the plan of its array
     if plan is None:
         call = describe(operands, activation, layout)
-        plan = Plan(operands.backend, call, route(operands.backend, call))
+        plan = cache.Plan(operands.backend, call, route(operands.backend, call))
         if cache.keep(plan, options, (arrays[0], arrays[1], arrays[2]), arrays, operands):
             LINEAR.keep(plan.route, *arrays, *options, rows=call.rows)
     if arrays[0] is not X or arrays[1] is not W:
@@ -90,9 +84,3 @@ def assemble(
         dtype=dtype,
         device=device,
     )
-
-
-def check_activation(activation: object) -> None:
-    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
-        valid = ", ".join(f'"{name}"' for name in ACTIVATIONS)
-        raise ValueError(f"activation is {activation!r}. Valid values: None, {valid}.")

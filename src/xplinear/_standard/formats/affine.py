@@ -11,6 +11,7 @@ from ..._core.library import Library
 from ..._core.typing import Array, OptionalArray
 from ..._core.weights import Format, Part
 from .bits import fields
+from .int8 import padded
 
 GROUP_STEP = 16  # a group is a multiple of this, or else the whole row
 STORED_RANGES = {"affine4": (0, 15), "affine8": (-128, 127)}
@@ -33,16 +34,12 @@ class _Affine(NamedTuple):
     ) -> Array:
         m, groups = library.shape(scales)
         stored = fields(library, values, 4, 1)[:, :n] if self.name == "affine4" else values
-        padded = groups * self.group
-        if padded > n:
-            padding = library.zeros(
-                (m, padded - n), library.dtype_name(stored), library.device(stored)
-            )
-            stored = library.xp.concat([stored, padding], axis=1)
-        levels = library.reshape(library.astype(stored, "float32"), (m, groups, self.group))
+        width = groups * self.group
+        levels = library.astype(padded(library, stored, width - n), "float32")
+        levels = library.reshape(levels, (m, groups, self.group))
         W = scales[:, :, None] * (levels - self.zero if self.zero else levels)
-        W = library.reshape(W if offsets is None else W + offsets[:, :, None], (m, padded))
-        return W[:, :n] if padded > n else W
+        W = library.reshape(W if offsets is None else W + offsets[:, :, None], (m, width))
+        return W[:, :n] if width > n else W
 
 
 @functools.lru_cache(256)
@@ -56,9 +53,6 @@ def stored_levels(library: Library, record: Format, levels: Array) -> Array:
     stored = library.astype(levels, "int16") + record.parameters[1]
     if record.name == "affine8":
         return library.astype(stored, "int8")
-    stored = library.astype(stored, "uint8")
-    m, n = library.shape(stored)
-    if n % 2:
-        padding = library.zeros((m, 1), "uint8", library.device(stored))
-        stored = library.xp.concat([stored, padding], axis=1)
+    n = library.shape(stored)[1]
+    stored = padded(library, library.astype(stored, "uint8"), n % 2)
     return stored[:, 0::2] | (stored[:, 1::2] << 4) if n else stored

@@ -24,10 +24,7 @@ def _encode(library: Library, W: Array) -> Parts:
     # A NaN or an infinity reaches its group's scale, but not every library's max keeps NaN.
     if not bool(xp.all(xp.isfinite(groups)) & xp.all(xp.isfinite(scales * 127))):
         raise cannot_hold("int8", "NaN, infinite values, or values that overflow float32", "None")
-    divisors = xp.where(scales == 0, xp.ones_like(scales), scales)[:, :, None]
-    limit = xp.full_like(divisors, 127)  # a subnormal scale may be far too small
-    levels = xp.maximum(xp.minimum(xp.round(groups / divisors), limit), -limit)
-    values = _ungrouped(library, library.astype(levels, "int8"), W.shape[1])
+    values = _ungrouped(library, levels_of(library, groups, scales), W.shape[1])
     return {"values": values, "scales": scales}
 
 
@@ -49,11 +46,24 @@ def shortened(scales: Array, bits: int) -> Array:
 def grouped(library: Library, matrix: Array, size: int = GROUP) -> Array:
     """(m, n) as float32 (m, groups, size), padded with zeros."""
     m, n = library.shape(matrix)
-    matrix = library.astype(matrix, "float32")
-    if n % size:
-        padding = library.zeros((m, -n % size), "float32", library.device(matrix))
-        matrix = library.xp.concat([matrix, padding], axis=1)
+    matrix = padded(library, library.astype(matrix, "float32"), -n % size)
     return library.reshape(matrix, (m, -(-n // size), size))
+
+
+def padded(library: Library, matrix: Array, columns: int) -> Array:
+    """With so many more columns, of zeros."""
+    if not columns:
+        return matrix
+    shape, dtype = (library.shape(matrix)[0], columns), library.dtype_name(matrix)
+    return library.xp.concat([matrix, library.zeros(shape, dtype, library.device(matrix))], axis=1)
+
+
+def levels_of(library: Library, groups: Array, scales: Array) -> Array:
+    xp = library.xp
+    divisors = xp.where(scales == 0, xp.ones_like(scales), scales)[:, :, None]
+    limit = xp.full_like(divisors, 127)  # a subnormal scale may be far too small
+    levels = xp.maximum(xp.minimum(xp.round(groups / divisors), limit), -limit)
+    return library.astype(levels, "int8")
 
 
 def _ungrouped(library: Library, groups: Array, n: int) -> Array:

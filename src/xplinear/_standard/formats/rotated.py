@@ -10,7 +10,7 @@ from typing import Any
 from ..._core.library import Library
 from ..._core.typing import Array
 from ..._core.weights import Format, Part, Parts, cannot_hold
-from .int8 import BALANCED_RANGE, grouped, shortened
+from .int8 import BALANCED_RANGE, grouped, levels_of, shortened
 
 BLOCK, RUN = 64, 256
 _LARGEST = 2.0**127
@@ -38,10 +38,7 @@ def _encode(library: Library, W: Array) -> Parts:
     columns = _hadamard(library, _columns(library, runs) * (_signs(library, W) * (1 / BLOCK)))
     rotated = library.reshape(library.transposed(columns), library.shape(runs))
     scales = shortened(xp.max(xp.abs(rotated), axis=-1) * (1 / 127), _SCALE_BITS)
-    divisors = xp.where(scales == 0, xp.ones_like(scales), scales)[:, :, None]
-    limit = xp.full_like(divisors, 127)  # a subnormal scale may be far too small
-    levels = xp.maximum(xp.minimum(xp.round(rotated / divisors), limit), -limit)
-    values = library.reshape(library.astype(levels, "int8"), (m, n + -n % RUN))
+    values = library.reshape(levels_of(library, rotated, scales), (m, n + -n % RUN))
     return {"values": values[:, : n + -n % BLOCK], "scales": scales}
 
 

@@ -270,6 +270,18 @@ def test_an_optimizer_from_before_thaw_trains_the_thawed_weights(is_made_first):
     assert not torch.equal(model[1].weight.T, held[1])
 
 
+def test_hooks_on_a_weights_gradient_outlast_freezing():
+    model, seen = nn.Linear(32, 8), []
+    masking = model.weight.register_hook(torch.zeros_like)
+    model.weight.register_post_accumulate_grad_hook(lambda W: seen.append(float(W.grad.sum())))
+    freeze(model, "int8")
+    thaw(model)
+    model(torch.ones(32)).sum().backward()
+    masking.remove()
+    model(torch.ones(32)).sum().backward()
+    assert seen == [0, 256]
+
+
 @pytest.mark.parametrize("view", [lambda W: W.T, lambda W: W[8:]], ids=["transposed", "sliced"])
 def test_weights_that_share_memory_in_other_shapes_stay_dense(view):
     model = nn.ModuleList([nn.Linear(64, 32), nn.Linear(32, 64), nn.Linear(64, 8)])
