@@ -64,3 +64,5 @@ LEAST_AUTOCAST_ROWS = 16
 MOST_DX_ROWS, MOST_DW_ROWS, MOST_DW_ROWS_AHEAD = 32, 128, 256
 # Fewer elements of an activation do not repay an autograd function.
 LEAST_ACTIVATION_ELEMENTS = 1 << 16
+# From these on, torch's temporaries in a model's activation leave the caches, and soon the heap.
+LEAST_MODULE_ACTIVATION_ELEMENTS = 1 << 20

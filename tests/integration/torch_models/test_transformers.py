@@ -18,6 +18,7 @@ from conversions import (
     thawed,
 )
 from tiny_models import DECODERS, MODELS, VOCABULARY, build, inputs, logits
+from transformers.activations import ACT2CLS, ACT2FN
 
 from xplinear import FrozenLinear
 from xplinear._models import migrations
@@ -251,3 +252,14 @@ def test_an_accelerated_model_traces(name):
     first = next(iter(inputs(name).values()))
     traced = torch.jit.trace(Logits(), first, check_trace=False)
     assert_near(traced(first.flip(0)), build(name)(first.flip(0)).logits)
+
+
+@pytest.mark.parametrize("name", ACT2CLS)
+def test_each_activation_keeps_its_values_on_a_large_tensor(name):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), ACT2FN[name])
+    X = torch.linspace(-12, 12, 1 << 20, requires_grad=True)
+    expected = model[1](X)
+    accelerate(model)
+    torch.testing.assert_close(found := model[1](X), expected)
+    known = "gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "silu", "swish"
+    assert ("KernelActivation" in type(found.grad_fn).__name__) == (name in known)

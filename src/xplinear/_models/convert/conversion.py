@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..weights.frozen import FrozenWeight, replace
-from . import attention, freezing, modules
+from . import activations, attention, freezing, modules
 from .modules import Converted, ConvertedTable, frozen_weights
 from .report import Report
 from .targets import Target, check_model, find_targets
@@ -86,7 +86,7 @@ def is_converted(module: nn.Module) -> bool:
 
 
 def restore(module: nn.Module) -> None:
-    if isinstance(module, Converted):
+    if isinstance(module, modules.Reclassed):
         modules.restore(module)
     if attention.is_converted(module):
         attention.restore(module)
@@ -100,10 +100,15 @@ def convert(model: nn.Module, targets: list[Target]) -> None:
             modules.convert(target.module, target.kind)
         elif not target.why_left:
             attention.convert(target.module)
+    left = {id(target.module) for target in targets if target.why_left}
     for module in model.modules():
+        if not any(isinstance(child, Converted) for child in module.children()):
+            continue
+        for child in filter(activations.name_of, module.children()):
+            if id(child) not in left and not modules.has_wrapped_forward(child):
+                modules.convert(child, activations.ConvertedActivation)
         # Its fused path reads the weights and calls no layer. Torch asks this flag for no more.
-        is_fusable = isinstance(module, nn.TransformerEncoderLayer) and _FUSION not in vars(module)
-        if is_fusable and any(isinstance(child, Converted) for child in module.children()):
+        if isinstance(module, nn.TransformerEncoderLayer) and _FUSION not in vars(module):
             vars(module)[_FUSION] = module.activation_relu_or_gelu
             module.activation_relu_or_gelu = 0
 
@@ -116,6 +121,7 @@ def _converted(
     action: str, model: nn.Module, targets: list[Target], before: int, hint: str = ""
 ) -> Report:
     convert(model, targets)
+    targets = [each for each in targets if not activations.name_of(each.module)]
     converted = {each.name: _description(each.module) for each in targets if not each.why_left}
     left = {target.name: target.why_left for target in targets if target.why_left}
     dense = {

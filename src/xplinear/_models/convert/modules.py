@@ -21,10 +21,25 @@ def frozen_weights(module: nn.Module) -> dict[str, FrozenWeight]:
     return {name: W for name, W in private.parameters(module).items() if type(W) is FrozenWeight}
 
 
-class Converted(nn.Module):  # type: ignore[misc]
-    """Each `forward` serves dense and frozen weights, so a weight may be replaced at any time."""
+class Reclassed(nn.Module):  # type: ignore[misc]
+    """A module whose class is made of one of these and its original one."""
 
     original_class: type
+    converted_kind: type
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile a converted {type(self).__name__}. Call "
+            "xplinear.torch.thaw(model) first."
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle cannot find a class that was made at run time by its name."""
+        return _blank, (self.converted_kind, self.original_class), self.__getstate__()
+
+
+class Converted(Reclassed):
+    """Each `forward` serves dense and frozen weights, so a weight may be replaced at any time."""
 
     def extra_repr(self) -> str:
         frozen = [weight.description for weight in frozen_weights(self).values()]
@@ -77,16 +92,6 @@ class Converted(nn.Module):  # type: ignore[misc]
                     held[name] = weight
                 elif type(held[name]) is DenseView:
                     held[name] = nn.Parameter(held[name].clone(), False)
-
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(
-            f"torch.jit.script cannot compile a converted {type(self).__name__}. Call "
-            "xplinear.torch.thaw(model) first."
-        )
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickle cannot find a class that was made at run time by its name."""
-        return _blank, (kind_of(self), self.original_class), self.__getstate__()
 
 
 class ConvertedLinear(Converted):
@@ -147,15 +152,8 @@ class ConvertedExperts(Converted):
         return indexed_linear(X, W, index, b, layout="in_out" if self.is_transposed else "out_in")
 
 
-KINDS = ConvertedLinear, ConvertedConv1D, ConvertedTable, ConvertedExperts
-
-
 def expert_weights(module: nn.Module) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-
-
-def kind_of(module: nn.Module) -> type[Converted] | None:
-    return next((kind for kind in KINDS if isinstance(module, kind)), None)
 
 
 def has_wrapped_forward(module: nn.Module) -> bool:
@@ -164,12 +162,12 @@ def has_wrapped_forward(module: nn.Module) -> bool:
 
 
 def convert(module: nn.Module, kind: Any) -> None:
-    if not isinstance(module, Converted):
+    if not isinstance(module, Reclassed):
         vars(module).pop("forward", None)
         module.__class__ = converted_class(kind, module.__class__)
 
 
-def restore(module: Converted) -> None:
+def restore(module: Reclassed) -> None:
     if "original_class" in vars(type(module)):
         module.__class__ = module.original_class
     else:  # it was parametrized or sharded later, which gave this one module a subclass
@@ -185,7 +183,8 @@ def converted_class(kind: Any, original: Any) -> Any:
         bases = (original, kind) if stays_in_front else (kind, original)
         # torch.fx and transformers tell modules by these names.
         names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-        found = type(original)(original.__name__, bases, names | {"original_class": original})
+        members = names | {"original_class": original, "converted_kind": kind}
+        found = type(original)(original.__name__, bases, members)
         object.__new__(original).__class__ = found
         _CLASSES[kind, id(original)] = found
     return found

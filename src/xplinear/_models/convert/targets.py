@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from .. import private
 from ..weights.frozen import DTYPES, FrozenWeight
-from . import attention, modules
+from . import activations, attention, modules
 from .modules import Converted, ConvertedConv1D, ConvertedExperts, ConvertedLinear, ConvertedTable
 
 
@@ -51,7 +51,8 @@ def find_targets(
     """`allows_meta` is for a model whose weights are still to be loaded."""
     check_model(model)
     named = dict(model.named_modules(remove_duplicate=False))
-    skipped = {id(inner) for name in _matches(skip, named) for inner in named[name].modules()}
+    matched = {id(named[name]): named[name] for name in _matches(skip, named)}
+    skipped = {id(inner) for module in matched.values() for inner in module.modules()}
     adapters = {id(inner) for module in named.values() for inner in _adapters(module)}
     targets = []
     for name, module in model.named_modules():
@@ -61,6 +62,8 @@ def find_targets(
             if id(module) in skipped:
                 target.why_left = "it is in skip"
             targets.append(target)
+        elif id(module) in matched and activations.name_of(module):
+            targets.append(Target(name, module, None, "it is in skip"))
     return targets
 
 
@@ -103,7 +106,7 @@ def _adapters(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _target(name: str, module: nn.Module, outer: list[nn.Module]) -> Target | None:
-    if kind := modules.kind_of(module) or _kind(module):
+    if kind := _kind(module):
         target = Target(name, module, kind)
         target.why_left = _why_left(target, outer[0] if outer else None)
         return target
@@ -121,7 +124,9 @@ def _conv1d() -> Any:
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
 
 
-def _kind(module: nn.Module) -> type[Converted] | None:
+def _kind(module: nn.Module) -> Any:
+    if isinstance(module, Converted):
+        return module.converted_kind
     if isinstance(module, nn.Linear):
         return ConvertedLinear
     if isinstance(module, _conv1d()):

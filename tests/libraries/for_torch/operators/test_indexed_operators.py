@@ -62,7 +62,7 @@ def test_the_operators_rules():
     (dZ,) = tensors((5, 2, 7), dtype=X.dtype, requires_grad=True)
     torch.library.opcheck(SUMS, (X, dZ, index, 3, "in_out"))
     held = [layer._weights for layer in frozen(W, b)]
-    packed, described = [each.tensor for each in held], ",".join(each.packing for each in held)
+    packed, described = [each.tensor for each in held], ";".join(each.packing for each in held)
     biases = [b[0].detach().clone(), None, None]
     torch.library.opcheck(LISTED, (X, packed, index, biases, described, "tanh", X.dtype, False))
 

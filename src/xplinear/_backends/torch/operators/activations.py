@@ -28,7 +28,7 @@ def activation(name: str | None) -> Callable[[Array], Array]:
 
     def activate(Z: Array) -> Array:
         is_small = Z.numel() < thresholds.LEAST_ACTIVATION_ELEMENTS
-        return own(Z) if is_small or states.has_transforms() else _recorded(Z, name)
+        return own(Z) if is_small or states.has_transforms() else on_kernel(Z, name)
 
     return activate
 
@@ -55,4 +55,4 @@ def _backward(ctx: Any, dY: Array) -> tuple[Array, None]:
     return activation_route(LIBRARY, call).run(Z, dY), None
 
 
-_recorded = recording("KernelActivation", _forward, _setup, _backward)
+on_kernel = recording("KernelActivation", _forward, _setup, _backward)

@@ -1,0 +1,59 @@
+"""A model's activations on large tensors: one pass of the kernel, and no temporaries."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ..._backends.torch import states
+from ..._backends.torch.library import LIBRARY
+from ..._backends.torch.operators.activations import on_kernel
+from ..._core.settings import PORTABLE
+from ..._core.thresholds import LEAST_MODULE_ACTIVATION_ELEMENTS
+from ..._kernel.routes import why_not
+from . import modules
+
+_SERVED = "gradient", "profiler"
+_TORCH, _TRANSFORMERS = "torch.nn.modules.activation", "transformers.activations"
+_NAMES = {
+    (_TORCH, "GELU"): "gelu",
+    (_TORCH, "ReLU"): "relu",
+    (_TORCH, "SiLU"): "silu",
+    (_TRANSFORMERS, "GELUActivation"): "gelu",
+    (_TRANSFORMERS, "GELUTanh"): "gelu",
+    (_TRANSFORMERS, "NewGELUActivation"): "gelu_tanh",
+    (_TRANSFORMERS, "QuickGELUActivation"): "quick_gelu",
+    (_TRANSFORMERS, "ReLUSquaredActivation"): "relu2",
+    (_TRANSFORMERS, "SiLUActivation"): "silu",
+}
+
+
+class ConvertedActivation(modules.Reclassed):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not isinstance(self, ConvertedActivation):  # a wrapper has kept this since before `thaw`
+            return type(self).forward(self, input)
+        if not is_dynamo_compiling() and _suits(input) and (name := name_of(self)):
+            return on_kernel(input, name)
+        return super().forward(input)
+
+
+def name_of(module: nn.Module) -> str | None:
+    """What the module computes now, if that is surely one of the kernel's activations."""
+    kind: Any = getattr(type(module), "original_class", type(module))
+    name = _NAMES.get((kind.__module__, kind.__name__))
+    if not name or getattr(kind.forward, "__globals__", {}).get("__name__") != kind.__module__:
+        return None
+    if name != "gelu":
+        return None if getattr(module, "inplace", False) else name
+    held = getattr(module, "act", nn.functional.gelu)  # transformers keeps a function, or a partial
+    form = getattr(held, "keywords", vars(module)).get("approximate", "none")
+    is_torchs = getattr(held, "func", held) is nn.functional.gelu
+    return {"none": "gelu", "tanh": "gelu_tanh"}.get(form) if is_torchs else None
+
+
+def _suits(X: Any) -> bool:
+    if type(X) is not torch.Tensor or PORTABLE or states.guard(_SERVED, X) is not None:
+        return False
+    is_large = X.numel() >= LEAST_MODULE_ACTIVATION_ELEMENTS
+    return is_large and X.is_cpu and X.is_contiguous() and not why_not(LIBRARY.dtype_name(X))
