@@ -154,6 +154,7 @@ def test_the_private_names_in_saved_models_stay():
     pickled = pickle.dumps([converted(build(name), "int8") for name in ("gpt2", "mixtral")], 2)
     named = {word for code, word, _ in pickletools.genops(pickled) if code.name == "GLOBAL"}
     assert {word.removeprefix("xplinear._models.") for word in named if "xplinear." in word} == {
+        "convert.activations ConvertedActivation",
         "convert.attention ConfigView",
         "convert.modules _blank",
         *(f"convert.modules Converted{kind}" for kind in ("Linear", "Conv1D", "Table", "Experts")),

@@ -4,6 +4,7 @@ Each function takes (count, bytes) blocks and returns their weights in order, in
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..._core.library import Library
@@ -53,28 +54,15 @@ def _q8_0(library: Library, blocks: Array) -> Array:
     return _half(library, blocks, 0) * signed(library, blocks[:, 2:])
 
 
-def _q4_0(library: Library, blocks: Array) -> Array:
-    levels = unsigned(library, _fields(library, blocks[:, 2:], 4, 16))
-    return _half(library, blocks, 0) * (levels - 8)
-
-
-def _q4_1(library: Library, blocks: Array) -> Array:
-    levels = unsigned(library, _fields(library, blocks[:, 4:], 4, 16))
-    return _half(library, blocks, 0) * levels + _half(library, blocks, 2)
-
-
-def _five_bits(library: Library, data: Array) -> Array:
-    low, high = _fields(library, data[:, 4:], 4, 16), _fields(library, data[:, :4], 1, 1)
-    return unsigned(library, low | (high << 4))
-
-
-def _q5_0(library: Library, blocks: Array) -> Array:
-    return _half(library, blocks, 0) * (_five_bits(library, blocks[:, 2:]) - 16)
-
-
-def _q5_1(library: Library, blocks: Array) -> Array:
-    levels = _five_bits(library, blocks[:, 4:])
-    return _half(library, blocks, 0) * levels + _half(library, blocks, 2)
+def _four_or_five_bits(bits: int, has_offset: bool, library: Library, blocks: Array) -> Array:
+    """A scale, perhaps an offset, perhaps the levels' fifth bits, and then their low four."""
+    levels = _fields(library, blocks[:, -16:], 4, 16)
+    if bits == 5:
+        levels = levels | (_fields(library, blocks[:, -20:-16], 1, 1) << 4)
+    scale, levels = _half(library, blocks, 0), unsigned(library, levels)
+    if has_offset:
+        return scale * levels + _half(library, blocks, 2)
+    return scale * (levels - 2 ** (bits - 1))
 
 
 def _q2_k(library: Library, blocks: Array) -> Array:
@@ -143,10 +131,10 @@ def _mxfp4(library: Library, blocks: Array) -> Array:
 
 BLOCKS = {
     "q8_0": Block(32, 34, _q8_0),
-    "q4_0": Block(32, 18, _q4_0),
-    "q4_1": Block(32, 20, _q4_1, (0, 2)),
-    "q5_0": Block(32, 22, _q5_0),
-    "q5_1": Block(32, 24, _q5_1, (0, 2)),
+    "q4_0": Block(32, 18, partial(_four_or_five_bits, 4, False)),
+    "q4_1": Block(32, 20, partial(_four_or_five_bits, 4, True), (0, 2)),
+    "q5_0": Block(32, 22, partial(_four_or_five_bits, 5, False)),
+    "q5_1": Block(32, 24, partial(_four_or_five_bits, 5, True), (0, 2)),
     "q2_k": Block(256, 84, _q2_k, (80, 82)),
     "q3_k": Block(256, 110, _q3_k, (108,)),
     "q4_k": Block(256, 144, _q4_k, (0, 2)),
