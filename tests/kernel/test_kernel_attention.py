@@ -175,7 +175,9 @@ def test_split_keys_give_the_same_bits_on_any_threads(heads, count, keys, dtype)
     assert all(np.array_equal(Y, runs[0]) for Y in runs)
     K, V = (np.repeat(array[:, mask].astype(np.longdouble), 4, axis=0) for array in (K, V + 9))
     scores = np.concatenate([Q @ K.mT / 4, np.repeat(sinks[:, None, None], count, axis=1)], -1)
-    assert roundings(runs[0], weights(scores)[..., :-1] @ V) <= 16
+    # Summed in pairs, since on Windows longdouble is only a double.
+    terms = np.ascontiguousarray(weights(scores)[..., None, :-1] * V.mT[:, None])
+    assert roundings(runs[0], terms.sum(-1)) <= 16
 
 
 @pytest.mark.parametrize("window", [None, (70, 0)])

@@ -262,5 +262,7 @@ def test_each_activation_keeps_its_values_on_a_large_tensor(name):
     expected = model[1](X)
     accelerate(model)
     torch.testing.assert_close(found := model[1](X), expected)
-    known = "gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "silu", "swish"
+    known = "gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "silu", "swish"
     assert ("KernelActivation" in type(found.grad_fn).__name__) == (name in known)
+    with torch.no_grad():
+        torch.testing.assert_close(model[1](X), expected)

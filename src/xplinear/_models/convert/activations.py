@@ -18,7 +18,6 @@ _SERVED = "gradient", "profiler"
 _TORCH, _TRANSFORMERS = "torch.nn.modules.activation", "transformers.activations"
 _NAMES = {
     (_TORCH, "GELU"): "gelu",
-    (_TORCH, "ReLU"): "relu",
     (_TORCH, "SiLU"): "silu",
     (_TRANSFORMERS, "GELUActivation"): "gelu",
     (_TRANSFORMERS, "GELUTanh"): "gelu",
@@ -33,7 +32,9 @@ class ConvertedActivation(modules.Reclassed):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not isinstance(self, ConvertedActivation):  # a wrapper has kept this since before `thaw`
             return type(self).forward(self, input)
-        if not is_dynamo_compiling() and _suits(input) and (name := name_of(self)):
+        name = not is_dynamo_compiling() and _suits(input) and name_of(self)
+        # The kernel's backward pass reads the input, which a ReLU's leaves free to be changed.
+        if name and not (name == "relu2" and states.needs_gradient(input)):
             return on_kernel(input, name)
         return super().forward(input)
 

@@ -51,8 +51,7 @@ def find_targets(
     """`allows_meta` is for a model whose weights are still to be loaded."""
     check_model(model)
     named = dict(model.named_modules(remove_duplicate=False))
-    matched = {id(named[name]): named[name] for name in _matches(skip, named)}
-    skipped = {id(inner) for module in matched.values() for inner in module.modules()}
+    skipped = {id(inner) for name in _matches(skip, named) for inner in named[name].modules()}
     adapters = {id(inner) for module in named.values() for inner in _adapters(module)}
     targets = []
     for name, module in model.named_modules():
@@ -62,7 +61,7 @@ def find_targets(
             if id(module) in skipped:
                 target.why_left = "it is in skip"
             targets.append(target)
-        elif id(module) in matched and activations.name_of(module):
+        elif id(module) in skipped and activations.name_of(module):
             targets.append(Target(name, module, None, "it is in skip"))
     return targets
 

@@ -62,7 +62,7 @@ def _four_or_five_bits(bits: int, has_offset: bool, library: Library, blocks: Ar
     scale, levels = _half(library, blocks, 0), unsigned(library, levels)
     if has_offset:
         return scale * levels + _half(library, blocks, 2)
-    return scale * (levels - 2 ** (bits - 1))
+    return scale * (levels - (1 << (bits - 1)))
 
 
 def _q2_k(library: Library, blocks: Array) -> Array:

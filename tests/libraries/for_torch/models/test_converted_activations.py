@@ -17,7 +17,7 @@ from xplinear._core.settings import PORTABLE
 from xplinear.torch import accelerate, freeze, thaw
 
 pytestmark = pytest.mark.skipif(_kernel.ISA is None or PORTABLE, reason="needs the kernel")
-KNOWN = [nn.GELU, functools.partial(nn.GELU, "tanh"), nn.ReLU, nn.SiLU]
+KNOWN = [nn.GELU, functools.partial(nn.GELU, "tanh"), nn.SiLU]
 
 
 def large():
@@ -49,10 +49,10 @@ def test_a_large_tensor_takes_one_pass_with_the_same_values_and_gradient(make):
 
 
 def test_settings_and_patches_count_at_every_call(monkeypatch):
-    gelu, relu, X = beside_a_layer(nn.GELU())[1], beside_a_layer(nn.ReLU())[1], large()
-    gelu.approximate, relu.inplace = "tanh", True
+    gelu, silu, X = beside_a_layer(nn.GELU())[1], beside_a_layer(nn.SiLU())[1], large()
+    gelu.approximate, silu.inplace = "tanh", True
     assert_close(gelu(X), nn.GELU("tanh")(X))
-    assert relu(Z := X.clone()) is Z
+    assert silu(Z := X.clone()) is Z
     monkeypatch.setattr(nn.GELU, "forward", functools.wraps(nn.GELU.forward)(lambda _, X: -X))
     assert torch.equal(gelu(X), -X)
 
@@ -64,10 +64,13 @@ def test_subclasses_wrapped_and_skipped_activations_are_left():
 
     wrapped = nn.GELU()
     wrapped.forward = torch.neg
-    for each, skip in ((Doubled(), ()), (wrapped, ()), (nn.GELU(), "1")):
+    for each, skip in ((Doubled(), ()), (wrapped, ()), (nn.GELU(), "1"), (nn.ReLU(), ())):
         kind = type(each)
         assert type(beside_a_layer(each, skip=skip)[1]) is kind
     assert wrapped(torch.ones(())) == -1
+    shared = nn.GELU()
+    freeze(nn.Sequential(nn.Linear(4, 4), shared, nn.Sequential(shared)), skip="2")
+    assert type(shared) is nn.GELU
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

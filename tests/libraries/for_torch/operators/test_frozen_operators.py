@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from xplinear import FrozenLinear, linear
+from xplinear import FrozenLinear, Linear, linear
 from xplinear._backends.torch.operators.frozen import BACKWARD, FROZEN, ROWS
 from xplinear._backends.torch.weights import PackedTensors
 from xplinear._plan.frozen.plan import FrozenState
@@ -214,3 +214,12 @@ def test_a_bias_that_is_a_parameter_follows_every_state(activation):
     with torch.no_grad():
         both(lambda f: torch.vmap(f, (None, 0))(X, biases))
         both(lambda f: torch.func.jvp(lambda b: f(X, b), (b,), (b,)))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="there the kernel is not compiled")
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # which Dynamo reads
+def test_compiled_autograd():
+    frozen, X = Linear(torch.randn(64, 32)).freeze("int8"), torch.randn(4, 32, requires_grad=True)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda loss: loss.backward(), backend="eager")(frozen(X).sum())
+    assert_close(X.grad, frozen.thaw().weight.sum(0).expand(4, -1))

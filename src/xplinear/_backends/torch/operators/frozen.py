@@ -169,7 +169,7 @@ def _define_product(name: str, is_turned: bool, **rules: Any) -> tuple[Any, Call
         fake=lambda X, *rest: X.new_empty(_shape(is_turned, X, rest[2]), dtype=rest[-1]),
         takes_rows=True,
         flops=product_flops,
-        autograd=(_setup, partial(_backward, is_turned)),
+        autograd=(_setup, lambda *given: _backward(is_turned, *given)),  # Dynamo refuses a partial
         **rules,
     )
 
