@@ -90,6 +90,16 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def never_compile(function: Callable[..., Any]) -> None:
+    """Unlike `untraced`, this leaves no frame around it that would show the arguments."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):  # as torch 2.5 has it
+        frames.skip_code(function.__code__)
+    else:
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def is_recording_steps() -> bool:
     """Whether a tracer records the operations inside `__torch_dispatch__`, not the one outside."""
     modes = torch._C._TorchDispatchModeKey

@@ -16,7 +16,8 @@ NAMES = {
     "torch": "_disable_dynamo _guards _subclasses",
     "torch.utils": "_pytree",
     "torch._C": """_disabled_torch_function_impl _get_dispatch_mode _swap_tensor_impl
-        _set_throw_on_mutable_data_ptr _TorchDispatchModeKey""",
+        _set_throw_on_mutable_data_ptr _TorchDispatchModeKey _dynamo""",
+    "torch:_C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy set_code_exec_strategy",
     "torch:Tensor": "_backward_hooks _is_view _make_wrapper_subclass _post_accumulate_grad_hooks",
     "torch:ops.aten": "_has_compatible_shallow_copy_type _to_copy",
     "torch:ops.aten.mm.default": "_opname _schema",

@@ -11,10 +11,14 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
+from .. import private
+
 
 @functools.cache
 def watch(kind: type) -> None:
     """From when the first weight of this kind is frozen or loaded."""
+    # torch.compile would trace it for its own modules too, and fail on one that is half built.
+    private.never_compile(_on_registration)
     hook = functools.partial(_on_registration, kind)
     nn.modules.module.register_module_module_registration_hook(hook)
 

@@ -14,10 +14,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from xplinear import FrozenLinear, Linear, linear
+from xplinear import FrozenLinear, linear
 from xplinear._backends.torch.operators.frozen import BACKWARD, FROZEN, ROWS
 from xplinear._backends.torch.weights import PackedTensors
 from xplinear._plan.frozen.plan import FrozenState
+from xplinear.torch import freeze
 
 pytestmark = needs_operators
 STATES = {
@@ -219,7 +220,8 @@ def test_a_bias_that_is_a_parameter_follows_every_state(activation):
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="there the kernel is not compiled")
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # which Dynamo reads
 def test_compiled_autograd():
-    frozen, X = Linear(torch.randn(64, 32)).freeze("int8"), torch.randn(4, 32, requires_grad=True)
+    frozen, X = torch.nn.Linear(32, 64), torch.randn(4, 32, requires_grad=True)
+    freeze(frozen, "int8")  # whose hook on new modules meets the compiler's own
     with torch._dynamo.config.patch(compiled_autograd=True):
         torch.compile(lambda loss: loss.backward(), backend="eager")(frozen(X).sum())
-    assert_close(X.grad, frozen.thaw().weight.sum(0).expand(4, -1))
+    assert_close(X.grad, frozen.weight.sum(0).expand(4, -1))
