@@ -18,6 +18,7 @@ _SERVED = "gradient", "profiler"
 _TORCH, _TRANSFORMERS = "torch.nn.modules.activation", "transformers.activations"
 _NAMES = {
     (_TORCH, "GELU"): "gelu",
+    (_TORCH, "ReLU"): "relu",
     (_TORCH, "SiLU"): "silu",
     (_TRANSFORMERS, "GELUActivation"): "gelu",
     (_TRANSFORMERS, "GELUTanh"): "gelu",
@@ -26,6 +27,8 @@ _NAMES = {
     (_TRANSFORMERS, "ReLUSquaredActivation"): "relu2",
     (_TRANSFORMERS, "SiLUActivation"): "silu",
 }
+# torch.ao fuses these with a ReLU, which it knows by its exact class.
+_FUSED_BY_TORCH = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.BatchNorm2d, nn.BatchNorm3d
 
 
 class ConvertedActivation(modules.Reclassed):
@@ -34,9 +37,17 @@ class ConvertedActivation(modules.Reclassed):
             return type(self).forward(self, input)
         name = not is_dynamo_compiling() and _suits(input) and name_of(self)
         # The kernel's backward pass reads the input, which a ReLU's leaves free to be changed.
-        if name and not (name == "relu2" and states.needs_gradient(input)):
+        if name and not (name.startswith("relu") and states.needs_gradient(input)):
             return on_kernel(input, name)
         return super().forward(input)
+
+
+def convert_children(parent: nn.Module, left: set[int]) -> None:
+    """But for those whose ids are `left`."""
+    if not any(isinstance(child, _FUSED_BY_TORCH) for child in parent.children()):
+        for child in filter(name_of, parent.children()):
+            if id(child) not in left and not modules.has_wrapped_forward(child):
+                modules.convert(child, ConvertedActivation)
 
 
 def name_of(module: nn.Module) -> str | None:

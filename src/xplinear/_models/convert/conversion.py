@@ -104,9 +104,7 @@ def convert(model: nn.Module, targets: list[Target]) -> None:
     for module in model.modules():
         if not any(isinstance(child, Converted) for child in module.children()):
             continue
-        for child in filter(activations.name_of, module.children()):
-            if id(child) not in left and not modules.has_wrapped_forward(child):
-                modules.convert(child, activations.ConvertedActivation)
+        activations.convert_children(module, left)
         # Its fused path reads the weights and calls no layer. Torch asks this flag for no more.
         if isinstance(module, nn.TransformerEncoderLayer) and _FUSION not in vars(module):
             vars(module)[_FUSION] = module.activation_relu_or_gelu

@@ -48,6 +48,20 @@ def test_a_large_tensor_takes_one_pass_with_the_same_values_and_gradient(make):
     assert type(model[1]) is type(make())
 
 
+def test_a_relu_leaves_its_input_free_to_change_and_its_class_beside_a_convolution():
+    relu, X = beside_a_layer(nn.ReLU())[1], large()
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        Y = relu(X)
+    assert not any("relu" in event.name for event in profile.events())
+    assert torch.equal(Y, X.relu())
+    Z = X.clone()
+    Z += relu(Z)
+    assert torch.equal(torch.autograd.grad(Z.sum(), X)[0], 1.0 + (X > 0))
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), nn.Linear(4, 4))
+    accelerate(model)
+    assert type(model[1]) is nn.ReLU
+
+
 def test_settings_and_patches_count_at_every_call(monkeypatch):
     gelu, silu, X = beside_a_layer(nn.GELU())[1], beside_a_layer(nn.SiLU())[1], large()
     gelu.approximate, silu.inplace = "tanh", True
@@ -64,7 +78,7 @@ def test_subclasses_wrapped_and_skipped_activations_are_left():
 
     wrapped = nn.GELU()
     wrapped.forward = torch.neg
-    for each, skip in ((Doubled(), ()), (wrapped, ()), (nn.GELU(), "1"), (nn.ReLU(), ())):
+    for each, skip in ((Doubled(), ()), (wrapped, ()), (nn.GELU(), "1")):
         kind = type(each)
         assert type(beside_a_layer(each, skip=skip)[1]) is kind
     assert wrapped(torch.ones(())) == -1
