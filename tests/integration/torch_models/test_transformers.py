@@ -266,3 +266,10 @@ def test_each_activation_keeps_its_values_on_a_large_tensor(name):
     assert ("KernelActivation" in type(found.grad_fn).__name__) == (name in known)
     with torch.no_grad():
         torch.testing.assert_close(model[1](X), expected)
+
+
+@pytest.mark.parametrize(("name", "is_spelled"), [("gelu_new", True), ("gelu", False)])
+def test_an_activation_of_several_operations_takes_the_kernel_sooner(name, is_spelled):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1 << 14), ACT2FN[name])
+    accelerate(model)
+    assert ("KernelActivation" in type(model(torch.ones(2)).grad_fn).__name__) == is_spelled

@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from ..._backends.torch import states
 from ..._backends.torch.library import LIBRARY
 from ..._backends.torch.operators.activations import on_kernel
+from ..._core import thresholds
 from ..._core.settings import PORTABLE
-from ..._core.thresholds import LEAST_MODULE_ACTIVATION_ELEMENTS
 from ..._kernel.routes import why_not
 from . import modules
 
@@ -27,6 +27,7 @@ _NAMES = {
     (_TRANSFORMERS, "ReLUSquaredActivation"): "relu2",
     (_TRANSFORMERS, "SiLUActivation"): "silu",
 }
+_SPELLED_OUT = "NewGELUActivation", "QuickGELUActivation"
 # torch.ao fuses these with a ReLU, which it knows by its exact class.
 _FUSED_BY_TORCH = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.BatchNorm2d, nn.BatchNorm3d
 
@@ -35,7 +36,7 @@ class ConvertedActivation(modules.Reclassed):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not isinstance(self, ConvertedActivation):  # a wrapper has kept this since before `thaw`
             return type(self).forward(self, input)
-        name = not is_dynamo_compiling() and _suits(input) and name_of(self)
+        name = not is_dynamo_compiling() and _suits(self, input) and name_of(self)
         # The kernel's backward pass reads the input, which a ReLU's leaves free to be changed.
         if name and not (name.startswith("relu") and states.needs_gradient(input)):
             return on_kernel(input, name)
@@ -64,8 +65,10 @@ def name_of(module: nn.Module) -> str | None:
     return {"none": "gelu", "tanh": "gelu_tanh"}.get(form) if is_torchs else None
 
 
-def _suits(X: Any) -> bool:
+def _suits(module: nn.Module, X: Any) -> bool:
     if type(X) is not torch.Tensor or PORTABLE or states.guard(_SERVED, X) is not None:
         return False
-    is_large = X.numel() >= LEAST_MODULE_ACTIVATION_ELEMENTS
+    is_spelled = type(module).__name__ in _SPELLED_OUT
+    least = thresholds.LEAST_SPELLED_ELEMENTS if is_spelled else thresholds.LEAST_MODULE_ELEMENTS
+    is_large = X.numel() >= least
     return is_large and X.is_cpu and X.is_contiguous() and not why_not(LIBRARY.dtype_name(X))
