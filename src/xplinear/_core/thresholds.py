@@ -65,5 +65,4 @@ MOST_DX_ROWS, MOST_DW_ROWS, MOST_DW_ROWS_AHEAD = 32, 128, 256
 # Fewer elements of an activation do not repay an autograd function.
 LEAST_ACTIVATION_ELEMENTS = 1 << 16
 # From these on, torch's temporaries in a model's activation leave the caches, and soon the heap.
-# Far fewer do where it is spelled in several operations.
-LEAST_MODULE_ELEMENTS, LEAST_SPELLED_ELEMENTS = 1 << 20, 1 << 14
+LEAST_MODULE_ELEMENTS = 1 << 20

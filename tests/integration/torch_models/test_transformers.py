@@ -154,7 +154,7 @@ def test_the_private_names_in_saved_models_stay():
     pickled = pickle.dumps([converted(build(name), "int8") for name in ("gpt2", "mixtral")], 2)
     named = {word for code, word, _ in pickletools.genops(pickled) if code.name == "GLOBAL"}
     assert {word.removeprefix("xplinear._models.") for word in named if "xplinear." in word} == {
-        "convert.activations ConvertedActivation",
+        "convert.activations FrozenActivation",
         "convert.attention ConfigView",
         "convert.modules _blank",
         *(f"convert.modules Converted{kind}" for kind in ("Linear", "Conv1D", "Table", "Experts")),
@@ -270,6 +270,19 @@ def test_each_activation_keeps_its_values_on_a_large_tensor(name):
 
 @pytest.mark.parametrize(("name", "is_spelled"), [("gelu_new", True), ("gelu", False)])
 def test_an_activation_of_several_operations_takes_the_kernel_sooner(name, is_spelled):
-    model = torch.nn.Sequential(torch.nn.Linear(2, 1 << 14), ACT2FN[name])
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), ACT2FN[name])
     accelerate(model)
     assert ("KernelActivation" in type(model(torch.ones(2)).grad_fn).__name__) == is_spelled
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", ["gelu_new", "gelu", "gelu_pytorch_tanh", "silu"])
+def test_a_programs_activations_have_the_models_bits_at_any_size(name, strict):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 1024), ACT2FN[name])
+    X, rows = torch.randn(1024, 64), [{0: torch.export.Dim("rows")}]
+    accelerate(model)
+    assert "xplinear" not in torch.export.export(model, (X,), strict=strict).graph_module.code
+    freeze(model, "int8")
+    program = torch.export.export(model, (X,), dynamic_shapes=rows, strict=strict).module()
+    for each in (X, X[:3]):
+        assert torch.equal(program(each), model(each))

@@ -6,12 +6,14 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..._backends.torch import states
+from ..._backends.torch import functional, states
 from ..._backends.torch.library import LIBRARY
 from ..._backends.torch.operators.activations import on_kernel
-from ..._core import thresholds
+from ..._backends.torch.tracing import is_exporting
 from ..._core.settings import PORTABLE
+from ..._core.thresholds import LEAST_MODULE_ELEMENTS
 from ..._kernel.routes import why_not
+from ..weights import operators
 from . import modules
 
 _SERVED = "gradient", "profiler"
@@ -27,6 +29,7 @@ _NAMES = {
     (_TRANSFORMERS, "ReLUSquaredActivation"): "relu2",
     (_TRANSFORMERS, "SiLUActivation"): "silu",
 }
+# These take several of torch's operations, so the kernel wins at any size.
 _SPELLED_OUT = "NewGELUActivation", "QuickGELUActivation"
 # torch.ao fuses these with a ReLU, which it knows by its exact class.
 _FUSED_BY_TORCH = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.BatchNorm2d, nn.BatchNorm3d
@@ -36,19 +39,33 @@ class ConvertedActivation(modules.Reclassed):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not isinstance(self, ConvertedActivation):  # a wrapper has kept this since before `thaw`
             return type(self).forward(self, input)
-        name = not is_dynamo_compiling() and _suits(self, input) and name_of(self)
-        # The kernel's backward pass reads the input, which a ReLU's leaves free to be changed.
-        if name and not (name.startswith("relu") and states.needs_gradient(input)):
-            return on_kernel(input, name)
+        is_spelled = type(self).__name__ in _SPELLED_OUT
+        if not is_dynamo_compiling() and _suits(input, is_spelled) and (name := name_of(self)):
+            if not _must_keep_its_input_free(input, name):
+                return on_kernel(input, name)
+        elif isinstance(self, FrozenActivation) and is_exporting() and (name := name_of(self)):
+            return _OPERATOR(input, name, is_spelled)
         return super().forward(input)
+
+
+class FrozenActivation(ConvertedActivation):
+    """Beside frozen layers, whose rounding makes much of the least difference in their inputs.
+
+    So an exported program has an operator here, which computes just as the module does.
+    """
 
 
 def convert_children(parent: nn.Module, left: set[int]) -> None:
     """But for those whose ids are `left`."""
-    if not any(isinstance(child, _FUSED_BY_TORCH) for child in parent.children()):
-        for child in filter(name_of, parent.children()):
-            if id(child) not in left and not modules.has_wrapped_forward(child):
-                modules.convert(child, ConvertedActivation)
+    children = list(parent.children())
+    if any(isinstance(child, _FUSED_BY_TORCH) for child in children):
+        return
+    kind = FrozenActivation if any(map(modules.frozen_weights, children)) else ConvertedActivation
+    for child in filter(name_of, children):
+        if id(child) not in left and not modules.has_wrapped_forward(child):
+            if isinstance(child, ConvertedActivation):
+                modules.restore(child)
+            modules.convert(child, kind)
 
 
 def name_of(module: nn.Module) -> str | None:
@@ -65,10 +82,24 @@ def name_of(module: nn.Module) -> str | None:
     return {"none": "gelu", "tanh": "gelu_tanh"}.get(form) if is_torchs else None
 
 
-def _suits(module: nn.Module, X: Any) -> bool:
+def _suits(X: Any, is_spelled: bool) -> bool:
     if type(X) is not torch.Tensor or PORTABLE or states.guard(_SERVED, X) is not None:
         return False
-    is_spelled = type(module).__name__ in _SPELLED_OUT
-    least = thresholds.LEAST_SPELLED_ELEMENTS if is_spelled else thresholds.LEAST_MODULE_ELEMENTS
-    is_large = X.numel() >= least
+    is_large = is_spelled or X.numel() >= LEAST_MODULE_ELEMENTS
     return is_large and X.is_cpu and X.is_contiguous() and not why_not(LIBRARY.dtype_name(X))
+
+
+def _must_keep_its_input_free(X: torch.Tensor, name: str) -> bool:
+    """The kernel's backward pass reads the input, which a ReLU's leaves free to be changed."""
+    return name.startswith("relu") and states.needs_gradient(X)
+
+
+def _in_program(X: torch.Tensor, name: str, is_spelled: bool) -> torch.Tensor:
+    if _suits(X, is_spelled) and not _must_keep_its_input_free(X, name):
+        return on_kernel(X, name)
+    return functional.activation(LIBRARY, name)(X)
+
+
+_OPERATOR = operators.define_composite(
+    "module_activation(Tensor X, str activation, bool is_spelled) -> Tensor", _in_program
+)

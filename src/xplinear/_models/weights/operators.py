@@ -37,6 +37,13 @@ def _define(schema: str, frozen: Any, dense: Any, shape: Callable[..., Any]) -> 
     _LIBRARY.impl(name, dense, "CompositeImplicitAutograd")
 
 
+def define_composite(schema: str, function: Callable[..., Any]) -> Any:
+    """An operator with no weight, which a program keeps whole."""
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.xplinear, name).default
+
+
 def _layout(in_out: bool | None = None) -> Any:
     if in_out is None:
         raise TypeError("This program of an earlier release takes only its own frozen weights.")
@@ -96,9 +103,8 @@ def _attention(
 
 # Rounding a layer's inputs makes much of the least difference in them, so the attention between
 # frozen layers is the kernel's too.
-_LIBRARY.define(
+ATTENTION = define_composite(
     "module_attention(Tensor Q, Tensor K, Tensor V, Tensor? mask, Tensor? bias, Tensor? sinks, "
-    "bool is_causal, float? scale, float? softcap, bool quantize_inputs=False) -> Tensor"
+    "bool is_causal, float? scale, float? softcap, bool quantize_inputs=False) -> Tensor",
+    _attention,
 )
-_LIBRARY.impl("module_attention", _attention, "CompositeImplicitAutograd")
-ATTENTION = torch.ops.xplinear.module_attention.default
