@@ -17,6 +17,10 @@ def features(w: Shape, layout: str) -> tuple[int, int]:
     return (w[-1], w[-2]) if layout == "out_in" else (w[-2], w[-1])
 
 
+def result_shape(x: Shape, w: Shape, layout: str) -> Shape:
+    return x[:-1] if len(w) == 1 else (*x[:-1], features(w, layout)[1])
+
+
 class LinearCall(NamedTuple):
     """``activation(X Wᵀ + b)`` with every rule applied. Dtypes are names, such as "float32".
 
@@ -79,7 +83,7 @@ class LinearCall(NamedTuple):
     def on(self, x_shape: Shape, w_shape: Shape) -> "LinearCall":
         """The same product of other operands, whose shapes fit."""
         n, m = features(w_shape, self.layout)
-        shape = x_shape[:-1] if len(w_shape) == 1 else (*x_shape[:-1], m)
+        shape = result_shape(x_shape, w_shape, self.layout)
         b_shape = (m,) if self.bias == "vector" else self.b_shape
         return self._replace(
             x_shape=x_shape, w_shape=w_shape, b_shape=b_shape, n=n, m=m, shape=shape

@@ -58,6 +58,11 @@ class Arrangement(NamedTuple):
     per_input: tuple[str, ...] = ()  # the names of the weights' `PerInput` vectors
 
     @property
+    def kernel_name(self) -> str:
+        """Weights that are kept as they are go by their dtype."""
+        return self.format.kernel_name or self.decoded_dtype
+
+    @property
     def is_balanced(self) -> bool:
         return "multipliers" in self.per_input
 

@@ -18,7 +18,7 @@ def encode_route(access: Access, library: Library, call: EncodeCall) -> EncodeRo
     weights = call.weights
     if declined := packed.why_not_packed(weights):
         return declined
-    name = weights.format.kernel_name or weights.decoded_dtype
+    name = weights.kernel_name
     if call.convert is not None or weights.format.name is None or not native.can_encode(name):
         return "the kernel has no encoder for this format"
     if weights.format.name == "bfloat16" and library.dtype_name(call.example) == "float64":

@@ -31,8 +31,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def format_of(weights: Arrangement) -> dict[str, Any]:
-    """As the kernel takes it. Weights that are kept as they are go by their dtype."""
-    name, numbers = weights.format.kernel_name or weights.decoded_dtype, weights.format.parameters
+    """As the kernel takes it."""
+    name, numbers = weights.kernel_name, weights.format.parameters
     if name == "int8" and (weights.quantize_inputs or weights.shape[0] <= _FEW_OUTPUTS):
         # Its parts are those of "affine8", whose packing suits the integer tiles and few outputs.
         name, numbers = "affine8", (native.INT8_GROUP,)
@@ -56,9 +56,8 @@ def why_unreadable(weights: Arrangement) -> str:
 def why_not_packed(weights: Arrangement) -> str:
     if ISA is None:
         return ABSENCE
-    name = weights.format.kernel_name or weights.decoded_dtype
-    if weights.decoded_dtype not in dtypes.REALS or name not in native.FORMATS:
-        return f"the kernel cannot read {name} weights"
+    if weights.decoded_dtype not in dtypes.REALS or weights.kernel_name not in native.FORMATS:
+        return f"the kernel cannot read {weights.kernel_name} weights"
     return "the weights are empty" if 0 in weights.shape else ""
 
 

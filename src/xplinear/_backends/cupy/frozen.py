@@ -30,7 +30,7 @@ _MOST_TABLES = 1024
 def widening_route(library: Library, frozen_call: FrozenCall, find: Find) -> FrozenRoute | str:
     """A half storage may stand for float32 weights, and then its product is no step to a half."""
     call, held = frozen_call
-    is_half = held.format.name is not None and _kernel_name(held) == call.x_dtype in dtypes.HALVES
+    is_half = held.format.name is not None and held.kernel_name == call.x_dtype in dtypes.HALVES
     if not is_half or call.dtype != "float32" or frozen_call.is_gradient:
         return ""
     if not isinstance(fused := fused_route(library, frozen_call), str):
@@ -41,7 +41,7 @@ def widening_route(library: Library, frozen_call: FrozenCall, find: Find) -> Fro
 
 def in_place_route(library: Library, frozen_call: FrozenCall) -> Route | str:
     """Where the stored array is the weights in the product's dtype, nothing is decoded."""
-    call, dtype = frozen_call.product, _kernel_name(frozen_call.weights)
+    call, dtype = frozen_call.product, frozen_call.weights.kernel_name
     if dtype not in dtypes.SUPPORTED or len(frozen_call.weights.parts) > 1:
         return ""
     call = call._replace(w_dtype=dtype)
@@ -85,7 +85,7 @@ def half_route(library: Library, frozen_call: FrozenCall) -> FrozenRoute | str:
     fits = call.x_dtype == half and max(call.rows or 0, *held.shape) <= blas.MOST_LENGTH
     if not (fits and blas.multiplies(half, call.device)) or _why_not(call, held) is not None:
         return ""
-    expand = _kernel("expand_to_half", _kernel_name(held), half)
+    expand = _kernel("expand_to_half", held.kernel_name, half)
     b_dtype = call.b_dtype or call.dtype
     finish = kernels.kernel("finish_rounded", call.dtype, call.activation, BIAS=b_dtype)
 
@@ -146,7 +146,7 @@ def decode_route(library: Library, call: DecodeCall) -> DecodeRoute | str:
         return "the weights need no decoding"
     if not _has_decoder(held):
         return f"there is no CUDA kernel for {held.format.name} weights"
-    function, n, sizes = _kernel("expand", _kernel_name(held)), held.shape[1], _sizes(library, held)
+    function, n, sizes = _kernel("expand", held.kernel_name), held.shape[1], _sizes(library, held)
 
     def run(**parts: Array) -> Array:
         with held.device:
@@ -191,13 +191,9 @@ def _why_not(call: LinearCall, held: Arrangement) -> str | None:
     return None
 
 
-def _kernel_name(held: Arrangement) -> str:
-    return held.format.kernel_name or held.decoded_dtype
-
-
 def _has_decoder(held: Arrangement) -> bool:
     # Integer weights that are kept as they are have no scales, though "int8" names a format too.
-    is_known = f"struct from_{_kernel_name(held)} " in kernels.source("weights")
+    is_known = f"struct from_{held.kernel_name} " in kernels.source("weights")
     return is_known and held.decoded_dtype in dtypes.REALS and held.shape[1] <= _MOST_INPUTS
 
 
@@ -221,7 +217,7 @@ def _held_arrays(weights: Weights, rows: slice | None = None) -> list[Array]:
 
 def _kernel_for(name: str, call: LinearCall, held: Arrangement) -> Any:
     types = call.dtype, call.x_dtype, call.b_dtype or call.dtype
-    return _kernel(name, _kernel_name(held), *types, call.activation)
+    return _kernel(name, held.kernel_name, *types, call.activation)
 
 
 @functools.cache

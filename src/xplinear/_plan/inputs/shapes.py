@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._core.calls import TURNED, features
+from ..._core.calls import TURNED, features, result_shape
 from ..._core.lengths import common, may_broadcast_later
 from ..._core.typing import Shape
 
@@ -37,7 +37,7 @@ def check_linear(x: Shape, w: Shape, b: Shape | None, layout: str) -> tuple[Shap
     problem = _product_problem(x, w, layout)
     if problem is not None:
         raise ValueError(" ".join([problem, *_mends(x, w, b, layout, product_fits=False)]))
-    shape = _result_shape(x, w, layout)
+    shape = result_shape(x, w, layout)
     form = _bias_form(b, w, shape)
     if form is None:
         problem = _bias_problem(b or (), x, w, shape)
@@ -57,10 +57,6 @@ def column_bias(b: Shape) -> str:
         f"b has shape {b}: it is a column, which would add one number to each sample instead of "
         f"one to each output. Pass b[:, 0], of shape {b[:1]}."
     )
-
-
-def _result_shape(x: Shape, w: Shape, layout: str) -> Shape:
-    return x[:-1] if len(w) == 1 else (*x[:-1], features(w, layout)[1])
 
 
 def _product_problem(x: Shape, w: Shape, layout: str) -> str | None:
@@ -149,7 +145,7 @@ def _mends_that_fit(
     def fits(x: Shape, w: Shape, layout: str) -> bool:
         if _product_problem(x, w, layout) is not None:
             return False
-        return _bias_form(b, w, _result_shape(x, w, layout)) is not None
+        return _bias_form(b, w, result_shape(x, w, layout)) is not None
 
     mends, other = [], TURNED[layout]
     if keep_order and len(w) == 2 and fits(x, w, other):
